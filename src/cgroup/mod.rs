@@ -1,0 +1,222 @@
+//! The edge that reads and writes cgroups, v1 and v2.
+
+mod partitions;
+mod systemd;
+#[cfg(test)]
+mod tests;
+
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, Read, Write};
+use std::path::{Path, PathBuf};
+
+use nix::errno::Errno;
+use nix::sys::statfs;
+use nix::unistd::{AccessFlags, access};
+use systemd::Systemd;
+
+use crate::ledger::{CgroupPath, Change, DEFAULT_PERIOD, Quota, Weight};
+use crate::manager::{Fault, Kernel, Partition};
+use crate::topology::CpuSet;
+
+/// Under systemd, crun puts the processes in a child of the container's scope, and limits both.
+const CRUN_LEAF: &str = "container";
+
+pub struct Cgroups {
+    /// On v2 these two are the same.
+    cpuset_root: PathBuf,
+    cpu_root: PathBuf,
+    unified: bool,
+    obstacle: Option<String>,
+    systemd: Option<Systemd>,
+    exclusive: partitions::Chain,
+    writes: u64,
+}
+
+impl Cgroups {
+    pub fn new(root: &Path) -> Self {
+        let unified = !root.join("cpuset").is_dir();
+        let v1_cpu = ["cpu", "cpu,cpuacct"].iter().map(|name| root.join(name)).find(|dir| dir.is_dir());
+        let (cpuset_root, cpu_root) = match unified {
+            true => (root.to_owned(), root.to_owned()),
+            false => (root.join("cpuset"), v1_cpu.unwrap_or_else(|| root.join("cpu"))),
+        };
+        // Not the hierarchy's own folder: that is mode 555, and corepin cannot override permissions.
+        let probe = Some(cpuset_root.join("cgroup.procs")).filter(|file| file.exists()).unwrap_or(cpuset_root.clone());
+        let obstacle = if unified && !root.join("cgroup.controllers").exists() {
+            Some(format!("no cgroups are mounted at {} (see --cgroup-root)", root.display()))
+        } else {
+            let error = access(&probe, AccessFlags::W_OK).err();
+            error.map(|error| format!("the cgroups at {} cannot be written: {}", root.display(), error.desc()))
+        };
+        Self { cpuset_root, cpu_root, unified, obstacle, systemd: None, exclusive: Default::default(), writes: 0 }
+    }
+
+    /// Has writes to a unit's cgroup repeated to systemd, which would otherwise undo them at a reload.
+    pub fn with_systemd(mut self, socket: &Path) -> Self {
+        let kind = statfs::statfs(&self.cpuset_root).map(|stats| stats.filesystem_type());
+        // A copy of a cgroup tree has no systemd behind it.
+        if kind.is_ok_and(|kind| kind == statfs::CGROUP_SUPER_MAGIC || kind == statfs::CGROUP2_SUPER_MAGIC) {
+            self.systemd = Some(Systemd::new(socket));
+        }
+        self
+    }
+
+    pub fn is_unified(&self) -> bool {
+        self.unified
+    }
+
+    pub fn writes(&self) -> u64 {
+        self.writes
+    }
+
+    pub fn systemd_trouble(&self) -> Option<String> {
+        self.systemd.as_ref()?.trouble()
+    }
+
+    /// Gives systemd a moment to hear of the last writes.
+    pub fn finish(&self) {
+        self.systemd.iter().for_each(Systemd::drain);
+    }
+
+    /// How many CFS periods have throttled a cgroup.
+    pub fn throttled_periods(&self, cgroup: &CgroupPath) -> Option<u64> {
+        let stats = read(&self.cpu_root.join(cgroup.as_str()).join("cpu.stat")).ok()?;
+        stats.lines().find_map(|line| line.strip_prefix("nr_throttled ")?.parse().ok())
+    }
+
+    fn read_quota(&self, dir: &Path) -> Option<Quota> {
+        if self.unified {
+            let max = read(&dir.join("cpu.max")).ok()?;
+            let mut words = max.split_whitespace();
+            let micros = words.next()?.parse().ok();
+            return Some(Quota { micros, period: words.next().and_then(|word| word.parse().ok()).unwrap_or(DEFAULT_PERIOD) });
+        }
+        let micros = read(&dir.join("cpu.cfs_quota_us")).ok()?.parse().ok();
+        let period = read(&dir.join("cpu.cfs_period_us")).ok().and_then(|period| period.parse().ok());
+        Some(Quota { micros, period: period.unwrap_or(DEFAULT_PERIOD) })
+    }
+
+    fn write_list(&mut self, dir: &Path, file: &str, set: &CpuSet) -> Result<(), Fault> {
+        let leaf = dir.join(CRUN_LEAF).join(file);
+        if let Ok(old) = read(&leaf) {
+            // On v1 a child must stay within its parent at every step.
+            write(&dir.join(file), &(&old.parse().unwrap_or_default() | set).to_string())?;
+            write(&leaf, &set.to_string())?;
+        }
+        self.writes += 1;
+        write(&dir.join(file), &set.to_string())
+    }
+
+    fn write_quota(&mut self, dir: &Path, quota: Quota) -> Result<(), Fault> {
+        let micros = |unlimited: &str| quota.micros.map_or(unlimited.to_owned(), |micros| micros.to_string());
+        let (file, value) = match self.unified {
+            true => ("cpu.max", format!("{} {}", micros("max"), quota.period)),
+            false => ("cpu.cfs_quota_us", micros("-1")),
+        };
+        self.writes += 1;
+        write(&dir.join(file), &value)?;
+        let leaf = dir.join(CRUN_LEAF).join(file);
+        if leaf.exists() { write(&leaf, &value) } else { Ok(()) }
+    }
+}
+
+impl Kernel for Cgroups {
+    fn obstacle(&self) -> Option<&str> {
+        self.obstacle.as_deref()
+    }
+
+    fn exists(&mut self, cgroup: &CgroupPath) -> bool {
+        self.cpuset_root.join(cgroup.as_str()).try_exists().unwrap_or(true)
+    }
+
+    fn cpus(&mut self, cgroup: &CgroupPath) -> Result<CpuSet, Fault> {
+        let dir = self.cpuset_root.join(cgroup.as_str());
+        let list = |dir: &Path| {
+            let file = dir.join("cpuset.cpus");
+            let text = read(&file).map_err(|error| fault("read", &file, &error))?;
+            text.parse::<CpuSet>().map_err(|error| Fault::Failed(format!("{}: {error}", file.display())))
+        };
+        let outer = list(&dir)?;
+        let leaf = cgroup.name().ends_with(".scope").then(|| list(&dir.join(CRUN_LEAF)).ok()?.non_empty()).flatten();
+        Ok(leaf.and_then(|leaf| if outer.is_empty() { Some(leaf) } else { (&leaf & &outer).non_empty() }).unwrap_or(outer))
+    }
+
+    fn quota(&mut self, cgroup: &CgroupPath) -> Option<Quota> {
+        let dir = self.cpu_root.join(cgroup.as_str());
+        let outer = self.read_quota(&dir)?;
+        Some(self.read_quota(&dir.join(CRUN_LEAF)).filter(|_| outer.micros.is_none()).unwrap_or(outer))
+    }
+
+    fn weight(&mut self, cgroup: &CgroupPath) -> Option<Weight> {
+        let dir = self.cpu_root.join(cgroup.as_str());
+        let number = |file: &str| read(&dir.join(file)).ok()?.parse().ok();
+        if self.unified { number("cpu.weight").map(Weight::V2) } else { number("cpu.shares").map(Weight::V1) }
+    }
+
+    fn write(&mut self, cgroup: &CgroupPath, change: &Change) -> Result<(), Fault> {
+        let dir = self.cpuset_root.join(cgroup.as_str());
+        for (file, set) in [("cpuset.mems", &change.mems), ("cpuset.cpus", &change.cpus)] {
+            set.iter().try_for_each(|set| self.write_list(&dir, file, set))?;
+        }
+        let cpu_dir = self.cpu_root.join(cgroup.as_str());
+        change.quota.iter().try_for_each(|quota| self.write_quota(&cpu_dir, *quota))?;
+        if let Some(systemd) = self.systemd.as_mut().filter(|_| [".scope", ".slice"].iter().any(|end| cgroup.name().ends_with(end))) {
+            // On v1 systemd leaves cpusets alone.
+            let (cpus, mems) = if self.unified { (change.cpus.clone(), change.mems.clone()) } else { (None, None) };
+            systemd.set(cgroup.name(), cpu_dir, Change { cpus, mems, ..change.clone() });
+        }
+        Ok(())
+    }
+
+    /// v1 takes an offline CPU out of every cpuset for good, and a container cannot have what its pod lacks.
+    fn widen_pods(&mut self, root: &CgroupPath, cpus: &CpuSet) {
+        let mut pending = if self.unified { Vec::new() } else { children(&self.cpuset_root, root) };
+        while let Some(cgroup) = pending.pop() {
+            let is_pod = cgroup.pod_class().is_some();
+            if is_pod || cgroup.parent().as_ref() == Some(root) {
+                let _ = write(&self.cpuset_root.join(cgroup.as_str()).join("cpuset.cpus"), &cpus.to_string());
+                pending.extend(if is_pod { Vec::new() } else { children(&self.cpuset_root, &cgroup) });
+            }
+        }
+    }
+
+    fn partition(&mut self, root: &CgroupPath, plan: &[Partition], recheck: bool) -> Result<(), String> {
+        if !self.unified {
+            return if plan.is_empty() { Ok(()) } else { Err("partitions need cgroup v2, and this node has v1".into()) };
+        }
+        self.exclusive.apply(&self.cpuset_root, root, plan, recheck)
+    }
+}
+
+fn children(hierarchy: &Path, parent: &CgroupPath) -> Vec<CgroupPath> {
+    let entries = fs::read_dir(hierarchy.join(parent.as_str())).into_iter().flatten().flatten();
+    let dirs = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+    dirs.filter_map(|dir| CgroupPath::parse(&format!("/{}/{}", parent.as_str(), dir.file_name().to_str()?))).collect()
+}
+
+/// In one system call where the file is small: the audit reads one for every container.
+fn read(file: &Path) -> io::Result<String> {
+    let mut file = File::open(file)?;
+    let mut start = [0; 512];
+    let length = file.read(&mut start)?;
+    let mut bytes = start[..length].to_vec();
+    if length == start.len() {
+        file.read_to_end(&mut bytes)?;
+    }
+    Ok(String::from_utf8_lossy(&bytes).trim().to_owned())
+}
+
+fn write(file: &Path, value: &str) -> Result<(), Fault> {
+    // The newline also makes an empty value a write.
+    let written = OpenOptions::new().write(true).truncate(true).open(file).and_then(|mut f| f.write_all(format!("{value}\n").as_bytes()));
+    written.map_err(|error| fault(&format!("write \"{value}\" to"), file, &error))
+}
+
+fn fault(action: &str, file: &Path, error: &io::Error) -> Fault {
+    let removed = error.raw_os_error() == Some(Errno::ENODEV as i32);
+    // A missing file in a cgroup that exists is a controller that is not enabled.
+    if removed || (error.kind() == io::ErrorKind::NotFound && file.parent().is_some_and(|dir| !dir.exists())) {
+        return Fault::Missing;
+    }
+    Fault::Failed(format!("cannot {action} {}: {error}", file.display()))
+}

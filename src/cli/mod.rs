@@ -1,0 +1,172 @@
+//! The command line.
+
+mod config;
+mod doctor;
+mod explain;
+mod map;
+mod processes;
+mod screen;
+mod simulate;
+mod status;
+mod topology;
+mod verify;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{CommandFactory, Parser, Subcommand};
+
+use crate::admin::{self, AdminError};
+use crate::daemon::{self, Goal};
+use crate::query::Question;
+use crate::report::Report;
+use crate::{nri, text};
+
+/// A CPU manager for Kubernetes: exclusive, NUMA-aligned CPUs, changed in place.
+#[derive(Parser)]
+#[command(name = "corepin", version, max_term_width = 100, after_help = "Examples:
+  corepin doctor                    Can this node run corepin?
+  corepin simulate pods.yaml        Which CPUs would these pods get here?
+  corepin status                    Who has which CPU?
+  corepin explain shop/db-0         Why?
+
+Exit codes: 0 success, 1 an error or a finding, 2 wrong usage, 3 corepin is not reachable.")]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the plugin
+    #[command(after_help = "Example:\n  corepin run --config /etc/corepin/config.yaml --log-format json")]
+    Run(daemon::Options),
+    /// Show who has which CPU
+    #[command(after_help = "Examples:\n  corepin status --watch\n  corepin status -o json | jq .pools")]
+    Status(status::Args),
+    /// Show why a pod's containers have their CPUs
+    #[command(after_help = "Example:\n  corepin explain shop/db-0")]
+    Explain(explain::Args),
+    /// Check that the kernel agrees with the ledger
+    #[command(after_help = "Example:\n  corepin verify || echo mismatch")]
+    Verify(verify::Args),
+    /// Check whether this node can run corepin
+    #[command(after_help = "Example:\n  sudo corepin doctor --config config.yaml")]
+    Doctor(doctor::Args),
+    /// Try pod manifests or a scenario on a machine, without a runtime
+    #[command(after_help = "Examples:
+  corepin simulate examples/walk-through.yaml
+  corepin simulate --shape sockets=2,cores=8,threads=2 deployment.yaml
+  kubectl get pods -o yaml | corepin simulate --sysfs capture/sys -")]
+    Simulate(simulate::Args),
+    /// Show the machine as corepin reads it
+    #[command(after_help = "Example:\n  corepin topology --sysfs capture/sys -o json")]
+    Topology(topology::Args),
+    /// Check, describe or translate a configuration
+    #[command(subcommand)]
+    Config(config::Command),
+    /// Give every container all CPUs and its quota back, before uninstalling
+    #[command(after_help = "A running corepin does this itself, and then pins nothing until it is restarted.
+Without one, this command registers with the runtime, unpins and exits.")]
+    UnpinAll(daemon::Options),
+    /// Print a shell's completion script
+    #[command(after_help = "Example:\n  source <(corepin completions bash)")]
+    Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Format {
+    Text,
+    Json,
+}
+
+#[derive(clap::Args)]
+struct Output {
+    /// For people or for scripts
+    #[arg(short, long, default_value = "text", value_name = "FORMAT")]
+    output: Format,
+}
+
+impl Output {
+    /// Prints `value` as JSON, or what `draw` makes of it.
+    fn show<T: serde::Serialize>(&self, value: &T, draw: impl FnOnce(&T) -> String) -> Result<()> {
+        print(&match self.output {
+            Format::Json => serde_json::to_string_pretty(value)? + "\n",
+            Format::Text => draw(value),
+        })
+    }
+}
+
+/// Strips colour for pipes and under `NO_COLOR`.
+fn print(text: &str) -> Result<()> {
+    let mut stdout = anstream::stdout().lock();
+    Ok(stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush())?)
+}
+
+fn note(message: &str) {
+    let _ = writeln!(io::stderr(), "{}", text::bounded(message, 2000));
+}
+
+fn fetch_report(state: &daemon::StateDir) -> Result<Report> {
+    Ok(serde_json::from_str(&admin::ask(&state.state_dir, Question::Status)?)?)
+}
+
+pub fn main() -> ExitCode {
+    // A runtime launches a pre-installed plugin without arguments.
+    let launched = nri::launched_by_runtime() && std::env::args_os().len() == 1;
+    let cli = if launched { Cli::parse_from(["corepin", "run"]) } else { Cli::parse() };
+    match run(cli.command) {
+        Ok(true) => ExitCode::SUCCESS,
+        Ok(false) => ExitCode::FAILURE,
+        Err(error) if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) => ExitCode::SUCCESS,
+        Err(error) => {
+            note(&format!("error: {error:#}"));
+            let unreachable = error.downcast_ref::<AdminError>().is_some_and(|error| !matches!(error, AdminError::Refused(_)));
+            ExitCode::from(if unreachable { 3 } else { 1 })
+        }
+    }
+}
+
+/// Returns false for a finding that has already been printed.
+fn run(command: Command) -> Result<bool> {
+    match command {
+        Command::Verify(args) => return verify::run(&args),
+        Command::Doctor(args) => return doctor::run(&args),
+        Command::Run(options) => drop(daemon::run(options, Goal::Serve)?),
+        Command::Status(args) => status::run(&args)?,
+        Command::Explain(args) => explain::run(&args)?,
+        Command::Simulate(args) => simulate::run(&args)?,
+        Command::Topology(args) => topology::run(&args)?,
+        Command::Config(command) => config::run(command)?,
+        Command::UnpinAll(options) => unpin_all(options)?,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "corepin", &mut script);
+            print(&String::from_utf8_lossy(&script))?;
+        }
+    }
+    Ok(true)
+}
+
+fn unpin_all(options: daemon::Options) -> Result<()> {
+    let (containers, stale) = match admin::ask(&options.paths.state.state_dir, Question::UnpinAll) {
+        Err(AdminError::NotRunning(_)) => {
+            let http_listen = Some(crate::telemetry::http::Listen::Off);
+            let quiet = daemon::Options { http_listen, node_name: None, log_level: tracing::Level::ERROR.into(), ..options };
+            (daemon::run(quiet, Goal::UnpinAll)?, 0)
+        }
+        answer => {
+            let report: Report = serde_json::from_str(&answer?)?;
+            (report.containers.len(), if report.enforcement == "direct" { 0 } else { report.stale_records })
+        }
+    };
+    print(&format!("Unpinned: {} may use all CPUs.\n", text::count(containers, "container")))?;
+    if stale > 0 {
+        print(&format!(
+            "The runtime's record of {stale} of them catches up when any container starts or stops here.\n\
+             Let that happen before uninstalling, or a later resize puts the old cpuset back.\n"
+        ))?;
+    }
+    Ok(())
+}

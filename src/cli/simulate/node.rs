@@ -1,0 +1,143 @@
+//! A pretend kubelet and runtime that drive the real manager.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+
+use super::manifest::{self, PodSpec};
+use super::scenario::Action;
+use crate::ledger::{Container, Ledger, Pod, Qos, Resources, Time, Wishes};
+use crate::manager::{Event, Manager, NoCgroups};
+use crate::policy::Policy;
+use crate::text;
+use crate::topology::{CpuSet, Topology};
+
+pub struct Node {
+    pub manager: Manager,
+    pub now: Time,
+    machine: Topology,
+    offline: CpuSet,
+    /// Each pod's running containers, by `namespace/name`.
+    pods: BTreeMap<String, Vec<Container>>,
+    serial: usize,
+}
+
+impl Node {
+    pub fn new(machine: Topology, policy: Policy) -> Self {
+        let manager = Manager::new(Ledger::new(machine.clone(), policy, Default::default()), false, Duration::from_secs(3600));
+        let mut node = Self { manager, now: Time::ZERO, machine, offline: CpuSet::new(), pods: BTreeMap::new(), serial: 0 };
+        node.send(Event::Synchronize(Vec::new()));
+        node
+    }
+
+    fn send(&mut self, event: Event) -> bool {
+        self.now += Duration::from_millis(1);
+        self.manager.handle(self.now, event, &mut NoCgroups).is_ok()
+    }
+
+    /// Plays one action and returns its title.
+    pub fn play(&mut self, action: &Action) -> Result<String> {
+        Ok(match action {
+            Action::Start(pods) => {
+                pods.iter().try_for_each(|pod| self.start(pod))?;
+                let names: Vec<String> = pods.iter().take(3).map(|pod| format!("{}/{}", pod.namespace, pod.name)).collect();
+                let more = if pods.len() > 3 { format!(" and {} more", pods.len() - 3) } else { String::new() };
+                format!("start {}{more}", names.join(", "))
+            }
+            Action::Stop(name) => {
+                let name = self.find(name)?;
+                for container in self.pods.remove(&name).unwrap_or_default() {
+                    self.send(Event::Stop(container.id));
+                }
+                self.send(Event::StopPod(name.as_str().into()));
+                format!("stop {name}")
+            }
+            Action::Restart(name) => {
+                let name = self.find(name)?;
+                for old in self.pods.insert(name.clone(), Vec::new()).unwrap_or_default() {
+                    self.send(Event::Stop(old.id.clone()));
+                    let restarted = self.run(Container { restarts: old.restarts + 1, ..old });
+                    self.pods.entry(name.clone()).or_default().extend(restarted);
+                }
+                format!("restart {name}")
+            }
+            Action::Resize { pod, container, millis } => {
+                let name = self.find(pod)?;
+                self.resize(&name, container.as_deref(), *millis)?;
+                format!("resize {name} to {millis}m")
+            }
+            Action::Offline(cpus) | Action::Online(cpus) => {
+                let goes_offline = matches!(action, Action::Offline(_));
+                self.offline = if goes_offline { &self.offline | cpus } else { &self.offline - cpus };
+                if self.machine.online.is_subset(&self.offline) || !cpus.is_subset(&self.machine.online) {
+                    bail!("cannot switch CPUs {cpus}: the machine has {}, and one must stay online", self.machine.online);
+                }
+                self.manager.set_topology(self.now, self.machine.without(&self.offline), &mut NoCgroups);
+                format!("CPUs {cpus} {}", if goes_offline { "go offline" } else { "come online" })
+            }
+        })
+    }
+
+    fn find(&self, name: &str) -> Result<String> {
+        let matching: Vec<&String> = self.pods.keys().filter(|key| *key == name || key.split_once('/').is_some_and(|(_, pod)| pod == name)).collect();
+        match matching[..] {
+            [only] => Ok(only.clone()),
+            [] => {
+                let guess = text::nearest(name, self.pods.keys().filter_map(|key| Some(key.split_once('/')?.1)));
+                bail!("no pod named {name} has been started{}", guess.map(|guess| format!("; did you mean {guess}?")).unwrap_or_default())
+            }
+            _ => bail!("several namespaces have a pod named {name}; write NAMESPACE/{name}"),
+        }
+    }
+
+    fn start(&mut self, spec: &PodSpec) -> Result<()> {
+        let key = format!("{}/{}", spec.namespace, spec.name);
+        if self.pods.contains_key(&key) {
+            bail!("the pod {key} is started twice; stop it first, or rename one");
+        }
+        let (namespace, name, shares) = (spec.namespace.clone(), spec.name.clone(), manifest::shares(spec.millis));
+        let pod = Pod { sandbox: key.as_str().into(), uid: key.as_str().into(), namespace, name, qos: Some(spec.qos), cgroup: None, shares };
+        let mut running = Vec::new();
+        for container in &spec.containers {
+            let wishes = Wishes::parse(spec.annotations.iter().map(|(key, value)| (key.as_str(), value.as_str())), &container.name);
+            let (name, resources) = (container.name.clone(), container.resources.clone());
+            match self.run(Container { name, pod: pod.clone(), resources, wishes, ..Container::default() }) {
+                Some(started) if container.exits => drop(self.send(Event::Stop(started.id))),
+                Some(started) => running.push(started),
+                // kubelet goes no further while an init container cannot be created.
+                None if container.exits => break,
+                None => {}
+            }
+        }
+        self.pods.insert(key, running);
+        Ok(())
+    }
+
+    /// Creates and starts a new instance, unless it is refused.
+    fn run(&mut self, mut container: Container) -> Option<Container> {
+        self.serial += 1;
+        container.id = format!("simulated-{}", self.serial).into();
+        self.send(Event::Create(container.clone())).then_some(())?;
+        self.send(Event::PostStart(container.clone()));
+        Some(container)
+    }
+
+    fn resize(&mut self, pod: &str, name: Option<&str>, millis: u64) -> Result<()> {
+        let containers = self.pods.get(pod).cloned().unwrap_or_default();
+        let position = containers.iter().position(|container| name.map_or(containers.len() == 1, |name| container.name == name));
+        let Some(position) = position else {
+            let names: Vec<&str> = containers.iter().map(|container| container.name.as_str()).collect();
+            bail!("cannot tell which container of {pod} to resize; set container to one that runs: [{}]", names.join(", "));
+        };
+        let old = &containers[position];
+        let limit = if old.pod.qos == Some(Qos::Guaranteed) { millis } else { old.resources.limit().millis().map_or(0, |limit| limit.max(millis)) };
+        let resources = Resources { memory: old.resources.memory.clone(), ..manifest::cpu_resources(millis, limit) };
+        if self.send(Event::Resize(old.clone(), Box::new(resources.clone()))) {
+            let resized = Container { resources, ..old.clone() };
+            self.send(Event::PostResize(resized.clone()));
+            self.pods.entry(pod.to_owned()).or_default()[position] = resized;
+        }
+        Ok(())
+    }
+}

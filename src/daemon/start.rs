@@ -1,0 +1,121 @@
+//! Start-up, in the order that it has to happen, and the way out.
+
+use std::io::Write as _;
+use std::net::{SocketAddr, TcpListener};
+use std::os::unix::process::CommandExt;
+use std::time::{Instant, SystemTime};
+
+use anyhow::{Context, Result};
+use nix::unistd::AccessFlags;
+use tokio::sync::mpsc;
+
+use super::publish::Audience;
+use super::settings::Settings;
+use super::{Daemon, Exit, Goal, Options};
+use crate::cgroup::Cgroups;
+use crate::kube::Kube;
+use crate::kubelet::KubeletFiles;
+use crate::ledger::Ledger;
+use crate::manager::Manager;
+use crate::nri::{self, Endpoint, Identity};
+use crate::policy::Partitions;
+use crate::privileges::Privileges;
+use crate::query::Asker;
+use crate::store::{self, Store};
+use crate::sysfs::Sysfs;
+use crate::telemetry::http::{self, Listen};
+use crate::telemetry::log::Log;
+use crate::admin;
+
+const DEFAULT_HTTP: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(std::net::Ipv4Addr::LOCALHOST), 9742);
+
+/// Returns the number of containers at the end.
+pub fn run(options: Options, goal: Goal) -> Result<usize> {
+    let paths = &options.paths;
+    let state_dir = &paths.state.state_dir;
+    let endpoint = Endpoint::new(paths.socket.clone())?;
+    let sysfs = Sysfs::new(&paths.sys.sysfs);
+    let topology = sysfs.topology()?;
+    let _lock = store::lock(state_dir)?;
+    let loaded = store::load(state_dir);
+    let (settings, policy) = Settings::at_start(paths.config.clone(), &loaded.state, &topology.online)?;
+    let http = match options.http_listen {
+        Some(Listen::Off) => None,
+        Some(Listen::At(address)) => Some(Ok(bind(address)?)),
+        // Nobody asked for this port, so its being taken stops nothing.
+        None => Some(bind(DEFAULT_HTTP)),
+    };
+    let admin = admin::listen(state_dir);
+
+    let (read, write) = (AccessFlags::R_OK, AccessFlags::W_OK | AccessFlags::X_OK);
+    let cgroups_file = paths.cgroup_root.join("cgroup.controllers");
+    let mut used = vec![(&**state_dir, write), (&paths.socket, AccessFlags::W_OK), (&paths.kubelet_dir, read), (&paths.sys.sysfs, read), (&cgroups_file, read)];
+    used.extend([&paths.config, &paths.kubelet_config, &options.kubeconfig].into_iter().flatten().map(|path| (&**path, read)));
+    // A plugin that the runtime launched gets its configuration later, and cannot be executed again.
+    let partitions = policy.partitions != Partitions::None || loaded.state.partitioned || nri::launched_by_runtime();
+    let privileges = Privileges::reduce(partitions, &used);
+
+    let mut log = Log::start(options.log_format, options.log_level)?;
+    tracing::info!(version = env!("CARGO_PKG_VERSION"), cpus = %topology.online, capabilities = ?privileges.kept(), "starting");
+    let kube = options.node_name.as_ref().map(|node| Kube::start(node, options.kubeconfig.clone())).transpose()?;
+    let ledger = Ledger::new(topology, policy, loaded.state.ledger.clone());
+    let (pushes, pushed) = mpsc::channel(1);
+    let mut daemon = Daemon {
+        manager: Manager::new(ledger, loaded.state.partitioned, options.audit_interval),
+        cgroups: Cgroups::new(&paths.cgroup_root).with_systemd(&paths.systemd_socket),
+        kubelet: KubeletFiles::new(&paths.kubelet_dir, paths.kubelet_config.as_deref()),
+        kubelet_static: loaded.state.kubelet_static,
+        store: Store::start(&loaded)?,
+        audience: Audience::new(log.clone(), kube),
+        clock: (SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(), Instant::now()),
+        peer: None,
+        down: None,
+        steering: None,
+        publish_at: None,
+        exit: None,
+        sysfs,
+        settings,
+        privileges,
+        pushes,
+        goal,
+        options,
+    };
+    loaded.notice.iter().for_each(|notice| daemon.audience.tell(daemon.clock.0, notice));
+    drop(loaded);
+
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let exit = runtime.block_on(async {
+        let (to_daemon, messages) = mpsc::channel(16);
+        let (asker, queries) = mpsc::channel(16);
+        match http.map(|listener| Ok::<_, anyhow::Error>(tokio::net::TcpListener::from_std(listener?)?)) {
+            Some(Ok(listener)) => drop(tokio::spawn(http::serve(listener, Asker(asker.clone())))),
+            Some(Err(error)) => tracing::warn!("{error:#}"),
+            None => {}
+        }
+        match admin.and_then(tokio::net::UnixListener::from_std) {
+            Ok(listener) => drop(tokio::spawn(admin::serve(listener, Asker(asker)))),
+            Err(error) => tracing::warn!(%error, "cannot make the admin socket, so `corepin status` will not work"),
+        }
+        tokio::spawn(nri::serve(endpoint, Identity::from_environment(), to_daemon, pushed));
+        daemon.serve(messages, queries).await
+    });
+    // Disconnect first: the runtime must not wait for the disk.
+    drop(runtime);
+    daemon.finish();
+    let _ = log.flush();
+    match exit? {
+        Exit::Done => Ok(daemon.manager.ledger().entries().count()),
+        Exit::Failed(why) => Err(anyhow::anyhow!(why)),
+        Exit::Again => {
+            let mut arguments = std::env::args_os();
+            let error = std::process::Command::new("/proc/self/exe").arg0(arguments.next().unwrap_or_default()).args(arguments).exec();
+            Err(error).context("cannot execute corepin again to regain CAP_SYS_ADMIN; start it anew")
+        }
+    }
+}
+
+fn bind(address: SocketAddr) -> Result<TcpListener> {
+    let listener = TcpListener::bind(address).with_context(|| format!("cannot serve metrics on {address} (choose another --http-listen, or off)"))?;
+    listener.set_nonblocking(true)?;
+    Ok(listener)
+}

@@ -1,0 +1,226 @@
+//! Making the runtime and the kernel agree with the ledger: by updates, by cgroup writes, or both.
+
+use std::time::Duration;
+
+use super::{Fault, Kernel, Manager, Partition, SECOND_LOOK};
+use crate::ledger::{Change, Entry, Id, Mode, Phase};
+use crate::policy::{Enforcement, Partitions};
+use crate::topology::CpuSet;
+
+/// Stale records that one reply brings up to date in `direct` mode.
+const CATCH_UP: usize = 2;
+/// Generous: a runtime takes about a quarter of this for one update.
+const UPDATE_TIME: Duration = Duration::from_millis(100);
+
+/// The reply, if any, that updates can ride on.
+pub(super) enum Ride {
+    None,
+    Reply,
+    Create(Id),
+    Resize(Id),
+}
+
+impl Manager {
+    /// The mode in effect: `Updates` or `Direct`.
+    pub fn enforcement(&self, kernel: &dyn Kernel) -> Enforcement {
+        let direct = match self.ledger.policy().enforcement {
+            // Records must be right before corepin goes, since nobody will repair them afterwards.
+            _ if self.ledger.mode() == Mode::Released => self.runtime.is_crio,
+            Enforcement::Auto => self.runtime.is_crio,
+            chosen => chosen == Enforcement::Direct,
+        };
+        if direct && kernel.obstacle().is_none() { Enforcement::Direct } else { Enforcement::Updates }
+    }
+
+    /// Returns the updates for the reply.
+    pub(super) fn enforce(&mut self, ride: Ride, kernel: &mut dyn Kernel) -> Vec<Change> {
+        self.push_overtaken = true;
+        self.ledger.settle();
+        self.enforce_partitions(false, false, kernel);
+        let subject = match &ride {
+            Ride::Create(id) | Ride::Resize(id) => Some(id.clone()),
+            _ => None,
+        };
+        // Naming the container being created fails its creation, and nobody may be named twice.
+        let bystander = |entry: &Entry| Some(&entry.container.id) != subject.as_ref();
+        let updates = match (&ride, self.enforcement(kernel)) {
+            (Ride::None, _) => {
+                self.write_due(kernel);
+                Vec::new()
+            }
+            (_, Enforcement::Direct) => {
+                self.write_due(kernel);
+                let pinned_waits = subject.as_ref().and_then(|id| self.ledger.get(id)?.seat.grant()).is_some();
+                let mut budget = if self.runtime.is_crio || pinned_waits { 0 } else { CATCH_UP };
+                self.ledger.take_updates(|entry, change| {
+                    let catches_up = budget > 0 && is_steady(entry) && entry.delivery.record_is_harmful(change);
+                    let wanted = bystander(entry) && (needs_runtime(entry) || catches_up);
+                    budget -= usize::from(wanted && !needs_runtime(entry));
+                    wanted
+                })
+            }
+            _ => {
+                let updates = self.ledger.take_updates(|entry, _| bystander(entry));
+                self.write_due(kernel);
+                updates
+            }
+        };
+        if let Some(id) = &subject {
+            self.ledger.carried_by(id, &updates);
+        }
+        if updates.is_empty() {
+            self.enforce_partitions(self.now >= self.busy_until, false, kernel);
+        } else {
+            self.busy_until = self.now + UPDATE_TIME * updates.len() as u32;
+            if self.partitioned {
+                self.next_audit = self.next_audit.min(self.now + SECOND_LOOK);
+            }
+        }
+        updates
+    }
+
+    /// For changes that come from neither the runtime nor the audit.
+    pub(super) fn enforce_now(&mut self, kernel: &mut dyn Kernel) {
+        self.enforce(Ride::None, kernel);
+        self.review_pod_quotas(None, kernel);
+        if self.now < self.busy_until {
+            // Updates still on their way may undo what was just written.
+            self.next_audit = self.now;
+        }
+    }
+
+    /// Updates to send outside a reply, on runtimes where that is safe. One call is in flight at a time.
+    pub fn take_push(&mut self, kernel: &dyn Kernel) -> Option<Vec<Change>> {
+        if !self.runtime.takes_pushes || !self.synchronized || self.pushed.is_some() || self.now < self.busy_until {
+            return None;
+        }
+        let everyone = self.enforcement(kernel) == Enforcement::Updates;
+        let updates = self.ledger.take_updates(|entry, _| is_steady(entry) && (everyone || needs_runtime(entry)));
+        self.pushed = Some(updates).filter(|updates| !updates.is_empty());
+        self.push_overtaken = false;
+        self.pushed.clone()
+    }
+
+    pub fn push_returned(&mut self, now: crate::ledger::Time, succeeded: bool, kernel: &mut dyn Kernel) {
+        self.advance(now);
+        let shared = self.ledger.shared();
+        // The call may have been applied after a newer reply or write.
+        let outdated = |change: &Change| {
+            let wanted = self.ledger.get(&change.id).map(|entry| self.ledger.wanted_cpus(entry, &shared));
+            self.push_overtaken && (change.quota.is_some() || change.mems.is_some() || change.cpus != wanted)
+        };
+        let suspect = self.pushed.iter().flatten().filter(|change| !succeeded || outdated(change));
+        let suspect: Vec<Id> = suspect.map(|change| change.id.clone()).collect();
+        self.pushed = None;
+        self.ledger.void_updates(&suspect);
+        if !succeeded {
+            // Try again after a pause, not in a tight loop.
+            self.busy_until = self.busy_until.max(now + self.audit_interval.min(SECOND_LOOK * 5));
+        }
+        self.enforce(Ride::None, kernel);
+    }
+
+    pub(super) fn write_due(&mut self, kernel: &mut dyn Kernel) {
+        for change in self.ledger.due_writes() {
+            let Some(cgroup) = self.ledger.get(&change.id).and_then(|entry| entry.container.cgroup.clone()) else { continue };
+            match kernel.write(&cgroup, &change) {
+                // If it is missing it has exited, and the stop event or the audit will say so.
+                Ok(()) | Err(Fault::Missing) => self.ledger.wrote(&change, true),
+                Err(Fault::Failed(why)) => {
+                    self.ledger.wrote(&change, false);
+                    self.write_trouble = Some(why);
+                }
+            }
+        }
+    }
+
+    pub(super) fn look_at(&mut self, id: &Id, kernel: &mut dyn Kernel) {
+        self.look(id, &self.ledger.shared(), kernel);
+    }
+
+    pub(super) fn look_at_all(&mut self, kernel: &mut dyn Kernel) {
+        self.write_trouble = None;
+        let shared = self.ledger.shared();
+        let ids: Vec<Id> = self.ledger.entries().map(|entry| entry.container.id.clone()).collect();
+        let vanished: Vec<Id> = ids.into_iter().filter(|id| !self.look(id, &shared, kernel)).collect();
+        vanished.iter().for_each(|id| self.ledger.retire(id, VANISHED));
+    }
+
+    /// Reads one container's cgroup into the ledger. Returns false if it was there once and is gone.
+    fn look(&mut self, id: &Id, shared: &CpuSet, kernel: &mut dyn Kernel) -> bool {
+        // Before the start hook a cgroup may be half made, and no workload runs in it.
+        let Some(entry) = self.ledger.get(id).filter(|e| e.phase >= Phase::Starting || e.delivery.seen) else { return true };
+        let Some(cgroup) = &entry.container.cgroup else { return true };
+        match kernel.cpus(cgroup) {
+            Ok(cpus) => {
+                let quota = self.ledger.minds_quota(entry).then(|| kernel.quota(cgroup)).flatten();
+                self.ledger.observe(id, shared, cpus, quota.map(|quota| quota.micros.is_none()));
+                true
+            }
+            Err(fault) => fault != Fault::Missing || !entry.delivery.seen,
+        }
+    }
+
+    /// A stop event can be late, and must not make a request fail or fall back.
+    pub(super) fn drop_vanished_grants(&mut self, kernel: &mut dyn Kernel) {
+        let holders = self.ledger.entries().filter(|entry| entry.delivery.seen && entry.settled_grant().is_some());
+        let is_gone = |entry: &&Entry| entry.container.cgroup.as_ref().is_some_and(|cgroup| !kernel.exists(cgroup));
+        let vanished: Vec<Id> = holders.filter(is_gone).map(|entry| entry.container.id.clone()).collect();
+        vanished.iter().for_each(|id| self.ledger.retire(id, VANISHED));
+    }
+
+    pub(super) fn review_pod_quotas(&mut self, only: Option<&Id>, kernel: &mut dyn Kernel) {
+        for (uid, cgroup) in self.ledger.pods_with_quota_at_stake(only) {
+            let Some(quota) = kernel.quota(&cgroup).and_then(|found| self.ledger.review_pod_quota(&uid, found)) else { continue };
+            if let Err(Fault::Failed(why)) = kernel.write(&cgroup, &Change { id: uid, cpus: None, mems: None, quota: Some(quota) }) {
+                self.write_trouble = Some(why);
+            }
+        }
+    }
+
+    /// Without `grow`, partitions only give CPUs up: that must come before anyone else gets those CPUs,
+    /// and growing must come after the others have left.
+    pub(super) fn enforce_partitions(&mut self, grow: bool, recheck: bool, kernel: &mut dyn Kernel) {
+        let kind = self.ledger.policy().partitions;
+        // Before the first Synchronize, an empty ledger does not mean that nobody is pinned.
+        let Some(root) = self.pods_root.clone().filter(|_| self.synchronized && (self.partitioned || kind != Partitions::None)) else {
+            return;
+        };
+        let holders = self.ledger.entries().filter(|entry| kind != Partitions::None && entry.delivery.seen);
+        let partition = |entry: &Entry| {
+            let cpus = entry.settled_grant()?.cpus.clone();
+            // The kernel lets isolcpus into no other kind.
+            let isolated = kind == Partitions::Isolated || cpus.intersects(&self.ledger.topology().isolated);
+            Some(Partition { cgroup: entry.container.cgroup.clone()?, cpus, isolated })
+        };
+        let mut plan: Vec<Partition> = holders.filter_map(partition).collect();
+        plan.sort();
+        if let Some(made) = self.partitions.as_ref().filter(|_| !grow) {
+            plan.retain_mut(|partition| {
+                let index = made.binary_search_by(|other| other.cgroup.cmp(&partition.cgroup));
+                partition.cpus = index.map(|index| &made[index].cpus & &partition.cpus).unwrap_or_default();
+                !partition.cpus.is_empty()
+            });
+        }
+        if recheck || self.partitions.as_ref() != Some(&plan) {
+            let recheck = recheck || self.partitions.is_none();
+            let outcome = kernel.partition(&root, &plan, recheck);
+            self.partitioned = (kind != Partitions::None && self.ledger.mode() == Mode::Active) || outcome.is_err();
+            // Only a full pass can show that an earlier failure is over.
+            let before = self.partition_trouble.take().filter(|_| !recheck && self.partitioned);
+            self.partition_trouble = outcome.err().or(before);
+            self.partitions = Some(plan);
+        }
+    }
+}
+
+const VANISHED: &str = "exited: its cgroup is gone";
+
+fn is_steady(entry: &Entry) -> bool {
+    entry.phase == Phase::Running && !entry.is_resizing()
+}
+
+/// Only the runtime can move it: its cgroup is out of reach, as inside a virtual machine.
+fn needs_runtime(entry: &Entry) -> bool {
+    entry.delivery.write_failed || (entry.phase == Phase::Running && !entry.delivery.seen)
+}

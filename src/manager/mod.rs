@@ -1,0 +1,387 @@
+//! The core's one entrance: takes an event and the time, and returns what to tell the runtime.
+//!
+//! For each event the manager looks at the kernel where it has to, lets the ledger decide, and then
+//! enforces the decision. It reaches the kernel only through the `Kernel` that it is handed, so the
+//! daemon, `corepin simulate` and the simulation all run this same code.
+
+mod enforce;
+mod kernel;
+#[cfg(test)]
+mod simulation;
+#[cfg(test)]
+mod tests;
+
+use std::time::Duration;
+
+use enforce::Ride;
+pub use kernel::{Fault, Kernel, NoCgroups, Partition};
+
+use crate::ledger::{
+    Adjustment, CgroupPath, Change, Container, Found, Id, Ledger, Mode, Observed, Phase, Refusal, Reservation, Resources, Time,
+};
+use crate::notice::{Kind, Notice};
+use crate::policy::Policy;
+use crate::topology::{CpuSet, Topology};
+
+/// kubelet lowers a pod's quota only after the containers have been resized.
+const SECOND_LOOK: Duration = Duration::from_secs(1);
+
+pub enum Event {
+    Synchronize(Vec<Found>),
+    Create(Container),
+    PostCreate(Container),
+    Start(Container),
+    PostStart(Container),
+    /// The container as it is, and what kubelet asks for.
+    Resize(Container, Box<Resources>),
+    PostResize(Container),
+    Stop(Id),
+    Remove(Id),
+    /// By sandbox id; also sent for a pod's removal.
+    StopPod(Id),
+}
+
+#[derive(Debug, Default)]
+pub struct Reply {
+    pub adjustment: Option<Adjustment>,
+    pub updates: Vec<Change>,
+}
+
+/// How the connected runtime behaves.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Runtime {
+    /// CRI-O applies only the fields it is sent, forgets them when it restarts, and stalls on an
+    /// update to a terminating container.
+    pub is_crio: bool,
+    /// Updates outside a reply do not deadlock it.
+    pub takes_pushes: bool,
+}
+
+pub struct Manager {
+    ledger: Ledger,
+    runtime: Runtime,
+    synchronized: bool,
+    /// kubelet copies a container's limit from the runtime's record into the pod's status.
+    under_kubelet: bool,
+    pods_root: Option<CgroupPath>,
+    /// Partitions may exist, made by this process or an earlier one.
+    partitioned: bool,
+    /// `None` until this process has set the partitions once.
+    partitions: Option<Vec<Partition>>,
+    partition_trouble: Option<String>,
+    write_trouble: Option<String>,
+    audit_interval: Duration,
+    next_audit: Time,
+    /// The runtime may still be applying the last reply's updates.
+    busy_until: Time,
+    /// The containers in an unsolicited call that has not returned.
+    pushed: Option<Vec<Change>>,
+    /// Something was enforced while that call was in flight.
+    push_overtaken: bool,
+    now: Time,
+}
+
+impl Manager {
+    pub fn new(ledger: Ledger, partitioned: bool, audit_interval: Duration) -> Self {
+        Self {
+            ledger,
+            runtime: Runtime::default(),
+            synchronized: false,
+            under_kubelet: false,
+            pods_root: None,
+            partitioned,
+            partitions: None,
+            partition_trouble: None,
+            write_trouble: None,
+            audit_interval,
+            next_audit: Time::ZERO,
+            busy_until: Time::ZERO,
+            pushed: None,
+            push_overtaken: false,
+            now: Time::ZERO,
+        }
+    }
+
+    pub fn ledger(&self) -> &Ledger {
+        &self.ledger
+    }
+
+    pub fn take_notices(&mut self) -> Vec<Notice> {
+        self.ledger.take_notices()
+    }
+
+    pub fn is_synchronized(&self) -> bool {
+        self.synchronized
+    }
+
+    pub fn is_partitioned(&self) -> bool {
+        self.partitioned
+    }
+
+    pub fn connected(&mut self, runtime: Runtime) {
+        self.runtime = runtime;
+    }
+
+    pub fn disconnected(&mut self) {
+        (self.synchronized, self.pushed) = (false, None);
+    }
+
+    fn advance(&mut self, now: Time) {
+        self.now = now;
+        self.ledger.advance(now);
+    }
+
+    pub fn handle(&mut self, now: Time, event: Event, kernel: &mut dyn Kernel) -> Result<Reply, Refusal> {
+        self.advance(now);
+        // The runtime sends one request at a time, so it has finished with the last reply.
+        self.busy_until = now;
+        if now >= self.next_audit + self.audit_interval && !matches!(event, Event::Synchronize(_)) {
+            // A busy node leaves the timer no quiet moment.
+            self.audit(kernel);
+        }
+        let mut reply = Reply::default();
+        let (ride, pod) = match event {
+            Event::Synchronize(found) => {
+                self.synchronize(found, kernel);
+                (Ride::Reply, None)
+            }
+            Event::Create(container) => {
+                let (id, pod) = (container.id.clone(), container.pod.uid.clone());
+                self.find_pods_root(&container, kernel);
+                if self.ledger.would_claim(&container) {
+                    self.drop_vanished_grants(kernel);
+                }
+                reply.adjustment = self.ledger.create(container).inspect_err(|_| drop(self.enforce(Ride::None, kernel)))?;
+                (Ride::Create(id), Some(pod))
+            }
+            Event::PostCreate(container) => {
+                self.ledger.ensure(&container, Phase::Created);
+                self.ledger.reach(&container.id, Phase::Created);
+                (Ride::None, None)
+            }
+            Event::Start(container) => {
+                self.ledger.ensure(&container, Phase::Created);
+                self.ledger.reach(&container.id, Phase::Starting);
+                match self.ledger.get(&container.id).is_some_and(|entry| entry.seat.grant().is_some()) {
+                    // The last moment before its first instruction: trust nothing that was sent.
+                    true => self.look_at_all(kernel),
+                    false => self.look_at(&container.id, kernel),
+                }
+                (Ride::None, Some(container.pod.uid))
+            }
+            Event::PostStart(container) => {
+                self.ledger.ensure(&container, Phase::Running);
+                self.look_at(&container.id, kernel);
+                // Repair while it still counts as in doubt, so that its update is sent again.
+                self.write_due(kernel);
+                self.ledger.started(&container.id, Some(&container.resources));
+                (Ride::None, None)
+            }
+            Event::Resize(container, asked) => {
+                reply.updates.extend(self.resize(&container, &asked, kernel)?);
+                (Ride::Resize(container.id), Some(container.pod.uid))
+            }
+            Event::PostResize(container) => {
+                self.ledger.ensure(&container, Phase::Running);
+                self.ledger.confirm_resize(&container.id, &container.resources);
+                self.look_at(&container.id, kernel);
+                self.next_audit = self.next_audit.min(now + SECOND_LOOK);
+                (Ride::None, Some(container.pod.uid))
+            }
+            Event::Stop(id) => {
+                let pod = self.ledger.get(&id).map(|entry| entry.container.pod.uid.clone());
+                self.ledger.stop(&id);
+                (Ride::Reply, pod)
+            }
+            Event::Remove(id) => {
+                self.ledger.remove(&id);
+                (Ride::None, None)
+            }
+            Event::StopPod(sandbox) => {
+                self.ledger.stop_pod(&sandbox);
+                (Ride::None, None)
+            }
+        };
+        reply.updates.splice(0..0, self.enforce(ride, kernel));
+        if let Some(pod) = pod {
+            self.review_pod_quotas(Some(&pod), kernel);
+        }
+        Ok(reply)
+    }
+
+    fn resize(&mut self, container: &Container, asked: &Resources, kernel: &mut dyn Kernel) -> Result<Option<Change>, Refusal> {
+        let id = &container.id;
+        self.ledger.ensure(container, Phase::Running);
+        self.resolve_resize(id, Some(container.resources.shares), kernel);
+        self.drop_vanished_grants(kernel);
+        let before = self.ledger.get(id).map(|entry| entry.container.resources.millis());
+        self.ledger.resize(id, asked).inspect_err(|_| drop(self.enforce(Ride::None, kernel)))?;
+        let Some(entry) = self.ledger.get(id) else { return Ok(None) };
+        let can_write = kernel.obstacle().is_none() && entry.delivery.seen && !entry.delivery.write_failed;
+        let new_limit = before != Some(entry.container.resources.millis());
+        if self.under_kubelet && can_write && new_limit && self.ledger.wants_quota_off(entry) {
+            self.ledger.show_quota(id);
+        }
+        Ok(self.ledger.take_own_update(id, !(self.runtime.is_crio && can_write)))
+    }
+
+    /// Ends a resize whose confirmation never came, by the cgroup's word or else the runtime's.
+    fn resolve_resize(&mut self, id: &str, reported_shares: Option<u64>, kernel: &mut dyn Kernel) {
+        let Some(entry) = self.ledger.get(id).filter(|entry| entry.is_resizing()) else { return };
+        let weight = entry.container.cgroup.as_ref().and_then(|cgroup| kernel.weight(cgroup));
+        self.ledger.resolve_resize(id, |shares| weight.map_or(reported_shares == Some(shares), |weight| weight.fits(shares)));
+    }
+
+    fn synchronize(&mut self, found: Vec<Found>, kernel: &mut dyn Kernel) {
+        if let Some(known) = found.iter().find(|found| found.container.pod.qos.is_some()) {
+            self.find_pods_root(&known.container, kernel);
+        }
+        let observe = |found: Found| {
+            let container = &found.container;
+            let observed = container.cgroup.as_ref().and_then(|cgroup| {
+                let cpus = kernel.cpus(cgroup).ok()?;
+                let may_be_pinned = container.pod.qos == Some(crate::ledger::Qos::Guaranteed) || container.wishes.pool.is_some();
+                let quota = may_be_pinned.then(|| kernel.quota(cgroup)).flatten();
+                let weight = (may_be_pinned && self.runtime.is_crio).then(|| kernel.weight(cgroup)).flatten();
+                Some(Observed { cpus, quota, weight })
+            });
+            (found, observed)
+        };
+        let found: Vec<_> = found.into_iter().map(observe).collect();
+        let disagrees = |(found, observed): &(Found, Option<Observed>)| {
+            let (container, actual) = (&found.container, &observed.as_ref()?.cpus);
+            (*actual != container.resources.cpus).then(|| (container.id.clone(), container.resources.cpus.clone(), actual.clone()))
+        };
+        let disagreements: Vec<_> = found.iter().filter_map(disagrees).collect();
+        self.ledger.recover(found, self.runtime.is_crio);
+        self.synchronized = true;
+        let managing = self.ledger.mode() != Mode::Standby;
+        self.drop_vanished_grants(kernel);
+        self.ledger.settle();
+        let shared = self.ledger.shared();
+        for (id, reported, actual) in disagreements.into_iter().filter(|_| managing) {
+            if self.ledger.get(&id).is_some_and(|entry| self.ledger.wanted_cpus(entry, &shared) == reported) {
+                self.ledger.tell(Kind::Repaired, &id, format!("its cgroup had CPUs {actual} instead of {reported}"));
+            }
+        }
+        self.review_pod_quotas(None, kernel);
+        self.next_audit = self.now + SECOND_LOOK.min(self.audit_interval);
+    }
+
+    fn find_pods_root(&mut self, container: &Container, kernel: &mut dyn Kernel) {
+        let root = container.pod.cgroup.as_ref().and_then(CgroupPath::pod_class).map(|(_, root)| root);
+        if root.is_some() && root != self.pods_root {
+            self.pods_root = root;
+            self.read_machine(None, kernel);
+        }
+    }
+
+    fn read_machine(&mut self, topology: Option<Topology>, kernel: &mut dyn Kernel) {
+        let before = self.ledger.machine().clone();
+        let limit = self.pods_root.as_ref().and_then(|root| kernel.cpus(root).ok()).and_then(CpuSet::non_empty);
+        self.ledger.set_machine(topology, limit.as_ref());
+        let managing = self.ledger.mode() != Mode::Standby;
+        if let Some(root) = self.pods_root.as_ref().filter(|_| managing && !self.ledger.machine().is_subset(&before)) {
+            kernel.widen_pods(root, self.ledger.machine());
+        }
+    }
+
+    /// CPUs went offline or came online.
+    pub fn set_topology(&mut self, now: Time, topology: Topology, kernel: &mut dyn Kernel) {
+        self.advance(now);
+        self.read_machine(Some(topology), kernel);
+        self.look_at_all(kernel);
+        self.enforce_now(kernel);
+    }
+
+    /// Applies `policy` wholly or not at all.
+    pub fn set_policy(&mut self, now: Time, policy: Policy, kernel: &mut dyn Kernel) -> Result<(), String> {
+        self.advance(now);
+        self.drop_vanished_grants(kernel);
+        let outcome = self.ledger.set_policy(policy);
+        self.enforce_now(kernel);
+        outcome
+    }
+
+    /// What kubelet's files say: its reservation, and whether its policy is `static`, if there is a kubelet.
+    pub fn set_kubelet(&mut self, now: Time, reservation: Option<Reservation>, is_static: Option<bool>, kernel: &mut dyn Kernel) {
+        self.advance(now);
+        self.under_kubelet = is_static.is_some();
+        self.ledger.set_inferred_reservation(reservation);
+        match (self.ledger.mode(), is_static == Some(true)) {
+            (Mode::Active, true) => {
+                self.ledger.withdraw(Mode::Standby);
+                self.enforce_partitions(true, true, kernel);
+            }
+            (Mode::Standby, false) => {
+                self.ledger.activate();
+                self.ledger.announce(Notice::node(Kind::TookOver, "kubelet's policy is none; corepin manages the CPUs"));
+                if self.synchronized {
+                    self.synchronize(self.ledger.as_found(), kernel);
+                }
+            }
+            _ => {}
+        }
+        self.enforce_now(kernel);
+    }
+
+    /// Gives every container all CPUs and its quota back, and pins nothing from here on.
+    pub fn unpin_all(&mut self, now: Time, kernel: &mut dyn Kernel) {
+        self.advance(now);
+        if self.ledger.mode() != Mode::Standby {
+            self.ledger.withdraw(Mode::Released);
+            self.partitioned = true;
+            self.enforce_now(kernel);
+        }
+    }
+
+    /// When `tick` has work to do.
+    pub fn next_deadline(&self) -> Option<Time> {
+        self.synchronized.then(|| self.next_audit.max(self.busy_until))
+    }
+
+    pub fn tick(&mut self, now: Time, kernel: &mut dyn Kernel) {
+        self.advance(now);
+        if self.next_deadline().is_some_and(|deadline| now >= deadline) {
+            self.audit(kernel);
+        }
+    }
+
+    /// Compares every cgroup with the ledger and repairs it, and ends what has expired.
+    fn audit(&mut self, kernel: &mut dyn Kernel) {
+        self.next_audit = self.now + self.audit_interval;
+        self.read_machine(None, kernel);
+        for id in self.ledger.overdue_resizes() {
+            self.resolve_resize(&id, None, kernel);
+        }
+        self.ledger.expire();
+        self.look_at_all(kernel);
+        self.enforce(Ride::None, kernel);
+        self.enforce_partitions(true, true, kernel);
+        self.review_pod_quotas(None, kernel);
+    }
+
+    /// What is wrong on the node right now.
+    pub fn troubles(&self, kernel: &dyn Kernel) -> Vec<Notice> {
+        match self.ledger.mode() {
+            Mode::Standby => {
+                let message = "kubelet's CPU manager policy is static, so corepin changes nothing; set cpuManagerPolicy to \
+                               none, delete cpu_manager_state and restart kubelet";
+                return vec![Notice::node(Kind::Standby, message)];
+            }
+            Mode::Released => {
+                return vec![Notice::node(Kind::Unpinned, "unpin-all was run; nothing is pinned until corepin restarts")];
+            }
+            Mode::Active => {}
+        }
+        let mut troubles = self.ledger.pool_troubles();
+        if let Some(why) = kernel.obstacle().or(self.write_trouble.as_deref()) {
+            let message = format!("{why}; containers are moved only by updates, and a lost update waits for the next reply");
+            troubles.push(Notice::node(Kind::CgroupsUnavailable, message));
+        }
+        if let Some(why) = &self.partition_trouble {
+            troubles.push(Notice::node(Kind::PartitionsUnavailable, format!("{why}; carrying on without")));
+        }
+        troubles
+    }
+}

@@ -1,0 +1,341 @@
+//! Sets of CPU or NUMA node ids, in the kernel's list and mask notations.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::ops::{BitAnd, BitOr, BitOrAssign, Sub};
+use std::str::FromStr;
+
+use serde::de::{self, Deserialize, Deserializer, SeqAccess, Visitor};
+use smallvec::SmallVec;
+
+use crate::text;
+
+/// The kernel's own ceiling (`CONFIG_NR_CPUS`).
+pub const MAX_CPUS: usize = 8192;
+/// Twice the longest list of distinct ids.
+const MAX_LIST_BYTES: usize = 100_000;
+
+/// A bit set. The last word is never zero, so equal sets have equal words.
+#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct CpuSet(SmallVec<[u64; 8]>);
+
+/// NUMA node ids share the notation.
+pub type NodeSet = CpuSet;
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum ListError {
+    #[error("\"{0}\" is not a CPU number or range; write a list such as \"0-3,8\"")]
+    Malformed(String),
+    #[error("the range \"{0}\" runs backwards; put the lower number first")]
+    Backwards(String),
+    #[error("\"{0}\" is past the highest supported CPU, {max}", max = MAX_CPUS - 1)]
+    TooHigh(String),
+    #[error("the CPU list is longer than {MAX_LIST_BYTES} bytes; use ranges such as \"0-3\"")]
+    TooLong,
+}
+
+impl CpuSet {
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    pub fn insert(&mut self, id: usize) {
+        if self.0.len() <= id / 64 {
+            self.0.resize(id / 64 + 1, 0);
+        }
+        self.0[id / 64] |= 1 << (id % 64);
+    }
+
+    pub fn contains(&self, id: usize) -> bool {
+        self.word(id / 64) >> (id % 64) & 1 == 1
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.iter().map(|word| word.count_ones() as usize).sum()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn first(&self) -> Option<usize> {
+        self.iter().next()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = usize> + '_ {
+        self.0.iter().enumerate().flat_map(|(index, &word)| {
+            let mut rest = word;
+            std::iter::from_fn(move || {
+                let bit = (rest != 0).then(|| rest.trailing_zeros() as usize)?;
+                rest &= rest - 1;
+                Some(index * 64 + bit)
+            })
+        })
+    }
+
+    pub fn is_subset(&self, other: &Self) -> bool {
+        self.0.iter().enumerate().all(|(i, word)| word & !other.word(i) == 0)
+    }
+
+    pub fn intersects(&self, other: &Self) -> bool {
+        self.0.iter().zip(&other.0).any(|(a, b)| a & b != 0)
+    }
+
+    /// `None` for the empty set, which to a runtime means "not set".
+    pub fn non_empty(self) -> Option<Self> {
+        (!self.is_empty()).then_some(self)
+    }
+
+    /// Reads a hexadecimal mask such as `00000000,0000ff00`.
+    pub fn from_mask(mask: &str) -> Result<Self, ListError> {
+        let mut set = Self::new();
+        for (position, digit) in mask.trim().chars().rev().filter(|c| *c != ',').enumerate() {
+            let bits = digit.to_digit(16).ok_or_else(|| ListError::Malformed(text::excerpt(mask)))?;
+            for id in (0..4).filter(|bit| bits >> bit & 1 == 1).map(|bit| position * 4 + bit) {
+                if id >= MAX_CPUS {
+                    return Err(ListError::TooHigh(id.to_string()));
+                }
+                set.insert(id);
+            }
+        }
+        Ok(set)
+    }
+
+    /// The set as little-endian bytes, as systemd takes it.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        self.0.iter().flat_map(|word| word.to_le_bytes()).collect()
+    }
+
+    fn insert_range(&mut self, low: usize, high: usize) {
+        self.insert(high);
+        for index in low / 64..=high / 64 {
+            let from = low.saturating_sub(index * 64);
+            let to = (high - index * 64).min(63);
+            self.0[index] |= (u64::MAX << from) & (u64::MAX >> (63 - to));
+        }
+    }
+
+    fn word(&self, index: usize) -> u64 {
+        self.0.get(index).copied().unwrap_or(0)
+    }
+
+    fn combine(&self, other: &Self, words: usize, op: impl Fn(u64, u64) -> u64) -> Self {
+        let mut set = Self((0..words).map(|i| op(self.word(i), other.word(i))).collect());
+        while set.0.last() == Some(&0) {
+            set.0.pop();
+        }
+        set
+    }
+}
+
+impl BitOr for &CpuSet {
+    type Output = CpuSet;
+    fn bitor(self, other: Self) -> CpuSet {
+        self.combine(other, self.0.len().max(other.0.len()), |a, b| a | b)
+    }
+}
+
+impl BitAnd for &CpuSet {
+    type Output = CpuSet;
+    fn bitand(self, other: Self) -> CpuSet {
+        self.combine(other, self.0.len().min(other.0.len()), |a, b| a & b)
+    }
+}
+
+impl Sub for &CpuSet {
+    type Output = CpuSet;
+    fn sub(self, other: Self) -> CpuSet {
+        self.combine(other, self.0.len(), |a, b| a & !b)
+    }
+}
+
+impl BitOrAssign<&CpuSet> for CpuSet {
+    fn bitor_assign(&mut self, other: &CpuSet) {
+        if self.0.len() < other.0.len() {
+            self.0.resize(other.0.len(), 0);
+        }
+        self.0.iter_mut().zip(&other.0).for_each(|(a, b)| *a |= b);
+    }
+}
+
+impl FromIterator<usize> for CpuSet {
+    fn from_iter<I: IntoIterator<Item = usize>>(ids: I) -> Self {
+        let mut set = Self::new();
+        ids.into_iter().for_each(|id| set.insert(id));
+        set
+    }
+}
+
+impl<'a> FromIterator<&'a CpuSet> for CpuSet {
+    fn from_iter<I: IntoIterator<Item = &'a CpuSet>>(sets: I) -> Self {
+        let mut union = Self::new();
+        sets.into_iter().for_each(|set| union |= set);
+        union
+    }
+}
+
+impl FromStr for CpuSet {
+    type Err = ListError;
+
+    fn from_str(list: &str) -> Result<Self, ListError> {
+        if list.len() > MAX_LIST_BYTES {
+            return Err(ListError::TooLong);
+        }
+        let mut set = Self::new();
+        if list.trim().is_empty() {
+            return Ok(set);
+        }
+        for part in list.split(',').map(str::trim) {
+            let number = |digits: &str| {
+                let digits = digits.trim();
+                if digits.is_empty() || !digits.bytes().all(|b| b.is_ascii_digit()) {
+                    return Err(ListError::Malformed(text::excerpt(part)));
+                }
+                let id = digits.parse().ok().filter(|id| *id < MAX_CPUS);
+                id.ok_or_else(|| ListError::TooHigh(text::excerpt(digits)))
+            };
+            let (low, high) = part.split_once('-').unwrap_or((part, part));
+            let (low, high) = (number(low)?, number(high)?);
+            if low > high {
+                return Err(ListError::Backwards(text::excerpt(part)));
+            }
+            set.insert_range(low, high);
+        }
+        Ok(set)
+    }
+}
+
+impl fmt::Display for CpuSet {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut ids = self.iter().peekable();
+        let mut separator = "";
+        while let Some(low) = ids.next() {
+            let mut high = low;
+            while ids.next_if_eq(&(high + 1)).is_some() {
+                high += 1;
+            }
+            write!(f, "{separator}{low}")?;
+            if high > low {
+                write!(f, "-{high}")?;
+            }
+            separator = ",";
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for CpuSet {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{{{self}}}")
+    }
+}
+
+impl serde::Serialize for CpuSet {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+/// People write `0`, `"0-3"` and `[0, 1]`; all are taken.
+impl<'de> Deserialize<'de> for CpuSet {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct List;
+        impl<'de> Visitor<'de> for List {
+            type Value = CpuSet;
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("a CPU list such as \"0-3,8\"")
+            }
+            fn visit_str<E: de::Error>(self, list: &str) -> Result<CpuSet, E> {
+                list.parse().map_err(E::custom)
+            }
+            fn visit_u64<E: de::Error>(self, id: u64) -> Result<CpuSet, E> {
+                self.visit_str(&id.to_string())
+            }
+            fn visit_i64<E: de::Error>(self, id: i64) -> Result<CpuSet, E> {
+                self.visit_str(&id.to_string())
+            }
+            fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<CpuSet, A::Error> {
+                let mut set = CpuSet::new();
+                while let Some(item) = items.next_element::<CpuSet>()? {
+                    set |= &item;
+                }
+                Ok(set)
+            }
+        }
+        deserializer.deserialize_any(List)
+    }
+}
+
+impl schemars::JsonSchema for CpuSet {
+    fn schema_name() -> Cow<'static, str> {
+        "CpuList".into()
+    }
+
+    fn json_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+        schemars::json_schema!({
+            "type": ["string", "integer", "array"],
+            "pattern": "^[0-9, -]+$",
+            "minimum": 0,
+            "items": { "type": ["string", "integer"] },
+        })
+    }
+}
+
+/// Shorthand for tests.
+#[cfg(test)]
+pub fn set(list: &str) -> CpuSet {
+    list.parse().unwrap()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    #[test]
+    fn lists_are_read_as_people_type_them() {
+        assert_eq!(set(" 3, 0 - 1 ,63-65\n").to_string(), "0-1,3,63-65");
+        assert_eq!(set("0-8191").len(), MAX_CPUS);
+        assert!(set("\n").is_empty());
+    }
+
+    #[test]
+    fn bad_lists_name_the_bad_part() {
+        let error = |list: &str| list.parse::<CpuSet>().unwrap_err();
+        assert_eq!(error("0,,1"), ListError::Malformed(String::new()));
+        assert_eq!(error("0 1"), ListError::Malformed("0 1".into()));
+        assert_eq!(error("0,+1"), ListError::Malformed("+1".into()));
+        assert_eq!(error("1-"), ListError::Malformed("1-".into()));
+        assert_eq!(error("3-1"), ListError::Backwards("3-1".into()));
+        assert_eq!(error("0-8192"), ListError::TooHigh("8192".into()));
+        assert_eq!(error(&"0,".repeat(60_000)), ListError::TooLong);
+    }
+
+    #[test]
+    fn masks_are_read_from_the_right() {
+        assert_eq!(CpuSet::from_mask("1,0000000a\n"), Ok(set("1,3,32")));
+        assert!(CpuSet::from_mask("(null)").is_err());
+    }
+
+    #[test]
+    fn operations_agree_with_a_tree_set() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        for _ in 0..500 {
+            let mut random = || -> BTreeSet<usize> {
+                let ceiling = rng.usize(1..700);
+                (0..rng.usize(0..200)).map(|_| rng.usize(0..ceiling)).collect()
+            };
+            let (a, b) = (random(), random());
+            let bits = |tree: &BTreeSet<usize>| tree.iter().copied().collect::<CpuSet>();
+            let (x, y) = (bits(&a), bits(&b));
+            assert_eq!(&x | &y, bits(&(&a | &b)));
+            assert_eq!(&x & &y, bits(&(&a & &b)));
+            assert_eq!(&x - &y, bits(&(&a - &b)));
+            assert_eq!(x.is_subset(&y), a.is_subset(&b));
+            assert_eq!(x.intersects(&y), !a.is_disjoint(&b));
+            assert_eq!(x.iter().collect::<BTreeSet<_>>(), a);
+            assert_eq!(set(&x.to_string()), x);
+        }
+    }
+}
