@@ -56,7 +56,12 @@ pub fn run(command: Command) -> Result<()> {
             let policy = load(&file, topology.as_ref().map(|topology| &topology.online))?;
             super::print(&format!("# ok: the configuration is valid, and means\n{}", serde_saphyr::to_string(&policy)?))
         }
-        Command::Schema => super::print(&(serde_json::to_string_pretty(&schemars::schema_for!(Policy))? + "\n")),
+        Command::Schema => {
+            // Without references, so that it can be embedded in the chart's schema.
+            let settings = schemars::generate::SchemaSettings::draft07().with(|settings| settings.inline_subschemas = true);
+            let schema = settings.into_generator().into_root_schema_for::<Policy>();
+            super::print(&(serde_json::to_string_pretty(&schema)? + "\n"))
+        }
         Command::FromKubelet { file } => {
             let parsed = kubelet::parse(&read_text(&file, kubelet::MAX_FILE_BYTES)?);
             let translation = parsed.and_then(|config| kubelet::translate(&config).map_err(Problem::new));

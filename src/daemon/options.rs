@@ -72,6 +72,9 @@ pub struct Options {
     /// Credentials for the API server [default: the pod's service account]
     #[arg(long, env = "COREPIN_KUBECONFIG", value_name = "FILE", requires = "node_name")]
     pub kubeconfig: Option<PathBuf>,
+    /// Send no Events, even with --node-name
+    #[arg(long, env = "COREPIN_NO_EVENTS")]
+    pub no_events: bool,
     /// Publish a NodeResourceTopology object for topology-aware scheduling
     #[arg(long, env = "COREPIN_PUBLISH_TOPOLOGY", requires = "node_name")]
     pub publish_topology: bool,

@@ -57,7 +57,7 @@ pub fn run(options: Options, goal: Goal) -> Result<usize> {
 
     let mut log = Log::start(options.log_format, options.log_level)?;
     tracing::info!(version = env!("CARGO_PKG_VERSION"), cpus = %topology.online, capabilities = ?privileges.kept(), "starting");
-    let kube = options.node_name.as_ref().map(|node| Kube::start(node, options.kubeconfig.clone())).transpose()?;
+    let kube = options.node_name.as_ref().map(|node| Kube::start(node, options.kubeconfig.clone(), !options.no_events)).transpose()?;
     let ledger = Ledger::new(topology, policy, loaded.state.ledger.clone());
     let (pushes, pushed) = mpsc::channel(1);
     let mut daemon = Daemon {

@@ -22,14 +22,15 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 pub struct Kube {
     node: String,
     events: mpsc::Sender<events::Queued>,
-    repeats: events::Repeats,
+    /// `None` when Events are off.
+    repeats: Option<events::Repeats>,
     topology: watch::Sender<Value>,
     dropped: Arc<AtomicU64>,
 }
 
 impl Kube {
     /// Without a `kubeconfig` it uses the pod's service account.
-    pub fn start(node: &str, kubeconfig: Option<PathBuf>) -> std::io::Result<Self> {
+    pub fn start(node: &str, kubeconfig: Option<PathBuf>, sends_events: bool) -> std::io::Result<Self> {
         let (events, queue) = mpsc::channel(QUEUED_EVENTS);
         let (topology, latest) = watch::channel(Value::Null);
         let dropped = Arc::new(AtomicU64::new(0));
@@ -40,11 +41,11 @@ impl Kube {
             tokio::join!(events::send_all(&client, &name, queue, &lost), topology::publish(&client, &name, latest));
         };
         std::thread::Builder::new().name("kube".into()).spawn(move || runtime.block_on(work))?;
-        Ok(Self { node: node.to_owned(), events, repeats: events::Repeats::default(), topology, dropped })
+        Ok(Self { node: node.to_owned(), events, repeats: sends_events.then(events::Repeats::default), topology, dropped })
     }
 
     pub fn event(&mut self, now: Time, notice: &Notice) {
-        let Some(queued) = self.repeats.admit(now, notice) else { return };
+        let Some(queued) = self.repeats.as_mut().and_then(|repeats| repeats.admit(now, notice)) else { return };
         if self.events.try_send(queued).is_err() {
             self.dropped.fetch_add(1, Ordering::Relaxed);
         }

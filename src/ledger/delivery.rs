@@ -155,7 +155,9 @@ impl Ledger {
         let delivery = &entry.delivery;
         let change = self.gap(entry, &delivery.record, shared, delivery.resend && entry.phase == Phase::Running)?;
         let only_quota = change.cpus.is_none() && change.mems.is_none();
-        (!(only_quota && self.now < delivery.quota_shown_until)).then_some(change)
+        // containerd answers any update by writing its whole record, which in mid-resize is the old one.
+        let must_wait = entry.is_resizing() && change.cpus.is_none();
+        (!must_wait && !(only_quota && self.now < delivery.quota_shown_until)).then_some(change)
     }
 
     pub(super) fn adjustment(&mut self, id: &str) -> Option<Adjustment> {
@@ -185,9 +187,14 @@ impl Ledger {
         if self.now < entry.delivery.quota_shown_until {
             change.quota = None;
         }
+        let leaves_shared_pool = moves && entry.settled_grant().is_none();
         let delivery = &mut self.entries.get_mut(id)?.delivery;
         delivery.record.apply(&change);
         delivery.cgroup.apply(&change);
+        if leaves_shared_pool {
+            // It gets no more updates when the pool shrinks, so it must not linger there: write it at once.
+            delivery.cgroup.cpus = None;
+        }
         delivery.quota_touched |= change.quota.is_some();
         delivery.unconfirmed = true;
         (change.cpus.is_some() || change.mems.is_some() || change.quota.is_some()).then_some(change)

@@ -228,7 +228,7 @@ impl Ledger {
         self.departed.insert(id, self.now);
     }
 
-    fn release(&mut self, id: &str, kind: Kind, what_happened: &str) -> Option<Id> {
+    pub(super) fn release(&mut self, id: &str, kind: Kind, what_happened: &str) -> Option<Id> {
         let entry = self.take(id)?;
         self.void_updates(&entry.carried);
         let container = &entry.container;

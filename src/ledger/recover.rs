@@ -130,7 +130,12 @@ impl Ledger {
     pub fn recover(&mut self, found: Vec<(Found, Option<Observed>)>, reports_go_stale: bool) {
         let listed: BTreeSet<Id> = found.iter().map(|(found, _)| found.container.id.clone()).collect();
         for id in self.ids(|entry| !listed.contains(&entry.container.id)) {
-            self.retire(&id, "exited while corepin was not connected");
+            if self.entries[&id].phase == Phase::Creating {
+                // A runtime without a barrier leaves out what it is still creating, so it may yet turn up.
+                self.release(&id, Kind::Stopped, "was not listed by the runtime");
+            } else {
+                self.retire(&id, "exited while corepin was not connected");
+            }
         }
         let memory = self.recollection();
         self.restored = Recollection::default();
@@ -249,8 +254,7 @@ impl Ledger {
                     continue;
                 }
                 let votes = witnesses.iter().filter(|witness| **witness == Some(cpus)).count();
-                let contradicted = saved.is_some() && !vouched && usable.intersects(&self.reserved);
-                let misfit = usable.len() != count || usable.intersects(&listed_as_reserved) || contradicted;
+                let misfit = usable.len() != count || usable.intersects(&listed_as_reserved);
                 // The cgroup is where it runs, unless that looks wrong and another witness has what fits.
                 let from_cgroup = seen == Some(cpus);
                 let rank = (misfit, !from_cgroup, Reverse(votes), order, Reverse(entry.phase));

@@ -213,7 +213,8 @@ impl Manager {
         let id = &container.id;
         self.ledger.ensure(container, Phase::Running);
         self.resolve_resize(id, Some(container.resources.shares), kernel);
-        self.drop_vanished_grants(kernel);
+        // Growing onto a CPU is as much a first instruction as starting on it.
+        self.look_at_all(kernel);
         let before = self.ledger.get(id).map(|entry| entry.container.resources.millis());
         self.ledger.resize(id, asked).inspect_err(|_| drop(self.enforce(Ride::None, kernel)))?;
         let Some(entry) = self.ledger.get(id) else { return Ok(None) };

@@ -46,7 +46,7 @@ impl World {
         for update in updates {
             assert!(named.insert(&update.id), "{} is named twice", update.id);
             assert!(update.cpus.as_ref().is_none_or(|cpus| !cpus.is_empty() && cpus.is_subset(&self.online())), "promise 6: {update:?}");
-            let Some(instance) = self.instances.get(&update.id).filter(|i| i.stage == Stage::Running && !i.uncertain) else { continue };
+            let Some(instance) = self.instances.get(&update.id).filter(|i| i.stage == Stage::Running && i.resize.is_none() && !i.uncertain) else { continue };
             let changes = |values: &super::kernel::Cgroup| {
                 let mut after = values.clone();
                 after.apply(update);
@@ -86,7 +86,8 @@ impl World {
             let grant = self.grant_of(id);
             if let Some(owned) = &instance.owns {
                 assert_eq!(grant.as_ref(), Some(owned), "promise 3: the grant of {id} moved");
-                assert!(self.disturbed || actual == *owned, "promise 3: {id} was moved from {owned} to {actual}");
+                let resizing = ledger.get(id).is_some_and(|entry| entry.is_resizing());
+                assert!(self.disturbed || resizing || actual == *owned, "promise 3: {id} was moved from {owned} to {actual}");
             }
             if grant.as_ref() == Some(&actual) && !self.disturbed {
                 self.assert_alone(id, &actual);

@@ -157,6 +157,7 @@ impl World {
         let instance = self.instances.get_mut(id).unwrap();
         (instance.stage, instance.resize, instance.owns) = (Stage::Exited, None, None);
         self.kernel.cgroups.remove(instance.cgroup());
+        self.kernel.partitions.retain(|partition| partition.cgroup != *instance.cgroup());
     }
 
     pub fn send_stop(&mut self, id: &Id) {

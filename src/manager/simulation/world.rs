@@ -130,9 +130,9 @@ impl World {
     fn disconnect(&mut self) {
         (self.connected, self.push) = (false, None);
         self.manager.iter_mut().for_each(Manager::disconnected);
-        if self.disturbed {
-            // With the cgroup wrong too, there may be no witness left.
-            self.instances.values_mut().for_each(|instance| instance.owns = None);
+        for instance in self.instances.values_mut() {
+            // With its cgroup tampered with or in mid-resize, there may be no witness left.
+            instance.owns.take_if(|cpus| self.kernel.cgroups[instance.spec.cgroup.as_ref().unwrap()].cpus != *cpus);
         }
     }
 

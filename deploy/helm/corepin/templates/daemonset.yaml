@@ -1,0 +1,107 @@
+{{- $paths := .Values.paths -}}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  {{- include "corepin.metadata" (list .) | nindent 2 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "corepin.selector" . | nindent 6 }}
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate:
+      # Two instances on one node would fail every container's creation.
+      maxSurge: 0
+      maxUnavailable: 10%
+  template:
+    metadata:
+      labels:
+        {{- include "corepin.selector" . | nindent 8 }}
+        {{- with .Values.podLabels }}{{ toYaml . | nindent 8 }}{{ end }}
+      annotations:
+        pool.corepin.nri: shared
+        {{ .Values.tolerateMissingPluginsAnnotation }}: "true"
+        {{- with .Values.podAnnotations }}{{ toYaml . | nindent 8 }}{{ end }}
+    spec:
+      serviceAccountName: {{ include "corepin.name" . }}
+      automountServiceAccountToken: {{ include "corepin.usesApi" . | default "false" }}
+      priorityClassName: {{ .Values.priorityClassName | quote }}
+      # With required_plugins the network plugin's pod waits for corepin, so corepin cannot wait for it.
+      hostNetwork: true
+      # For `corepin verify` and `corepin doctor`.
+      hostPID: true
+      enableServiceLinks: false
+      terminationGracePeriodSeconds: 10
+      {{- range $key := list "imagePullSecrets" "nodeSelector" "affinity" "tolerations" }}
+      {{- with index $.Values $key }}
+      {{ $key }}:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+      {{- end }}
+      containers:
+        - name: corepin
+          image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          args: [run]
+          # Variables rather than flags, so that commands run by `kubectl exec` have them too.
+          env:
+            - name: POD_IP
+              valueFrom: {fieldRef: {fieldPath: status.podIP}}
+            - {name: COREPIN_HTTP_LISTEN, value: "[$(POD_IP)]:{{ .Values.http.port }}"}
+            - {name: COREPIN_CONFIG, value: /etc/corepin/config.yaml}
+            - {name: COREPIN_SOCKET, value: {{ $paths.nriSocket | quote }}}
+            - {name: COREPIN_STATE_DIR, value: {{ $paths.stateDir | quote }}}
+            - {name: COREPIN_CGROUP_ROOT, value: /host/cgroup}
+            - {name: COREPIN_KUBELET_DIR, value: {{ $paths.kubeletDir | quote }}}
+            - {name: COREPIN_LOG_FORMAT, value: {{ .Values.log.format }}}
+            - {name: COREPIN_LOG_LEVEL, value: {{ .Values.log.level }}}
+            {{- with $paths.kubeletConfig }}
+            - {name: COREPIN_KUBELET_CONFIG, value: {{ printf "/host/kubelet-config/%s" (base .) | quote }}}
+            {{- end }}
+            {{- if include "corepin.usesApi" . }}
+            - name: COREPIN_NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            - {name: COREPIN_NO_EVENTS, value: {{ not .Values.events.enabled | quote }}}
+            - {name: COREPIN_PUBLISH_TOPOLOGY, value: {{ .Values.nodeResourceTopology.enabled | quote }}}
+            {{- end }}
+            {{- with .Values.extraEnv }}{{ toYaml . | nindent 12 }}{{ end }}
+          ports:
+            - {name: http, containerPort: {{ .Values.http.port }}}
+          # Liveness does not depend on the runtime: restarting corepin would not bring it back.
+          livenessProbe:
+            httpGet: {path: /healthz, port: http}
+            periodSeconds: 20
+            timeoutSeconds: 5
+          readinessProbe:
+            httpGet: {path: /readyz, port: http}
+            periodSeconds: 10
+            timeoutSeconds: 5
+          resources:
+            {{- toYaml .Values.resources | nindent 12 }}
+          securityContext:
+            privileged: true
+            readOnlyRootFilesystem: true
+            runAsUser: 0
+          volumeMounts:
+            # The directory, because the runtime makes the socket anew at every start.
+            - {name: nri, mountPath: {{ dir $paths.nriSocket | quote }}}
+            # Without subPath, so that edits arrive.
+            - {name: config, mountPath: /etc/corepin, readOnly: true}
+            - {name: state, mountPath: {{ $paths.stateDir | quote }}}
+            - {name: cgroup, mountPath: /host/cgroup}
+            - {name: systemd, mountPath: /run/systemd, readOnly: true}
+            # Without propagation this mount would keep other pods' volumes busy.
+            - {name: kubelet, mountPath: {{ $paths.kubeletDir | quote }}, readOnly: true, mountPropagation: HostToContainer}
+            {{- if $paths.kubeletConfig }}
+            - {name: kubelet-config, mountPath: /host/kubelet-config, readOnly: true}
+            {{- end }}
+      volumes:
+        - {name: nri, hostPath: {path: {{ dir $paths.nriSocket | quote }}, type: DirectoryOrCreate}}
+        - {name: config, configMap: {name: {{ include "corepin.name" . }}}}
+        - {name: state, hostPath: {path: {{ $paths.stateDir | quote }}, type: DirectoryOrCreate}}
+        - {name: cgroup, hostPath: {path: /sys/fs/cgroup, type: Directory}}
+        - {name: systemd, hostPath: {path: /run/systemd, type: DirectoryOrCreate}}
+        - {name: kubelet, hostPath: {path: {{ $paths.kubeletDir | quote }}, type: Directory}}
+        {{- with $paths.kubeletConfig }}
+        - {name: kubelet-config, hostPath: {path: {{ dir . | quote }}, type: Directory}}
+        {{- end }}

@@ -1,0 +1,83 @@
+# shellcheck shell=bash
+# Pods and checks for the end-to-end tests. The caller defines `on_node COMMAND...`.
+# shellcheck source=hack/lib/node-image.sh
+source "$(dirname "${BASH_SOURCE[0]}")/node-image.sh"
+
+chart=$repo/deploy/helm/corepin
+PATH=$repo/deploy:$PATH
+# Seconds that a check may wait for its value.
+patience=90
+passed=0
+# More fields for every pod's spec, each with a trailing comma.
+pod_fields=
+
+# expect DESCRIPTION PATTERN COMMAND...: until its output matches the glob.
+expect() {
+  local deadline=$((SECONDS + patience)) seen
+  # shellcheck disable=SC2053 # the pattern is meant as one
+  until seen=$("${@:3}" 2>&1) || true; [[ $seen == $2 ]]; do
+    ((SECONDS < deadline)) || die "$1: wanted \"$2\", and saw: $seen"
+    sleep "${retry_pause:-0.5}"
+  done
+  passed=$((passed + 1))
+  printf 'ok %4ss  %s\n' "$SECONDS" "$1"
+}
+
+# at_once DESCRIPTION PATTERN COMMAND...: as expect, but the first look has to match.
+at_once() { patience=0 expect "$@"; }
+
+# container NAME CPU [SCRIPT [FIELDS]]: its first act is to log where it may run.
+container() {
+  printf '{name: %s, image: "%s", imagePullPolicy: Never, %s resources: {limits: {cpu: "%s", memory: 48Mi}},
+    command: [sh, -c, "grep Cpus_allowed_list /proc/self/status; %s"]}' \
+    "$1" "$busybox_image" "${4-}" "$2" "${3:-exec sleep 1000000}"
+}
+
+# pod_of NAME SPEC_FIELDS [ANNOTATIONS]
+pod_of() {
+  kubectl create -f - >/dev/null <<<"---
+{apiVersion: v1, kind: Pod, metadata: {name: $1, annotations: {${3-}}},
+  spec: {terminationGracePeriodSeconds: 0, automountServiceAccountToken: false, $pod_fields $2}}"
+}
+
+await() { kubectl wait --for=condition=Ready --timeout="$((patience * 2))s" "${@/#/pod/}" >/dev/null; }
+
+# guaranteed NAME CPU [SCRIPT [ANNOTATIONS]]
+guaranteed() { pod_of "$1" "containers: [$(container app "$2" "${3-}")]" "${4-}" && await "$1"; }
+
+# burstable NAME [SCRIPT]
+burstable() { pod_of "$1" "containers: [$(container app 1 "${2-}" | sed 's/limits: {cpu: "1"/requests: {cpu: 1m/')]"; }
+
+# Waits until kubelet has stopped the containers, which a grace period of 0 would not.
+delete() { kubectl delete pod --grace-period=1 "$@" >/dev/null; }
+
+# field POD JSONPATH
+field() { kubectl get pod "$1" -o "jsonpath=$2"; }
+
+# container_id POD[/CONTAINER]
+container_id() {
+  local name=app
+  [[ $1 != */* ]] || name=${1#*/}
+  field "${1%/*}" "{.status.containerStatuses[?(@.name=='$name')].containerID}" | sed 's|.*//||'
+}
+
+# cgroup_of POD[/CONTAINER] [CONTROLLER]
+cgroup_of() {
+  on_node sh -c "cd /sys/fs/cgroup; [ -e cgroup.controllers ] || cd ${2:-cpuset}; find \$PWD/kube* -maxdepth 4 -name '*$(container_id "$1")*'"
+}
+
+events() { kubectl get events --field-selector "source=corepin,involvedObject.name=$1" -o 'jsonpath={range .items[*]}{.reason}: {.message}{"\n"}{end}'; }
+
+# install_chart HELM_FLAGS...: the API server is reached on loopback, because these nodes have no kube-proxy.
+install_chart() {
+  quietly helm upgrade --install corepin "$chart" --namespace kube-system --set-json \
+    'extraEnv=[{"name":"KUBERNETES_SERVICE_HOST","value":"127.0.0.1"},{"name":"KUBERNETES_SERVICE_PORT","value":"6443"}]' "$@"
+  quietly kubectl --namespace kube-system rollout status daemonset/corepin --timeout="$((patience * 2))s"
+}
+
+# set_kubelet_policy static|none: as docs/install.md has it.
+set_kubelet_policy() {
+  on_node sh -c "systemctl stop kubelet && cd /var/lib/kubelet && rm -f cpu_manager_state &&
+    sed -i '/^cpuManagerPolicy:/d' config.yaml && echo 'cpuManagerPolicy: $1' >>config.yaml && systemctl start kubelet"
+  expect "kubelet's policy is $1" "*\"policyName\":\"$1\"*" on_node cat /var/lib/kubelet/cpu_manager_state
+}
