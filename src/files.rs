@@ -10,7 +10,10 @@ pub fn read_limited(source: impl Read, limit: usize) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     source.take(limit as u64 + 1).read_to_end(&mut bytes)?;
     if bytes.len() > limit {
-        return Err(io::Error::new(io::ErrorKind::InvalidData, format!("it is larger than the limit of {} KiB", limit >> 10)));
+        return Err(io::Error::new(
+            io::ErrorKind::InvalidData,
+            format!("it is larger than the limit of {} KiB", limit >> 10),
+        ));
     }
     Ok(bytes)
 }

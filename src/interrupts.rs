@@ -51,20 +51,28 @@ pub fn are_steered(state_dir: &Path) -> bool {
 impl Steering {
     pub fn new(proc_root: &Path, state_dir: &Path) -> Self {
         let path = state_dir.join(JOURNAL);
-        let boot_id = fs::read_to_string(proc_root.join("sys/kernel/random/boot_id")).unwrap_or_default().trim().to_owned();
+        let boot_id =
+            fs::read_to_string(proc_root.join("sys/kernel/random/boot_id")).unwrap_or_default().trim().to_owned();
         let stored = files::read(&path, 16 << 20).ok().and_then(|bytes| serde_json::from_slice::<Journal>(&bytes).ok());
-        let journal = stored.filter(|journal| journal.boot_id == boot_id).unwrap_or(Journal { version: 1, boot_id, moved: BTreeMap::new() });
+        let journal = stored.filter(|journal| journal.boot_id == boot_id).unwrap_or(Journal {
+            version: 1,
+            boot_id,
+            moved: BTreeMap::new(),
+        });
         Self { proc_root: proc_root.to_owned(), path, journal, immovable: BTreeSet::new() }
     }
 
     pub fn apply(&mut self, goal: &Goal) -> Result<(), String> {
         let dir = self.proc_root.join("irq");
         let file = |irq: u32| dir.join(format!("{irq}/smp_affinity_list"));
-        let entries = fs::read_dir(&dir).map_err(|error| format!("cannot steer interrupts: {}: {error}", dir.display()))?;
+        let entries =
+            fs::read_dir(&dir).map_err(|error| format!("cannot steer interrupts: {}: {error}", dir.display()))?;
         let mut journal = Journal { moved: BTreeMap::new(), ..self.journal.clone() };
         let mut moves = Vec::new();
         for irq in entries.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok()) {
-            let Some(current) = fs::read_to_string(file(irq)).ok().and_then(|list| list.parse::<CpuSet>().ok()) else { continue };
+            let Some(current) = fs::read_to_string(file(irq)).ok().and_then(|list| list.parse::<CpuSet>().ok()) else {
+                continue;
+            };
             let known = self.journal.moved.get(&irq).filter(|moved| moved.ours.contains(&current));
             let original = known.map_or(&current, |moved| &moved.original).clone();
             let target = (&original - &goal.avoid).non_empty().unwrap_or_else(|| goal.refuge.clone());
@@ -84,8 +92,12 @@ impl Steering {
             match fs::write(file(irq), target.to_string()) {
                 Ok(()) if target != journal.moved[&irq].original => continue,
                 Ok(()) => {}
-                Err(error) if error.kind() == std::io::ErrorKind::ReadOnlyFilesystem => trouble = Some(format!("cannot steer interrupts: {}: {error}", dir.display())),
-                Err(_) if journal.moved[&irq].ours[0] == journal.moved[&irq].original => drop(self.immovable.insert(irq)),
+                Err(error) if error.kind() == std::io::ErrorKind::ReadOnlyFilesystem => {
+                    trouble = Some(format!("cannot steer interrupts: {}: {error}", dir.display()))
+                }
+                Err(_) if journal.moved[&irq].ours[0] == journal.moved[&irq].original => {
+                    drop(self.immovable.insert(irq))
+                }
                 Err(_) => continue,
             }
             journal.moved.remove(&irq);
@@ -98,7 +110,8 @@ impl Steering {
             let _ = fs::remove_file(&self.path);
         } else if journal != self.journal {
             let bytes = serde_json::to_vec(&journal).unwrap_or_default();
-            files::replace(&self.path, &bytes).map_err(|error| format!("interrupts are left alone: cannot save {}: {error}", self.path.display()))?;
+            files::replace(&self.path, &bytes)
+                .map_err(|error| format!("interrupts are left alone: cannot save {}: {error}", self.path.display()))?;
         }
         self.journal = journal;
         Ok(())
@@ -120,7 +133,8 @@ mod tests {
             fs::write(file(irq), list).unwrap();
         }
         let affinities = || [0, 1, 2, 3].map(|irq| fs::read_to_string(file(irq)).unwrap());
-        let avoid = |cpus: &str| Steering::new(root, root).apply(&Goal { avoid: set(cpus), refuge: set("0-1") }).unwrap();
+        let avoid =
+            |cpus: &str| Steering::new(root, root).apply(&Goal { avoid: set(cpus), refuge: set("0-1") }).unwrap();
 
         avoid("2-3");
         assert_eq!(affinities(), ["0-1,4-7", "0-1", "5", "4"]);

@@ -24,7 +24,12 @@ impl<T: Send + 'static> Mailbox<T> {
             loop {
                 let idle = |slot: &mut Slot<T>| slot.next.is_none();
                 let mut slot = match failed {
-                    Some(_) => changed.wait_timeout_while(theirs.lock(), RETRY_AFTER, idle).unwrap_or_else(PoisonError::into_inner).0,
+                    Some(_) => {
+                        changed
+                            .wait_timeout_while(theirs.lock(), RETRY_AFTER, idle)
+                            .unwrap_or_else(PoisonError::into_inner)
+                            .0
+                    }
                     None => changed.wait_while(theirs.lock(), idle).unwrap_or_else(PoisonError::into_inner),
                 };
                 let Some(value) = slot.next.take().or(failed.take()) else { continue };

@@ -15,8 +15,10 @@ pub struct Policy {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub version: Option<u32>,
     /// CPUs that are never granted. Default: what kubelet reserves, else the lowest CPU.
+    #[serde(deserialize_with = "or_default")]
     pub reserved: Reserved,
     /// How exclusive CPUs are chosen.
+    #[serde(deserialize_with = "or_default")]
     pub placement: Placement,
     /// Whether a pinned container's memory is bound to the NUMA nodes of its CPUs.
     pub memory: Memory,
@@ -31,7 +33,13 @@ pub struct Policy {
     /// Whether movable interrupts are kept off exclusive CPUs.
     pub interrupts: Interrupts,
     /// Namespaces whose pods may pin a Burstable container, spread, distribute or ask for isolcpus.
+    #[serde(deserialize_with = "or_default")]
     pub trusted_namespaces: Vec<String>,
+}
+
+/// A key whose contents are all commented out is null.
+fn or_default<'de, D: serde::Deserializer<'de>, T: Deserialize<'de> + Default>(value: D) -> Result<T, D::Error> {
+    Ok(Option::deserialize(value)?.unwrap_or_default())
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

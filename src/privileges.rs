@@ -22,7 +22,9 @@ impl Privileges {
         kept.extend(partitions.then_some(Capability::CAP_SYS_ADMIN));
         // Root owns every file that corepin normally uses, and then needs no capability for them.
         let _ = caps::clear(None, CapSet::Effective);
-        let denied = |(path, access): &(&Path, AccessFlags)| faccessat(AT_FDCWD, *path, *access, nix::fcntl::AtFlags::AT_EACCESS) == Err(Errno::EACCES);
+        let denied = |(path, access): &(&Path, AccessFlags)| {
+            faccessat(AT_FDCWD, *path, *access, nix::fcntl::AtFlags::AT_EACCESS) == Err(Errno::EACCES)
+        };
         kept.extend(paths.iter().any(denied).then_some(Capability::CAP_DAC_OVERRIDE));
         kept.retain(|capability| held.contains(capability));
 

@@ -37,7 +37,16 @@ mod tests {
 
     #[test]
     fn every_spelling_of_two_cpus_is_two() {
-        for two in [json!(2), json!("2"), json!(2.0), json!("2000m"), json!("2.000"), json!("0.002k"), json!("2e0"), json!("+2")] {
+        for two in [
+            json!(2),
+            json!("2"),
+            json!(2.0),
+            json!("2000m"),
+            json!("2.000"),
+            json!("0.002k"),
+            json!("2e0"),
+            json!("+2"),
+        ] {
             assert_eq!(millis(&two), Some(2000), "{two}");
         }
         assert_eq!(parse_millis(".5"), Some(500));

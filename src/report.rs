@@ -104,7 +104,14 @@ pub struct History(VecDeque<Item>);
 impl Item {
     pub fn new(now: Time, notice: &Notice) -> Self {
         let (subject, message) = (notice.subject.clone(), notice.message.clone());
-        Self { time: now.as_secs(), kind: notice.kind.name(), warning: notice.kind.is_warning(), subject, message, count: 1 }
+        Self {
+            time: now.as_secs(),
+            kind: notice.kind.name(),
+            warning: notice.kind.is_warning(),
+            subject,
+            message,
+            count: 1,
+        }
     }
 }
 
@@ -113,7 +120,10 @@ impl History {
         let mut item = Item::new(now, notice);
         // A refused pod is retried for ever, and must not push everything else out.
         let last_of_subject = self.0.iter().rposition(|earlier| earlier.subject == item.subject);
-        if let Some(earlier) = last_of_subject.filter(|&index| self.0[index].message == item.message).and_then(|index| self.0.remove(index)) {
+        if let Some(earlier) = last_of_subject
+            .filter(|&index| self.0[index].message == item.message)
+            .and_then(|index| self.0.remove(index))
+        {
             item.count += earlier.count;
         }
         if self.0.len() == HISTORY_LENGTH {
@@ -167,7 +177,8 @@ impl Report {
     /// The parts that the ledger knows.
     pub fn of(ledger: &Ledger) -> Self {
         let shared = ledger.shared();
-        let mut containers: Vec<_> = ledger.entries().map(|entry| ContainerReport::new(ledger, entry, &shared)).collect();
+        let mut containers: Vec<_> =
+            ledger.entries().map(|entry| ContainerReport::new(ledger, entry, &shared)).collect();
         containers.sort_by_cached_key(|c| (!c.is_pinned(), c.cpus.first(), c.subject.to_string()));
         Self {
             version: env!("CARGO_PKG_VERSION").into(),

@@ -56,12 +56,20 @@ pub fn documents<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, Problem> {
 fn with_suggestion(message: &str) -> String {
     let parts = || {
         let (start, rest) = message.split_once(" `")?;
-        let what = [("unknown field", "key"), ("unknown variant", "value")].into_iter().find(|(words, _)| start.ends_with(words))?.1;
+        let what = [("unknown field", "key"), ("unknown variant", "value")]
+            .into_iter()
+            .find(|(words, _)| start.ends_with(words))?
+            .1;
         let (typed, expected) = rest.rsplit_once("`, expected ")?;
         let words = expected.trim_start_matches("one of ").split([',', ' ']).map(|word| word.trim_matches('`'));
         Some((what, typed, words.filter(|word| !matches!(*word, "" | "or")).collect::<Vec<_>>()))
     };
     let Some((what, typed, valid)) = parts() else { return message.to_owned() };
     let guess = text::nearest(typed, valid.iter().copied()).map(|word| format!(" did you mean \"{word}\"?"));
-    format!("unknown {what} \"{}\";{} valid here: {}", text::excerpt(typed), guess.unwrap_or_default(), valid.join(", "))
+    format!(
+        "unknown {what} \"{}\";{} valid here: {}",
+        text::excerpt(typed),
+        guess.unwrap_or_default(),
+        valid.join(", ")
+    )
 }

@@ -20,17 +20,31 @@ impl Demo<'_> {
     /// Prints the kernel's view, and panics if that is not what was promised.
     fn show(&self, step: &str) {
         println!("\n{step}\n  {:8} {:14} {:19} quota", "pod", "cpuset.cpus", "Cpus_allowed_list");
-        let grants: Vec<Cpus> = self.running.iter().filter(|(.., due)| *due > 0).map(|(_, container, _)| self.node.cpuset(container)).collect();
+        let grants: Vec<Cpus> = self
+            .running
+            .iter()
+            .filter(|(.., due)| *due > 0)
+            .map(|(_, container, _)| self.node.cpuset(container))
+            .collect();
         let exclusive: Cpus = grants.iter().flatten().copied().collect();
         assert_eq!(exclusive.len(), grants.iter().map(Cpus::len).sum::<usize>(), "two grants overlap");
         for (name, container, due) in &self.running {
             if *due == 0 {
                 until(&self.node.online - &exclusive, || self.node.cpuset(container));
             }
-            let (cpuset, allowed, quota) = (self.node.cpuset(container), self.node.allowed(container), container.quota());
-            println!("  {name:8} {:14} {:19} {}", list(&cpuset), list(&allowed), quota.map_or("none".into(), |micros| format!("{}m", micros / 100)));
+            let (cpuset, allowed, quota) =
+                (self.node.cpuset(container), self.node.allowed(container), container.quota());
+            println!(
+                "  {name:8} {:14} {:19} {}",
+                list(&cpuset),
+                list(&allowed),
+                quota.map_or("none".into(), |micros| format!("{}m", micros / 100))
+            );
             assert_eq!(allowed, cpuset, "{name} runs outside its cgroup's CPUs");
-            assert!(*due == 0 || (cpuset.len() == *due && quota.is_none() && !cpuset.contains(&0)), "{name} is not pinned");
+            assert!(
+                *due == 0 || (cpuset.len() == *due && quota.is_none() && !cpuset.contains(&0)),
+                "{name} is not pinned"
+            );
         }
     }
 }

@@ -34,6 +34,8 @@ private_podman() {
   archive=$(kind_node_archive)
   ip link set lo up
   mount -t tmpfs tmpfs /run
+  # kind mounts it into the node.
+  mkdir -p /lib/modules
   export CONTAINERS_CONF=$work/containers.conf CONTAINERS_STORAGE_CONF=$work/storage.conf
   printf '[storage]\ndriver = "overlay"\ngraphroot = "%s"\nrunroot = "/run/storage"\n' "$work/storage" >"$CONTAINERS_STORAGE_CONF"
   cat >"$CONTAINERS_CONF" <<TOML
@@ -59,7 +61,7 @@ apiVersion: kind.x-k8s.io/v1alpha4
 kubeadmConfigPatches:
   - |
     kind: KubeletConfiguration
-    reservedSystemCPUs: "0"
+    kubeReserved: {cpu: 100m}
     maxPods: 250
 YAML
   [[ $node_image == "$stock_node_image" ]] || cat <<YAML
@@ -72,7 +74,7 @@ YAML
 
 kind_down() {
   local status=$?
-  ((status == 0)) || kubectl --namespace kube-system logs daemonset/corepin --tail=30 >&2 || true
+  ((status == 0)) || [[ ! -s $KUBECONFIG ]] || kubectl --namespace kube-system logs daemonset/corepin --tail=30 >&2 || true
   [[ -z ${COREPIN_KEEP-} ]] || { say "KUBECONFIG=$KUBECONFIG; end process $$'s sleep to clean up" && { sleep infinity || true; }; }
   jobs -p | xargs -r kill 2>/dev/null || true
   kind delete cluster --quiet --name "$cluster" || true

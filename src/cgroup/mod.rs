@@ -89,7 +89,10 @@ impl Cgroups {
             let max = read(&dir.join("cpu.max")).ok()?;
             let mut words = max.split_whitespace();
             let micros = words.next()?.parse().ok();
-            return Some(Quota { micros, period: words.next().and_then(|word| word.parse().ok()).unwrap_or(DEFAULT_PERIOD) });
+            return Some(Quota {
+                micros,
+                period: words.next().and_then(|word| word.parse().ok()).unwrap_or(DEFAULT_PERIOD),
+            });
         }
         let micros = read(&dir.join("cpu.cfs_quota_us")).ok()?.parse().ok();
         let period = read(&dir.join("cpu.cfs_period_us")).ok().and_then(|period| period.parse().ok());
@@ -138,7 +141,9 @@ impl Kernel for Cgroups {
         };
         let outer = list(&dir)?;
         let leaf = cgroup.name().ends_with(".scope").then(|| list(&dir.join(CRUN_LEAF)).ok()?.non_empty()).flatten();
-        Ok(leaf.and_then(|leaf| if outer.is_empty() { Some(leaf) } else { (&leaf & &outer).non_empty() }).unwrap_or(outer))
+        Ok(leaf
+            .and_then(|leaf| if outer.is_empty() { Some(leaf) } else { (&leaf & &outer).non_empty() })
+            .unwrap_or(outer))
     }
 
     fn quota(&mut self, cgroup: &CgroupPath) -> Option<Quota> {
@@ -160,7 +165,9 @@ impl Kernel for Cgroups {
         }
         let cpu_dir = self.cpu_root.join(cgroup.as_str());
         change.quota.iter().try_for_each(|quota| self.write_quota(&cpu_dir, *quota))?;
-        if let Some(systemd) = self.systemd.as_mut().filter(|_| [".scope", ".slice"].iter().any(|end| cgroup.name().ends_with(end))) {
+        if let Some(systemd) =
+            self.systemd.as_mut().filter(|_| [".scope", ".slice"].iter().any(|end| cgroup.name().ends_with(end)))
+        {
             // On v1 systemd leaves cpusets alone.
             let (cpus, mems) = if self.unified { (change.cpus.clone(), change.mems.clone()) } else { (None, None) };
             systemd.set(cgroup.name(), cpu_dir, Change { cpus, mems, ..change.clone() });
@@ -182,7 +189,11 @@ impl Kernel for Cgroups {
 
     fn partition(&mut self, root: &CgroupPath, plan: &[Partition], recheck: bool) -> Result<(), String> {
         if !self.unified {
-            return if plan.is_empty() { Ok(()) } else { Err("partitions need cgroup v2, and this node has v1".into()) };
+            return if plan.is_empty() {
+                Ok(())
+            } else {
+                Err("partitions need cgroup v2, and this node has v1".into())
+            };
         }
         self.exclusive.apply(&self.cpuset_root, root, plan, recheck)
     }
@@ -208,7 +219,11 @@ fn read(file: &Path) -> io::Result<String> {
 
 fn write(file: &Path, value: &str) -> Result<(), Fault> {
     // The newline also makes an empty value a write.
-    let written = OpenOptions::new().write(true).truncate(true).open(file).and_then(|mut f| f.write_all(format!("{value}\n").as_bytes()));
+    let written = OpenOptions::new()
+        .write(true)
+        .truncate(true)
+        .open(file)
+        .and_then(|mut f| f.write_all(format!("{value}\n").as_bytes()));
     written.map_err(|error| fault(&format!("write \"{value}\" to"), file, &error))
 }
 

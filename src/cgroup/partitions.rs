@@ -20,7 +20,13 @@ fn lineage(cgroup: &CgroupPath) -> impl Iterator<Item = CgroupPath> {
 }
 
 impl Chain {
-    pub fn apply(&mut self, hierarchy: &Path, root: &CgroupPath, plan: &[Partition], recheck: bool) -> Result<(), String> {
+    pub fn apply(
+        &mut self,
+        hierarchy: &Path,
+        root: &CgroupPath,
+        plan: &[Partition],
+        recheck: bool,
+    ) -> Result<(), String> {
         let file = |cgroup: &CgroupPath, name: &str| hierarchy.join(cgroup.as_str()).join(name);
         if !plan.is_empty() && !file(root, EXCLUSIVE).exists() {
             return Err("partitions need Linux 6.7 or later, with the cpuset controller enabled".into());
@@ -58,7 +64,9 @@ impl Chain {
         }
 
         let mut invalid = None;
-        for Partition { cgroup, isolated, .. } in plan.iter().filter(|partition| recheck || grown.contains(&&partition.cgroup)) {
+        for Partition { cgroup, isolated, .. } in
+            plan.iter().filter(|partition| recheck || grown.contains(&&partition.cgroup))
+        {
             let kind = if *isolated { "isolated" } else { "root" };
             let state = || read(&file(cgroup, PARTITION)).ok().filter(|state| state != kind);
             if let Some(before) = state() {
@@ -70,7 +78,8 @@ impl Chain {
                 // The kernel accepts the write and reports failure in the file.
                 if let Some(after) = state() {
                     put(cgroup, PARTITION, "member");
-                    invalid.get_or_insert(format!("the kernel refuses a partition, as it does on a nested node: {after}"));
+                    invalid
+                        .get_or_insert(format!("the kernel refuses a partition, as it does on a nested node: {after}"));
                 }
             }
         }

@@ -41,7 +41,12 @@ impl Shared {
 /// `newer`, with what only `older` sets.
 fn merged(newer: Change, older: Option<Change>) -> Change {
     let Some(older) = older else { return newer };
-    Change { id: newer.id, cpus: newer.cpus.or(older.cpus), mems: newer.mems.or(older.mems), quota: newer.quota.or(older.quota) }
+    Change {
+        id: newer.id,
+        cpus: newer.cpus.or(older.cpus),
+        mems: newer.mems.or(older.mems),
+        quota: newer.quota.or(older.quota),
+    }
 }
 
 impl Systemd {
@@ -55,7 +60,8 @@ impl Systemd {
         }
         if !self.started {
             let (socket, shared) = (self.socket.clone(), self.shared.clone());
-            self.started = std::thread::Builder::new().name("systemd".into()).spawn(move || work(&socket, &shared)).is_ok();
+            self.started =
+                std::thread::Builder::new().name("systemd".into()).spawn(move || work(&socket, &shared)).is_ok();
         }
         let mut queue = self.shared.lock();
         let older = queue.units.remove(unit).map(|(_, older)| older);
@@ -83,7 +89,10 @@ fn work(socket: &Path, shared: &Shared) {
         queue.busy = false;
         queue.units.retain(|_, (dir, _)| dir.exists());
         queue.trouble = error.as_ref().filter(|_| !queue.units.is_empty()).map(|error| {
-            format!("cannot reach systemd at {}: {error}; a daemon-reload undoes cgroup writes until the next audit", socket.display())
+            format!(
+                "cannot reach systemd at {}: {error}; a daemon-reload undoes cgroup writes until the next audit",
+                socket.display()
+            )
         });
         drop(queue);
         shared.changed.notify_all();
@@ -109,10 +118,18 @@ async fn send_all(socket: &Path, shared: &Shared) -> anyhow::Result<()> {
         properties.extend(change.mems.as_ref().map(|mems| ("AllowedMemoryNodes", mems.to_bytes().into())));
         // systemd keeps whole percents, so round up.
         let per_second = |millis: u64| millis.div_ceil(10).saturating_mul(10_000);
-        properties.extend(change.quota.map(|quota| ("CPUQuotaPerSecUSec", quota.millis().map_or(u64::MAX, per_second).into())));
+        properties.extend(
+            change.quota.map(|quota| ("CPUQuotaPerSecUSec", quota.millis().map_or(u64::MAX, per_second).into())),
+        );
         let arguments = (unit.as_str(), true, properties);
         let (path, manager) = ("/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager");
-        let call = connection.call_method(Some("org.freedesktop.systemd1"), path, Some(manager), "SetUnitProperties", &arguments);
+        let call = connection.call_method(
+            Some("org.freedesktop.systemd1"),
+            path,
+            Some(manager),
+            "SetUnitProperties",
+            &arguments,
+        );
         let error = match answered(&connection, call).await {
             Ok(()) => continue,
             Err(error) => error,
@@ -135,7 +152,10 @@ async fn send_all(socket: &Path, shared: &Shared) -> anyhow::Result<()> {
 
 /// systemd overlooks a call that arrives together with the end of the handshake until more bytes
 /// come, so a call that stays unanswered is followed by a ping.
-async fn answered(connection: &zbus::Connection, call: impl Future<Output = zbus::Result<zbus::Message>>) -> anyhow::Result<()> {
+async fn answered(
+    connection: &zbus::Connection,
+    call: impl Future<Output = zbus::Result<zbus::Message>>,
+) -> anyhow::Result<()> {
     let nudge = async {
         tokio::time::sleep(Duration::from_millis(50)).await;
         let _ = connection.call_method(None::<&str>, "/", Some("org.freedesktop.DBus.Peer"), "Ping", &()).await;

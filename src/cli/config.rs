@@ -14,7 +14,9 @@ use crate::{config, files, kubelet};
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Validate a configuration, and check its reservation against a machine
-    #[command(after_help = "Examples:\n  corepin config check config.yaml\n  corepin config check --any-machine config.yaml")]
+    #[command(
+        after_help = "Examples:\n  corepin config check config.yaml\n  corepin config check --any-machine config.yaml"
+    )]
     Check {
         /// A YAML or JSON file, or - for standard input
         file: PathBuf,
@@ -58,7 +60,8 @@ pub fn run(command: Command) -> Result<()> {
         }
         Command::Schema => {
             // Without references, so that it can be embedded in the chart's schema.
-            let settings = schemars::generate::SchemaSettings::draft07().with(|settings| settings.inline_subschemas = true);
+            let settings =
+                schemars::generate::SchemaSettings::draft07().with(|settings| settings.inline_subschemas = true);
             let schema = settings.into_generator().into_root_schema_for::<Policy>();
             super::print(&(serde_json::to_string_pretty(&schema)? + "\n"))
         }

@@ -101,22 +101,35 @@ fn check_runtime(found: &mut Findings, socket: &Path) -> Option<Peer> {
         }
     };
     let remedy = "run this as root, and check that the runtime is up and takes external plugins";
-    let peer = peer.map_err(|why| found.add(Level::Fail, "nri", format!("{} does not answer: {why}", socket.display()), remedy)).ok()?;
+    let peer = peer
+        .map_err(|why| found.add(Level::Fail, "nri", format!("{} does not answer: {why}", socket.display()), remedy))
+        .ok()?;
     found.ok("nri", format!("enabled at {}", socket.display()));
     match peer.known_fault() {
-        Some(fault) => found.add(Level::Warn, "runtime", format!("{peer}: {fault}"), "upgrade to containerd 1.7.26 or 2.0.4, or CRI-O 1.32"),
+        Some(fault) => found.add(
+            Level::Warn,
+            "runtime",
+            format!("{peer}: {fault}"),
+            "upgrade to containerd 1.7.26 or 2.0.4, or CRI-O 1.32",
+        ),
         None => found.ok("runtime", peer.to_string()),
     }
     if !peer.can_fail_closed() {
         let message = "while corepin is down, new containers start on all CPUs";
-        found.add(Level::Note, "runtime", message, "use partitions, or required_plugins on containerd 2.2 or CRI-O 1.34");
+        found.add(
+            Level::Note,
+            "runtime",
+            message,
+            "use partitions, or required_plugins on containerd 2.2 or CRI-O 1.34",
+        );
     }
     Some(peer)
 }
 
 /// Learns the runtime's version from Configure, and declines there: the runtime neither synchronizes nor sends events.
 fn introduce(socket: &Path) -> Result<Peer, String> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(|error| error.to_string())?;
+    let runtime =
+        tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(|error| error.to_string())?;
     runtime.block_on(async {
         let ((sender, mut messages), (_pushes, pushed)) = (mpsc::channel(4), mpsc::channel(1));
         let identity = Identity { name: "corepin-doctor".into(), index: "99".into() };
@@ -137,53 +150,103 @@ fn check_cgroups(found: &mut Findings, paths: &Paths, policy: &Policy, is_crio: 
     let cgroups = Cgroups::new(&paths.cgroup_root);
     let controllers = std::fs::read_to_string(paths.cgroup_root.join("cgroup.controllers")).unwrap_or_default();
     match cgroups.obstacle() {
-        Some(why) => found.add(Level::Warn, "cgroups", why, "run as root with the host's cgroups mounted read-write; lost updates cannot be repaired otherwise"),
+        Some(why) => found.add(
+            Level::Warn,
+            "cgroups",
+            why,
+            "run as root with the host's cgroups mounted read-write; lost updates cannot be repaired otherwise",
+        ),
         None if cgroups.is_unified() && !controllers.contains("cpuset") => {
-            found.add(Level::Fail, "cgroups", "the cpuset controller is not available", "boot without cgroup_disable=cpuset, or delegate it to this node");
+            found.add(
+                Level::Fail,
+                "cgroups",
+                "the cpuset controller is not available",
+                "boot without cgroup_disable=cpuset, or delegate it to this node",
+            );
         }
         None => found.ok("cgroups", format!("{}, writable", if cgroups.is_unified() { "v2" } else { "v1" })),
     }
     if policy.partitions == Partitions::None {
         return;
     }
-    let release = nix::sys::utsname::uname().map(|names| names.release().to_string_lossy().into_owned()).unwrap_or_default();
+    let release =
+        nix::sys::utsname::uname().map(|names| names.release().to_string_lossy().into_owned()).unwrap_or_default();
     let version: Vec<u32> = release.split(['.', '-']).map_while(|part| part.parse().ok()).take(2).collect();
     // Only the true root lacks this file.
     let nested = paths.cgroup_root.join("cgroup.type").exists();
     if !cgroups.is_unified() || version < vec![6, 7] || nested {
-        found.add(Level::Warn, "partitions", "they need cgroup v2, Linux 6.7 and a node that is not nested", "set partitions: none, or upgrade the node");
+        found.add(
+            Level::Warn,
+            "partitions",
+            "they need cgroup v2, Linux 6.7 and a node that is not nested",
+            "set partitions: none, or upgrade the node",
+        );
     } else if is_crio {
-        found.add(Level::Warn, "partitions", "CRI-O's performance hooks write the same files", "do not use cpu-load-balancing.crio.io on pinned pods");
+        found.add(
+            Level::Warn,
+            "partitions",
+            "CRI-O's performance hooks write the same files",
+            "do not use cpu-load-balancing.crio.io on pinned pods",
+        );
     } else {
         found.ok("partitions", format!("available on Linux {release}"));
     }
 }
 
 fn check_kubelet(found: &mut Findings, kubelet: &Kubelet, dir: &Path) {
-    let switch = format!("set cpuManagerPolicy: none, delete {} and restart kubelet", dir.join("cpu_manager_state").display());
+    let switch =
+        format!("set cpuManagerPolicy: none, delete {} and restart kubelet", dir.join("cpu_manager_state").display());
     match (kubelet.runs_static, kubelet.configured_static) {
-        (Some(true), _) => found.add(Level::Warn, "kubelet", "its CPU manager policy is static, so corepin stands by", switch),
-        (_, Some(true)) => found.add(Level::Warn, "kubelet", "it is configured for the static policy, under which corepin stands by", switch),
-        (None, None) => found.add(Level::Warn, "kubelet", format!("its files were not found in {}", dir.display()), "pass --kubelet-dir, if this is a Kubernetes node"),
+        (Some(true), _) => {
+            found.add(Level::Warn, "kubelet", "its CPU manager policy is static, so corepin stands by", switch)
+        }
+        (_, Some(true)) => found.add(
+            Level::Warn,
+            "kubelet",
+            "it is configured for the static policy, under which corepin stands by",
+            switch,
+        ),
+        (None, None) => found.add(
+            Level::Warn,
+            "kubelet",
+            format!("its files were not found in {}", dir.display()),
+            "pass --kubelet-dir, if this is a Kubernetes node",
+        ),
         _ => found.ok("kubelet", "its CPU manager policy is none"),
     }
     if let Some(problem) = &kubelet.problem {
         found.add(Level::Warn, "kubelet", problem, "mend it, or set reserved in corepin's configuration");
     }
     let given_up = "under the none policy, podresources lists no CPU ids and devices are picked without regard to CPUs";
-    found.add(Level::Note, "kubelet", given_up, "read CPUs from corepin status -o json; corepin follows the devices instead");
+    found.add(
+        Level::Note,
+        "kubelet",
+        given_up,
+        "read CPUs from corepin status -o json; corepin follows the devices instead",
+    );
 }
 
 fn check_capacity(found: &mut Findings, topology: Topology, policy: Policy, kubelet: Kubelet) {
-    let (online, unused) = (topology.online.len(), if policy.placement.isolcpus == Isolcpus::Never { topology.isolated.clone() } else { Default::default() });
+    let (online, unused) = (
+        topology.online.len(),
+        if policy.placement.isolcpus == Isolcpus::Never { topology.isolated.clone() } else { Default::default() },
+    );
     let mut ledger = Ledger::new(topology, policy, Default::default());
     ledger.set_inferred_reservation(kubelet.reservation);
     let grantable = (&ledger.grantable() - &unused).len();
     let allocatable = (online as u64 * 1000).saturating_sub(kubelet.reserved_millis);
     if allocatable / 1000 > grantable as u64 {
-        let message = format!("kubelet offers {allocatable}m, and corepin can grant {}: the scheduler can send pods that are refused", count(grantable, "CPU"));
+        let message = format!(
+            "kubelet offers {allocatable}m, and corepin can grant {}: the scheduler can send pods that are refused",
+            count(grantable, "CPU")
+        );
         let kept_back = ledger.reserved() | &unused;
-        found.add(Level::Warn, "capacity", message, format!("set reservedSystemCPUs: \"{kept_back}\" in kubelet's configuration, or onShortage: share"));
+        found.add(
+            Level::Warn,
+            "capacity",
+            message,
+            format!("set reservedSystemCPUs: \"{kept_back}\" in kubelet's configuration, or onShortage: share"),
+        );
     } else {
         found.ok("capacity", format!("{} to grant, {} reserved", count(grantable, "CPU"), ledger.reserved()));
     }
@@ -191,19 +254,41 @@ fn check_capacity(found: &mut Findings, topology: Topology, policy: Policy, kube
 
 fn check_neighbours(found: &mut Findings, proc_root: &Path, policy: &Policy) {
     let processes = processes::list(proc_root);
-    let running = |start: &str| processes.iter().find(|process| process.name.starts_with(start)).map(|process| process.pid);
-    let rivals: Vec<String> = RIVALS.iter().filter_map(|(start, name)| Some(format!("{name} (process {})", running(start)?))).collect();
+    let running =
+        |start: &str| processes.iter().find(|process| process.name.starts_with(start)).map(|process| process.pid);
+    let rivals: Vec<String> =
+        RIVALS.iter().filter_map(|(start, name)| Some(format!("{name} (process {})", running(start)?))).collect();
     if rivals.is_empty() {
         found.ok("rivals", "no other CPU manager is running");
     } else {
-        found.add(Level::Fail, "rivals", format!("another CPU manager is running: {}", rivals.join(", ")), "remove it from this node; two would fight over every cpuset");
+        found.add(
+            Level::Fail,
+            "rivals",
+            format!("another CPU manager is running: {}", rivals.join(", ")),
+            "remove it from this node; two would fight over every cpuset",
+        );
     }
     if running("virt-handler").is_some() {
-        found.add(Level::Warn, "kubevirt", "KubeVirt sees no CPU manager under the none policy", "keep virtual machines with dedicated CPUs on other nodes");
+        found.add(
+            Level::Warn,
+            "kubevirt",
+            "KubeVirt sees no CPU manager under the none policy",
+            "keep virtual machines with dedicated CPUs on other nodes",
+        );
     }
     match (running("irqbalance"), policy.interrupts) {
-        (Some(_), Interrupts::Steer) => found.add(Level::Warn, "interrupts", "irqbalance is running and undoes corepin's steering", "stop irqbalance, or set interrupts: leave"),
-        (Some(_), Interrupts::Leave) => found.add(Level::Note, "interrupts", "irqbalance is running and may use exclusive CPUs", "stop it and set interrupts: steer, if that matters"),
+        (Some(_), Interrupts::Steer) => found.add(
+            Level::Warn,
+            "interrupts",
+            "irqbalance is running and undoes corepin's steering",
+            "stop irqbalance, or set interrupts: leave",
+        ),
+        (Some(_), Interrupts::Leave) => found.add(
+            Level::Note,
+            "interrupts",
+            "irqbalance is running and may use exclusive CPUs",
+            "stop it and set interrupts: steer, if that matters",
+        ),
         (None, _) => {}
     }
 }
@@ -217,7 +302,8 @@ fn draw(found: &Findings, width: usize) -> String {
             Level::Fail => paint(BAD, "FAIL"),
         };
         let remedy = finding.remedy.as_ref().map(|remedy| wrap(&format!("{:18}-> ", ""), remedy, width));
-        wrap(&format!("{level}  {}", paint(BOLD, format!("{:12}", finding.check))), &finding.message, width) + &remedy.unwrap_or_default()
+        wrap(&format!("{level}  {}", paint(BOLD, format!("{:12}", finding.check))), &finding.message, width)
+            + &remedy.unwrap_or_default()
     };
     found.findings.iter().map(line).collect()
 }

@@ -37,14 +37,17 @@ pub fn run(args: &Args) -> Result<()> {
     let (namespace, pod) = args.pod.split_once('/').unwrap_or(("default", &args.pod));
     let (namespace, pod) = (text::name(namespace), text::name(pod));
     let mut report = status::fetch(&args.state)?;
-    let known: Vec<String> = report.containers.iter().map(|c| format!("{}/{}", c.subject.namespace, c.subject.pod)).collect();
+    let known: Vec<String> =
+        report.containers.iter().map(|c| format!("{}/{}", c.subject.namespace, c.subject.pod)).collect();
     let is_ours = |subject: &Subject| subject.namespace == namespace && subject.pod == pod;
     report.containers.retain(|container| is_ours(&container.subject));
     report.history.retain(|item| item.subject.as_ref().is_some_and(is_ours));
     if report.containers.is_empty() && report.history.is_empty() {
         let elsewhere = known.iter().find(|name| name.ends_with(&format!("/{pod}"))).map(String::as_str);
-        let guess = elsewhere.or_else(|| text::nearest(&format!("{namespace}/{pod}"), known.iter().map(String::as_str)));
-        let remedy = guess.map_or("corepin status --all lists those here".to_owned(), |name| format!("did you mean {name}?"));
+        let guess =
+            elsewhere.or_else(|| text::nearest(&format!("{namespace}/{pod}"), known.iter().map(String::as_str)));
+        let remedy =
+            guess.map_or("corepin status --all lists those here".to_owned(), |name| format!("did you mean {name}?"));
         bail!("there is no pod {namespace}/{pod} on {}; {remedy}", report.node);
     }
     let (node, time, containers, history) = (report.node, report.time, report.containers, report.history);
@@ -52,7 +55,8 @@ pub fn run(args: &Args) -> Result<()> {
 }
 
 fn draw(pod: &Explanation, width: usize) -> String {
-    let mut text = wrap("", &format!("{} on {}", paint(BOLD, format!("{}/{}", pod.namespace, pod.pod)), pod.node), width);
+    let mut text =
+        wrap("", &format!("{} on {}", paint(BOLD, format!("{}/{}", pod.namespace, pod.pod)), pod.node), width);
     if pod.containers.is_empty() {
         text += "\nIt has no running container.\n";
     }
@@ -83,11 +87,21 @@ fn describe(container: &ContainerReport, width: usize) -> String {
             let request = count(usize::try_from(container.request_millis / 1000).unwrap_or(0), "whole CPU");
             lines.push(("why", format!("it requests {request}, and its pod is Guaranteed or opted in")));
             lines.push(("these CPUs", container.reasons.join("; ")));
-            let least = |has: usize, fewest: usize| if has <= fewest { "the fewest possible".into() } else { format!("{fewest} would do") };
+            let least = |has: usize, fewest: usize| {
+                if has <= fewest { "the fewest possible".into() } else { format!("{fewest} would do") }
+            };
             let nodes = if span.nodes.is_empty() { "no NUMA node".into() } else { format!("NUMA node {}", span.nodes) };
-            let cores = if span.split_cores == 0 { "whole cores".into() } else { format!("part of {}", count(span.split_cores, "core")) };
-            let (on_nodes, in_caches) = (least(span.node_count, span.fewest_nodes), least(span.caches, span.fewest_caches));
-            lines.push(("spans", format!("{nodes} ({on_nodes}), {} ({in_caches}), {cores}", count(span.caches, "cache"))));
+            let cores = if span.split_cores == 0 {
+                "whole cores".into()
+            } else {
+                format!("part of {}", count(span.split_cores, "core"))
+            };
+            let (on_nodes, in_caches) =
+                (least(span.node_count, span.fewest_nodes), least(span.caches, span.fewest_caches));
+            lines.push((
+                "spans",
+                format!("{nodes} ({on_nodes}), {} ({in_caches}), {cores}", count(span.caches, "cache")),
+            ));
             lines.push(("quota", if container.quota_removed { "removed" } else { "kept, as configured" }.into()));
             paint(GOOD, "pinned")
         }
@@ -99,8 +113,16 @@ fn describe(container: &ContainerReport, width: usize) -> String {
     lines.extend(container.mems.as_ref().map(|mems| ("memory", format!("bound to NUMA node {mems}"))));
     lines.extend(container.degraded.clone().filter(|_| container.is_pinned()).map(|why| ("degraded", why)));
     lines.extend(container.remedy.clone().map(|remedy| ("to pin it", remedy)));
-    lines.extend(container.throttled_periods.map(|periods| ("throttled", format!("in {}", count(periods as usize, "CFS period")))));
+    lines.extend(
+        container
+            .throttled_periods
+            .map(|periods| ("throttled", format!("in {}", count(periods as usize, "CFS period")))),
+    );
     lines.extend((container.restarts > 0).then(|| ("restarts", container.restarts.to_string())));
-    let heading = wrap("", &format!("{}: {verdict}, on CPUs {}", paint(BOLD, &container.subject.container), container.cpus), width);
+    let heading = wrap(
+        "",
+        &format!("{}: {verdict}, on CPUs {}", paint(BOLD, &container.subject.container), container.cpus),
+        width,
+    );
     lines.iter().fold(heading, |text, (label, line)| text + &wrap(&paint(DIM, format!("  {label:12}")), line, width))
 }

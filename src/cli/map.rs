@@ -9,7 +9,8 @@ use crate::topology::CpuSet;
 /// Up to this many CPUs, each is shown with its number.
 const NUMBERED: usize = 64;
 const KEYS: &[u8] = b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ";
-const COLOURS: [AnsiColor; 5] = [AnsiColor::Cyan, AnsiColor::Green, AnsiColor::Magenta, AnsiColor::Blue, AnsiColor::Red];
+const COLOURS: [AnsiColor; 5] =
+    [AnsiColor::Cyan, AnsiColor::Green, AnsiColor::Magenta, AnsiColor::Blue, AnsiColor::Red];
 
 /// The mark of the pinned container at this position in the report.
 pub fn key(position: usize) -> String {
@@ -30,7 +31,8 @@ pub fn draw(report: &Report, width: usize) -> String {
         (paint(WARN, "!"), "unavailable", &all - &pools.machine),
     ];
     let mut marks = vec![String::new(); all.iter().last().map_or(0, |cpu| cpu + 1)];
-    let owners = report.containers.iter().filter(|c| c.is_pinned()).enumerate().map(|(position, c)| (key(position), &c.cpus));
+    let owners =
+        report.containers.iter().filter(|c| c.is_pinned()).enumerate().map(|(position, c)| (key(position), &c.cpus));
     for (mark, cpus) in layers.iter().map(|(mark, _, cpus)| (mark.clone(), cpus)).chain(owners) {
         (cpus & &all).iter().for_each(|cpu| marks[cpu].clone_from(&mark));
     }
@@ -45,13 +47,16 @@ pub fn draw(report: &Report, width: usize) -> String {
         let widest = nodes.iter().map(|node| length(node.trim_end())).max().unwrap_or(0);
         // Many small nodes go side by side.
         let across = if nodes.len() > 8 { ((width + 2) / (widest + 2)).max(1) } else { 1 };
-        let row = |row: &[String]| row.iter().map(|node| pad(node.trim_end(), widest + 2)).collect::<String>().trim_end().to_owned() + "\n";
+        let row = |row: &[String]| {
+            row.iter().map(|node| pad(node.trim_end(), widest + 2)).collect::<String>().trim_end().to_owned() + "\n"
+        };
         nodes.chunks(across).map(row).collect()
     };
 
     let used = layers.iter().filter(|(_, _, cpus)| !cpus.is_empty()).map(|(mark, name, _)| format!("{mark} {name}"));
     let pinned = (!owned.is_empty()).then(|| format!("{} pinned", key(0)));
-    text += &flow(&" ".repeat(label_width), pinned.into_iter().chain(used).chain(["[ ] one cache".into()]), "   ", width);
+    text +=
+        &flow(&" ".repeat(label_width), pinned.into_iter().chain(used).chain(["[ ] one cache".into()]), "   ", width);
     text
 }
 

@@ -25,13 +25,18 @@ use crate::{nri, text};
 
 /// A CPU manager for Kubernetes: exclusive, NUMA-aligned CPUs, changed in place.
 #[derive(Parser)]
-#[command(name = "corepin", version, max_term_width = 100, after_help = "Examples:
+#[command(
+    name = "corepin",
+    version,
+    max_term_width = 100,
+    after_help = "Examples:
   corepin doctor                    Can this node run corepin?
   corepin simulate pods.yaml        Which CPUs would these pods get here?
   corepin status                    Who has which CPU?
   corepin explain shop/db-0         Why?
 
-Exit codes: 0 success, 1 an error or a finding, 2 wrong usage, 3 corepin is not reachable.")]
+Exit codes: 0 success, 1 an error or a finding, 2 wrong usage, 3 corepin is not reachable."
+)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -119,10 +124,15 @@ pub fn main() -> ExitCode {
     match run(cli.command) {
         Ok(true) => ExitCode::SUCCESS,
         Ok(false) => ExitCode::FAILURE,
-        Err(error) if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) => ExitCode::SUCCESS,
+        Err(error)
+            if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) =>
+        {
+            ExitCode::SUCCESS
+        }
         Err(error) => {
             note(&format!("error: {error:#}"));
-            let unreachable = error.downcast_ref::<AdminError>().is_some_and(|error| !matches!(error, AdminError::Refused(_)));
+            let unreachable =
+                error.downcast_ref::<AdminError>().is_some_and(|error| !matches!(error, AdminError::Refused(_)));
             ExitCode::from(if unreachable { 3 } else { 1 })
         }
     }
@@ -153,7 +163,8 @@ fn unpin_all(options: daemon::Options) -> Result<()> {
     let (containers, stale) = match admin::ask(&options.paths.state.state_dir, Question::UnpinAll) {
         Err(AdminError::NotRunning(_)) => {
             let http_listen = Some(crate::telemetry::http::Listen::Off);
-            let quiet = daemon::Options { http_listen, node_name: None, log_level: tracing::Level::ERROR.into(), ..options };
+            let quiet =
+                daemon::Options { http_listen, node_name: None, log_level: tracing::Level::ERROR.into(), ..options };
             (daemon::run(quiet, Goal::UnpinAll)?, 0)
         }
         answer => {

@@ -29,7 +29,9 @@ pub fn list(proc_root: &Path) -> Vec<Process> {
             return None;
         }
         let mut allowed = CpuSet::new();
-        for status in fs::read_dir(dir.join("task")).ok()?.flatten().filter_map(|task| read(&task.path().join("status"))) {
+        for status in
+            fs::read_dir(dir.join("task")).ok()?.flatten().filter_map(|task| read(&task.path().join("status")))
+        {
             allowed |= &status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:"))?.parse().ok()?;
         }
         Some(Process { pid, name: text::name(name), cgroups: read(&dir.join("cgroup"))?, allowed })

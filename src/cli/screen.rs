@@ -74,7 +74,8 @@ pub fn wrap(label: &str, text: &str, width: usize) -> String {
 
 /// The first row is the heading.
 pub fn table(rows: &[Vec<String>]) -> String {
-    let widths: Vec<usize> = (0..rows[0].len()).map(|column| rows.iter().map(|row| length(&row[column])).max().unwrap_or(0)).collect();
+    let widths: Vec<usize> =
+        (0..rows[0].len()).map(|column| rows.iter().map(|row| length(&row[column])).max().unwrap_or(0)).collect();
     let line = |(index, row): (usize, &Vec<String>)| {
         let cells: Vec<String> = row.iter().zip(&widths).map(|(cell, width)| pad(cell, *width)).collect();
         let line = cells.join("  ").trim_end().to_owned();

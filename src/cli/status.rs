@@ -85,7 +85,8 @@ fn redraw(text: &str) -> Result<()> {
 
 fn draw(report: &Report, all: bool, width: usize) -> String {
     let state = paint(if report.state == "active" { GOOD } else { WARN }, &report.state);
-    let mut text = wrap("", &format!("{} {} on {}: {state}", paint(BOLD, "corepin"), report.version, report.node), width);
+    let mut text =
+        wrap("", &format!("{} {} on {}: {state}", paint(BOLD, "corepin"), report.version, report.node), width);
     let capabilities = if report.capabilities.is_empty() { "none".into() } else { report.capabilities.join(" ") };
     let facts = [
         report.runtime.clone().unwrap_or("no runtime".into()),
@@ -94,7 +95,9 @@ fn draw(report: &Report, all: bool, width: usize) -> String {
         format!("capabilities {capabilities}"),
     ];
     text += &screen::flow("", facts.map(|fact| paint(DIM, fact)), ", ", width);
-    for section in [troubles(report, width), map::draw(report, width), pools(report, width), containers(report, all, width)] {
+    for section in
+        [troubles(report, width), map::draw(report, width), pools(report, width), containers(report, all, width)]
+    {
         if !section.is_empty() {
             text += &format!("\n{section}");
         }
@@ -104,15 +107,22 @@ fn draw(report: &Report, all: bool, width: usize) -> String {
 
 pub fn troubles(report: &Report, width: usize) -> String {
     let mut text = String::new();
-    let mut line = |style, kind: &str, message: String| text += &wrap(&paint(style, "! "), &format!("{}: {message}", paint(style, kind)), width);
+    let mut line = |style, kind: &str, message: String| {
+        text += &wrap(&paint(style, "! "), &format!("{}: {message}", paint(style, kind)), width)
+    };
     for trouble in &report.troubles {
         line(BAD, &trouble.kind, trouble.message.clone());
     }
     for container in &report.containers {
         container.degraded.iter().for_each(|why| line(WARN, "Degraded", format!("{}: {why}", container.subject)));
     }
-    let recent = report.history.iter().rev().filter(|item| item.warning && report.time.saturating_sub(item.time) < RECENT_SECONDS);
-    let news = recent.filter(|item| item.kind != "Degraded" && (item.subject.is_some() || item.kind == "StateSetAside"));
+    let recent = report
+        .history
+        .iter()
+        .rev()
+        .filter(|item| item.warning && report.time.saturating_sub(item.time) < RECENT_SECONDS);
+    let news =
+        recent.filter(|item| item.kind != "Degraded" && (item.subject.is_some() || item.kind == "StateSetAside"));
     for item in news.take(WARNINGS_LISTED) {
         let who = item.subject.as_ref().map(|subject| format!("{subject}: ")).unwrap_or_default();
         let times = if item.count > 1 { format!(", {} times", item.count) } else { String::new() };
@@ -123,10 +133,18 @@ pub fn troubles(report: &Report, width: usize) -> String {
 
 pub fn pools(report: &Report, width: usize) -> String {
     let pools = &report.pools;
-    let named = [("exclusive", &pools.exclusive), ("shared", &pools.shared), ("reserved", &pools.reserved), ("grantable", &pools.free)];
+    let named = [
+        ("exclusive", &pools.exclusive),
+        ("shared", &pools.shared),
+        ("reserved", &pools.reserved),
+        ("grantable", &pools.free),
+    ];
     let digits = pools.machine.len().to_string().len();
     let line = |(name, cpus): (&str, &crate::topology::CpuSet)| {
-        wrap(&format!("{} {:digits$}  ", paint(BOLD, format!("{name:9}")), cpus.len()), &cpus.to_string(), width).trim_end().to_owned() + "\n"
+        wrap(&format!("{} {:digits$}  ", paint(BOLD, format!("{name:9}")), cpus.len()), &cpus.to_string(), width)
+            .trim_end()
+            .to_owned()
+            + "\n"
     };
     named.into_iter().map(line).collect()
 }
@@ -148,7 +166,9 @@ pub fn containers(report: &Report, all: bool, width: usize) -> String {
     let pinned = report.containers.iter().filter(|container| container.is_pinned()).count();
     let listed = if all { report.containers.len() } else { report.containers.len().min(pinned + SHARED_LISTED) };
     let cpus_width = 14 + width.saturating_sub(80) / 2;
-    let mut rows = vec![[" ", "NAMESPACE/POD/CONTAINER", "POOL", "CPUS", "NODES", "ALIGN", "THR", "RST"].map(String::from).to_vec()];
+    let mut rows = vec![
+        [" ", "NAMESPACE/POD/CONTAINER", "POOL", "CPUS", "NODES", "ALIGN", "THR", "RST"].map(String::from).to_vec(),
+    ];
     rows.extend(report.containers[..listed].iter().enumerate().map(|(position, container)| {
         let nodes = container.span.as_ref().and_then(|span| span.nodes.clone().non_empty());
         vec![
@@ -158,7 +178,9 @@ pub fn containers(report: &Report, all: bool, width: usize) -> String {
             if report.state == "standby" { "-".into() } else { shorten(&container.cpus.to_string(), cpus_width) },
             nodes.map_or("-".into(), |nodes| shorten(&nodes.to_string(), 7)),
             alignment(container),
-            container.throttled_periods.map_or("-".into(), |periods| if periods < 10_000 { periods.to_string() } else { format!("{}k", periods / 1000) }),
+            container.throttled_periods.map_or("-".into(), |periods| {
+                if periods < 10_000 { periods.to_string() } else { format!("{}k", periods / 1000) }
+            }),
             container.restarts.to_string(),
         ]
     }));
@@ -167,7 +189,10 @@ pub fn containers(report: &Report, all: bool, width: usize) -> String {
     rows.iter_mut().for_each(|row| row[1] = shorten(&row[1], name_width));
     let mut text = screen::table(&rows);
     if listed < report.containers.len() {
-        text += &format!("   and {}; --all lists them\n", text::count(report.containers.len() - listed, "more shared container"));
+        text += &format!(
+            "   and {}; --all lists them\n",
+            text::count(report.containers.len() - listed, "more shared container")
+        );
     }
     text + &paint(DIM, "   THR: throttled CFS periods   RST: restarts") + "\n"
 }

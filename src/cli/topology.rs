@@ -65,7 +65,9 @@ fn draw(topology: &Topology, width: usize) -> String {
     ];
     let mut text = wrap("", &counts.map(|(number, noun)| count(number, noun)).join(", "), width) + "\n";
     let mut line = |label: &str, value: String| text += &wrap(&paint(BOLD, format!("{label:11}")), &value, width);
-    for (label, cpus) in [("online", &topology.online), ("offline", &topology.offline), ("isolated", &topology.isolated)] {
+    for (label, cpus) in
+        [("online", &topology.online), ("offline", &topology.offline), ("isolated", &topology.isolated)]
+    {
         cpus.clone().non_empty().into_iter().for_each(|cpus| line(label, cpus.to_string()));
     }
     for (rank, kind) in topology.kinds.iter().enumerate() {
@@ -75,7 +77,9 @@ fn draw(topology: &Topology, width: usize) -> String {
         let mut facts = vec![node.cpus.clone().non_empty().map_or("no CPUs".into(), |cpus| format!("CPUs {cpus}"))];
         facts.extend(node.memory_bytes.map(|bytes| format!("{:.1} GiB", bytes as f64 / f64::from(1 << 30))));
         if node.distances.len() > 1 && node.distances.len() <= 16 {
-            facts.push(node.distances.iter().fold("distances".to_owned(), |text, distance| format!("{text} {distance}")));
+            facts.push(
+                node.distances.iter().fold("distances".to_owned(), |text, distance| format!("{text} {distance}")),
+            );
         }
         line(&format!("node {}", node.id), facts.join("; "));
     }

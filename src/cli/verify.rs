@@ -67,14 +67,17 @@ fn compare(report: &Report, args: &Args) -> Result<Verdict> {
         let suffix = cgroup.as_ref().map(|cgroup| format!("/{}", cgroup.name()));
         let is_inside = |process: &mut processes::Process| {
             let paths = process.cgroups.lines();
-            paths.filter_map(|path| Some(path.split_once(suffix.as_ref()?)?.1)).any(|rest| rest.is_empty() || rest.starts_with('/'))
+            paths
+                .filter_map(|path| Some(path.split_once(suffix.as_ref()?)?.1))
+                .any(|rest| rest.is_empty() || rest.starts_with('/'))
         };
         let inside: Vec<_> = processes.extract_if(.., is_inside).collect();
         if container.state != "running" {
             continue;
         }
         let (who, wanted) = (&container.subject, &container.cpus);
-        let Some((cgroup, cpus)) = cgroup.and_then(|cgroup| cgroups.cpus(&cgroup).ok().map(|cpus| (cgroup, cpus))) else {
+        let Some((cgroup, cpus)) = cgroup.and_then(|cgroup| cgroups.cpus(&cgroup).ok().map(|cpus| (cgroup, cpus)))
+        else {
             unchecked.push(who.to_string());
             continue;
         };
@@ -88,31 +91,53 @@ fn compare(report: &Report, args: &Args) -> Result<Verdict> {
             mismatches.push(format!("{who}: its cgroup has a CFS quota, and the ledger says none"));
         }
         // A thread may narrow its own affinity, but not widen it.
-        if let Some(stray) = inside.iter().find(|process| !(&process.allowed & &report.pools.machine).is_subset(wanted)) {
-            mismatches.push(format!("{who}: process {} ({}) may run on CPUs {}, and the ledger says {wanted}", stray.pid, stray.name, stray.allowed));
+        if let Some(stray) = inside.iter().find(|process| !(&process.allowed & &report.pools.machine).is_subset(wanted))
+        {
+            mismatches.push(format!(
+                "{who}: process {} ({}) may run on CPUs {}, and the ledger says {wanted}",
+                stray.pid, stray.name, stray.allowed
+            ));
         }
     }
     if containers_checked == 0 && !unchecked.is_empty() {
-        bail!("no container's cgroup can be read under {}; run corepin with the host's cgroups at --cgroup-root", report.cgroup_root.display());
+        bail!(
+            "no container's cgroup can be read under {}; run corepin with the host's cgroups at --cgroup-root",
+            report.cgroup_root.display()
+        );
     }
 
-    let exclusive: CpuSet = report.containers.iter().filter(|c| c.is_pinned() && c.state == "running").map(|c| &c.cpus).collect();
+    let exclusive: CpuSet =
+        report.containers.iter().filter(|c| c.is_pinned() && c.state == "running").map(|c| &c.cpus).collect();
     let mut others = BTreeMap::<String, Vec<u32>>::new();
     for process in processes.into_iter().filter(|process| process.allowed.intersects(&exclusive)) {
         others.entry(process.name).or_default().push(process.pid);
     }
-    let partitioned = report.partitions != "none" && report.troubles.iter().all(|trouble| trouble.kind != "PartitionsUnavailable");
+    let partitioned =
+        report.partitions != "none" && report.troubles.iter().all(|trouble| trouble.kind != "PartitionsUnavailable");
     if partitioned && !others.is_empty() {
         mismatches.push("partitions are on, and yet other processes may run on exclusive CPUs".into());
     }
-    Ok(Verdict { ok: mismatches.is_empty(), exclusive, containers_checked, processes_checked, mismatches, unchecked, others })
+    Ok(Verdict {
+        ok: mismatches.is_empty(),
+        exclusive,
+        containers_checked,
+        processes_checked,
+        mismatches,
+        unchecked,
+        others,
+    })
 }
 
 fn draw(verdict: &Verdict, width: usize) -> String {
-    let mut text: String = verdict.mismatches.iter().map(|mismatch| wrap(&paint(BAD, "MISMATCH  "), mismatch, width)).collect();
+    let mut text: String =
+        verdict.mismatches.iter().map(|mismatch| wrap(&paint(BAD, "MISMATCH  "), mismatch, width)).collect();
     if verdict.ok {
-        let processes = format!("{} process{}", verdict.processes_checked, if verdict.processes_checked == 1 { "" } else { "es" });
-        let agrees = format!("the kernel agrees with the ledger: {}, {processes}", count(verdict.containers_checked, "container"));
+        let processes =
+            format!("{} process{}", verdict.processes_checked, if verdict.processes_checked == 1 { "" } else { "es" });
+        let agrees = format!(
+            "the kernel agrees with the ledger: {}, {processes}",
+            count(verdict.containers_checked, "container")
+        );
         text += &wrap(&paint(GOOD, "ok        "), &agrees, width);
     }
     let mut note = |message: String| text += &wrap(&paint(WARN, "note      "), &message, width);
@@ -123,10 +148,17 @@ fn draw(verdict: &Verdict, width: usize) -> String {
         note("no container's process is visible; run this in the host's PID namespace".into());
     }
     if !verdict.others.is_empty() {
-        let named = verdict.others.iter().map(|(name, pids)| if pids.len() > 1 { format!("{name} ({})", pids.len()) } else { name.clone() });
+        let named = verdict
+            .others
+            .iter()
+            .map(|(name, pids)| if pids.len() > 1 { format!("{name} ({})", pids.len()) } else { name.clone() });
         let mut names: Vec<String> = named.take(OTHERS_NAMED).collect();
         names.extend((verdict.others.len() > OTHERS_NAMED).then(|| "and more (-o json has all)".into()));
-        note(format!("these may also run on the exclusive CPUs {}: {}. Only partitions keep them off.", verdict.exclusive, names.join(", ")));
+        note(format!(
+            "these may also run on the exclusive CPUs {}: {}. Only partitions keep them off.",
+            verdict.exclusive,
+            names.join(", ")
+        ));
     }
     text
 }

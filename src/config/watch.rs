@@ -36,7 +36,8 @@ impl Watch {
 
     /// Watches directories, because both editors and ConfigMaps replace the file.
     fn aim(&mut self) {
-        let events = Flags::IN_MODIFY | Flags::IN_CLOSE_WRITE | Flags::IN_MOVED_TO | Flags::IN_CREATE | Flags::IN_DELETE;
+        let events =
+            Flags::IN_MODIFY | Flags::IN_CLOSE_WRITE | Flags::IN_MOVED_TO | Flags::IN_CREATE | Flags::IN_DELETE;
         let paths = [std::path::absolute(&self.path), self.path.canonicalize()];
         self.names.clear();
         for path in paths.iter().flatten() {

@@ -75,7 +75,11 @@ impl Daemon {
         self.clock.0 + self.clock.1.elapsed()
     }
 
-    async fn serve(&mut self, mut messages: mpsc::Receiver<Message>, mut queries: mpsc::Receiver<Query>) -> std::io::Result<Exit> {
+    async fn serve(
+        &mut self,
+        mut messages: mpsc::Receiver<Message>,
+        mut queries: mpsc::Receiver<Query>,
+    ) -> std::io::Result<Exit> {
         let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
         let mut hangup = signal(SignalKind::hangup())?;
         self.settings.start_watching();
@@ -87,7 +91,8 @@ impl Daemon {
         }
         let mut poll_at = self.now();
         loop {
-            let deadline = [self.manager.next_deadline(), self.publish_at].into_iter().flatten().fold(poll_at, Time::min);
+            let deadline =
+                [self.manager.next_deadline(), self.publish_at].into_iter().flatten().fold(poll_at, Time::min);
             let wake = self.clock.1 + deadline.saturating_sub(self.clock.0);
             let mut changed = true;
             tokio::select! {
@@ -177,11 +182,16 @@ impl Daemon {
         if bytes.is_empty() || self.settings.path.is_some() {
             return Ok(());
         }
-        let text = files::read_limited(bytes, config::MAX_CONFIG_BYTES).map_err(|error| error.to_string()).and_then(|bytes| files::decode(&bytes));
+        let text = files::read_limited(bytes, config::MAX_CONFIG_BYTES)
+            .map_err(|error| error.to_string())
+            .and_then(|bytes| files::decode(&bytes));
         let online = &self.manager.ledger().topology().online;
         let policy = text.and_then(|text| config::parse(&text, Some(online)).map_err(|problem| problem.to_string()));
-        let outcome = policy.and_then(|policy| self.manager.set_policy(self.now(), policy.unwrap_or_default(), &mut self.cgroups));
-        outcome.map_err(|why| format!("corepin's file in the runtime's NRI configuration directory: {why}")).inspect_err(|why| tracing::error!("{why}"))
+        let outcome = policy
+            .and_then(|policy| self.manager.set_policy(self.now(), policy.unwrap_or_default(), &mut self.cgroups));
+        outcome
+            .map_err(|why| format!("corepin's file in the runtime's NRI configuration directory: {why}"))
+            .inspect_err(|why| tracing::error!("{why}"))
     }
 
     fn on_call(&mut self, Call { method, received, mut event, devices, answer }: Call) {
@@ -208,7 +218,8 @@ impl Daemon {
         let outcome = self.manager.handle(self.now(), event, &mut self.cgroups);
         let metrics = &self.audience.metrics;
         metrics.updates_sent.inc_by(outcome.as_ref().map_or(0, |reply| reply.updates.len() as u64));
-        let _ = answer.send(outcome.map_err(|refusal| format!("corepin: container {} {refusal}", named.unwrap_or_default())));
+        let _ = answer
+            .send(outcome.map_err(|refusal| format!("corepin: container {} {refusal}", named.unwrap_or_default())));
         metrics.replied(method, received.elapsed());
 
         let ledger = self.manager.ledger();

@@ -76,7 +76,9 @@ impl Daemon {
             return;
         }
         let ledger = self.manager.ledger();
-        if let Some(kube) = self.audience.kube.as_ref().filter(|_| self.options.publish_topology && ledger.mode() == Mode::Active) {
+        if let Some(kube) =
+            self.audience.kube.as_ref().filter(|_| self.options.publish_topology && ledger.mode() == Mode::Active)
+        {
             kube.publish_topology(ledger);
         }
         let steers = ledger.policy().interrupts == Interrupts::Steer;
@@ -87,7 +89,9 @@ impl Daemon {
                 self.steering = Mailbox::spawn("interrupts", move |goal| steering.apply(goal)).ok();
             }
             let avoid = if steers { ledger.exclusive().clone() } else { Default::default() };
-            self.steering.iter().for_each(|steering| steering.post(interrupts::Goal { avoid: avoid.clone(), refuge: ledger.shared() }));
+            self.steering
+                .iter()
+                .for_each(|steering| steering.post(interrupts::Goal { avoid: avoid.clone(), refuge: ledger.shared() }));
         }
     }
 
@@ -114,10 +118,13 @@ impl Daemon {
             // That the daemon gets round to answering is the whole test.
             Question::Alive => Ok("ok\n".into()),
             Question::Ready if self.manager.is_synchronized() => Ok("ok\n".into()),
-            Question::Ready => Err(self.down.clone().unwrap_or_else(|| "waiting for the runtime to synchronize".into())),
+            Question::Ready => {
+                Err(self.down.clone().unwrap_or_else(|| "waiting for the runtime to synchronize".into()))
+            }
             Question::Metrics => {
                 self.review_troubles();
-                let troubles: Vec<Notice> = self.audience.troubles.values().map(|(_, trouble)| trouble.clone()).collect();
+                let troubles: Vec<Notice> =
+                    self.audience.troubles.values().map(|(_, trouble)| trouble.clone()).collect();
                 let around = Surroundings {
                     connected: self.manager.is_synchronized(),
                     troubles: &troubles,
@@ -127,7 +134,9 @@ impl Daemon {
                 };
                 Ok(self.audience.metrics.render(self.manager.ledger(), &around))
             }
-            Question::UnpinAll if !self.manager.is_synchronized() => Err("corepin is not connected to the runtime; see corepin status".into()),
+            Question::UnpinAll if !self.manager.is_synchronized() => {
+                Err("corepin is not connected to the runtime; see corepin status".into())
+            }
             Question::UnpinAll => self.unpin_all().and_then(|()| self.answer(Question::Status)),
             Question::Status => {
                 self.review_troubles();
@@ -144,8 +153,14 @@ impl Daemon {
             Mode::Active if self.manager.is_synchronized() => "active",
             Mode::Active => "connecting",
         };
-        let hostname = || nix::sys::utsname::uname().map(|names| crate::text::name(&names.nodename().to_string_lossy())).unwrap_or_default();
-        let printable = |path: &std::path::Path| std::path::absolute(path).unwrap_or_default().to_string_lossy().into_owned().into();
+        let hostname = || {
+            nix::sys::utsname::uname()
+                .map(|names| crate::text::name(&names.nodename().to_string_lossy()))
+                .unwrap_or_default()
+        };
+        let printable = |path: &std::path::Path| {
+            std::path::absolute(path).unwrap_or_default().to_string_lossy().into_owned().into()
+        };
         Report {
             node: self.options.node_name.clone().unwrap_or_else(hostname),
             state: state.into(),

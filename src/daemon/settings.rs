@@ -40,14 +40,19 @@ impl Settings {
         let outcome = text.clone().and_then(|text| match (config::parse(&text, Some(online)), &earlier) {
             (_, Some(earlier)) if Some(&text) == state.last_good_config.as_ref() => Ok(earlier.clone()),
             (Ok(None), Some(_)) => Err(empty()),
-            (Ok(_), Some(_)) if Some(&text) == state.rejected_config.as_ref() => Err(Problem::new("it has yet to be checked against the running containers")),
+            (Ok(_), Some(_)) if Some(&text) == state.rejected_config.as_ref() => {
+                Err(Problem::new("it has yet to be checked against the running containers"))
+            }
             (parsed, _) => parsed,
         });
         match (outcome, earlier) {
             (Ok(policy), _) => Ok((Self { path, good: text.ok(), ..Self::default() }, policy.unwrap_or_default())),
             (Err(problem), Some(policy)) => {
                 let good = state.last_good_config.clone();
-                Ok((Self { path, good, rejected: text.ok(), problem: Some(problem), ..Self::default() }, policy.unwrap_or_default()))
+                Ok((
+                    Self { path, good, rejected: text.ok(), problem: Some(problem), ..Self::default() },
+                    policy.unwrap_or_default(),
+                ))
             }
             (Err(problem), None) => Err(anyhow!(problem.in_file(file))),
         }
@@ -94,6 +99,9 @@ impl Settings {
     }
 
     pub fn trouble(&self) -> Option<String> {
-        Some(format!("{}; the last good configuration stays in force", self.problem.as_ref()?.in_file(self.path.as_ref()?)))
+        Some(format!(
+            "{}; the last good configuration stays in force",
+            self.problem.as_ref()?.in_file(self.path.as_ref()?)
+        ))
     }
 }

@@ -12,6 +12,7 @@ use tokio::sync::mpsc;
 use super::publish::Audience;
 use super::settings::Settings;
 use super::{Daemon, Exit, Goal, Options};
+use crate::admin;
 use crate::cgroup::Cgroups;
 use crate::kube::Kube;
 use crate::kubelet::KubeletFiles;
@@ -25,7 +26,6 @@ use crate::store::{self, Store};
 use crate::sysfs::Sysfs;
 use crate::telemetry::http::{self, Listen};
 use crate::telemetry::log::Log;
-use crate::admin;
 
 const DEFAULT_HTTP: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(std::net::Ipv4Addr::LOCALHOST), 9742);
 
@@ -49,15 +49,27 @@ pub fn run(options: Options, goal: Goal) -> Result<usize> {
 
     let (read, write) = (AccessFlags::R_OK, AccessFlags::W_OK | AccessFlags::X_OK);
     let cgroups_file = paths.cgroup_root.join("cgroup.controllers");
-    let mut used = vec![(&**state_dir, write), (&paths.socket, AccessFlags::W_OK), (&paths.kubelet_dir, read), (&paths.sys.sysfs, read), (&cgroups_file, read)];
-    used.extend([&paths.config, &paths.kubelet_config, &options.kubeconfig].into_iter().flatten().map(|path| (&**path, read)));
+    let mut used = vec![
+        (&**state_dir, write),
+        (&paths.socket, AccessFlags::W_OK),
+        (&paths.kubelet_dir, read),
+        (&paths.sys.sysfs, read),
+        (&cgroups_file, read),
+    ];
+    used.extend(
+        [&paths.config, &paths.kubelet_config, &options.kubeconfig].into_iter().flatten().map(|path| (&**path, read)),
+    );
     // A plugin that the runtime launched gets its configuration later, and cannot be executed again.
     let partitions = policy.partitions != Partitions::None || loaded.state.partitioned || nri::launched_by_runtime();
     let privileges = Privileges::reduce(partitions, &used);
 
     let mut log = Log::start(options.log_format, options.log_level)?;
     tracing::info!(version = env!("CARGO_PKG_VERSION"), cpus = %topology.online, capabilities = ?privileges.kept(), "starting");
-    let kube = options.node_name.as_ref().map(|node| Kube::start(node, options.kubeconfig.clone(), !options.no_events)).transpose()?;
+    let kube = options
+        .node_name
+        .as_ref()
+        .map(|node| Kube::start(node, options.kubeconfig.clone(), !options.no_events))
+        .transpose()?;
     let ledger = Ledger::new(topology, policy, loaded.state.ledger.clone());
     let (pushes, pushed) = mpsc::channel(1);
     let mut daemon = Daemon {
@@ -108,14 +120,18 @@ pub fn run(options: Options, goal: Goal) -> Result<usize> {
         Exit::Failed(why) => Err(anyhow::anyhow!(why)),
         Exit::Again => {
             let mut arguments = std::env::args_os();
-            let error = std::process::Command::new("/proc/self/exe").arg0(arguments.next().unwrap_or_default()).args(arguments).exec();
+            let error = std::process::Command::new("/proc/self/exe")
+                .arg0(arguments.next().unwrap_or_default())
+                .args(arguments)
+                .exec();
             Err(error).context("cannot execute corepin again to regain CAP_SYS_ADMIN; start it anew")
         }
     }
 }
 
 fn bind(address: SocketAddr) -> Result<TcpListener> {
-    let listener = TcpListener::bind(address).with_context(|| format!("cannot serve metrics on {address} (choose another --http-listen, or off)"))?;
+    let listener = TcpListener::bind(address)
+        .with_context(|| format!("cannot serve metrics on {address} (choose another --http-listen, or off)"))?;
     listener.set_nonblocking(true)?;
     Ok(listener)
 }

@@ -52,7 +52,9 @@ impl Repeats {
 
 /// The namespace and the object. Pods that Kubernetes did not make are reported on the Node.
 fn event(node: &str, Queued { time, notice }: &Queued) -> (String, Value) {
-    let is_name = |name: &str| !name.is_empty() && name.bytes().all(|b| b.is_ascii_lowercase() || b.is_ascii_digit() || b == b'-');
+    let is_name = |name: &str| {
+        !name.is_empty() && name.bytes().all(|b| b.is_ascii_lowercase() || b.is_ascii_digit() || b == b'-')
+    };
     let (namespace, object, message) = match &notice.subject {
         Some(pod) if is_name(&pod.namespace) && !pod.pod.is_empty() => {
             let object = json!({ "apiVersion": "v1", "kind": "Pod", "namespace": pod.namespace, "name": pod.pod, "uid": pod.uid });
@@ -61,7 +63,11 @@ fn event(node: &str, Queued { time, notice }: &Queued) -> (String, Value) {
         other => {
             let prefix = other.as_ref().map(|subject| format!("{subject}: ")).unwrap_or_default();
             // `kubectl describe node` looks for the name in place of the UID, as kubelet writes it.
-            ("default", json!({ "apiVersion": "v1", "kind": "Node", "name": node, "uid": node }), prefix + &notice.message)
+            (
+                "default",
+                json!({ "apiVersion": "v1", "kind": "Node", "name": node, "uid": node }),
+                prefix + &notice.message,
+            )
         }
     };
     let stamp = Timestamp::from_second(time.as_secs() as i64).unwrap_or_default().to_string();
@@ -89,12 +95,14 @@ pub async fn send_all(client: &Client, node: &str, mut queue: mpsc::Receiver<Que
     let mut full_at = Instant::now();
     while let Some(queued) = queue.recv().await {
         full_at = full_at.max(Instant::now()) + SUSTAINED_GAP;
-        tokio::time::sleep(full_at.saturating_duration_since(Instant::now()).saturating_sub(SUSTAINED_GAP * BURST)).await;
+        tokio::time::sleep(full_at.saturating_duration_since(Instant::now()).saturating_sub(SUSTAINED_GAP * BURST))
+            .await;
         let (namespace, event) = event(node, &queued);
         let events = kube::core::Request::new(format!("/api/v1/namespaces/{namespace}/events"));
         let mut pauses = RETRY_PAUSES.iter();
         loop {
-            let outcome = super::request(client, events.create(&Default::default(), event.to_string().into_bytes())).await;
+            let outcome =
+                super::request(client, events.create(&Default::default(), event.to_string().into_bytes())).await;
             // A namespace that is being deleted will not take it later either.
             let rejected = |error: &anyhow::Error| matches!(error.downcast_ref(), Some(kube::Error::Api(status)) if status.code < 429);
             let pause = pauses.next().filter(|_| !outcome.as_ref().is_err_and(rejected));
@@ -116,7 +124,8 @@ mod tests {
     use crate::notice::{Kind, Subject};
 
     fn refusal(namespace: &str) -> Notice {
-        let subject = Subject { namespace: namespace.into(), pod: "db".into(), uid: "u".into(), container: "app".into() };
+        let subject =
+            Subject { namespace: namespace.into(), pod: "db".into(), uid: "u".into(), container: "app".into() };
         Notice { kind: Kind::Refused("x"), subject: Some(subject), message: "no".into() }
     }
 

@@ -41,7 +41,13 @@ impl Kube {
             tokio::join!(events::send_all(&client, &name, queue, &lost), topology::publish(&client, &name, latest));
         };
         std::thread::Builder::new().name("kube".into()).spawn(move || runtime.block_on(work))?;
-        Ok(Self { node: node.to_owned(), events, repeats: sends_events.then(events::Repeats::default), topology, dropped })
+        Ok(Self {
+            node: node.to_owned(),
+            events,
+            repeats: sends_events.then(events::Repeats::default),
+            topology,
+            dropped,
+        })
     }
 
     pub fn event(&mut self, now: Time, notice: &Notice) {
@@ -54,7 +60,12 @@ impl Kube {
     /// Has the NodeResourceTopology written, if it has changed.
     pub fn publish_topology(&self, ledger: &Ledger) {
         let object = topology::describe(&self.node, ledger);
-        self.topology.send_if_modified(|last| *last != object && { *last = object; true });
+        self.topology.send_if_modified(|last| {
+            *last != object && {
+                *last = object;
+                true
+            }
+        });
     }
 
     pub fn events_dropped(&self) -> u64 {
@@ -65,7 +76,9 @@ impl Kube {
 async fn connect(kubeconfig: Option<PathBuf>) -> Client {
     let attempt = async || -> anyhow::Result<Client> {
         let config = match &kubeconfig {
-            Some(path) => Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &KubeConfigOptions::default()).await?,
+            Some(path) => {
+                Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &KubeConfigOptions::default()).await?
+            }
             None => Config::incluster_env()?,
         };
         Ok(Client::try_from(config)?)
@@ -79,7 +92,10 @@ async fn connect(kubeconfig: Option<PathBuf>) -> Client {
     }
 }
 
-async fn request(client: &Client, request: Result<hyper::Request<Vec<u8>>, kube::core::request::Error>) -> anyhow::Result<()> {
+async fn request(
+    client: &Client,
+    request: Result<hyper::Request<Vec<u8>>, kube::core::request::Error>,
+) -> anyhow::Result<()> {
     tokio::time::timeout(REQUEST_TIMEOUT, client.request_text(request?)).await??;
     Ok(())
 }

@@ -17,7 +17,8 @@ const RETRY_AFTER: Duration = Duration::from_secs(15);
 
 pub fn describe(node_name: &str, ledger: &Ledger) -> Value {
     let topology = ledger.topology();
-    let (grantable, free, room, empty) = (ledger.grantable(), ledger.free(), ledger.memory_room(None), MemoryRoom::default());
+    let (grantable, free, room, empty) =
+        (ledger.grantable(), ledger.free(), ledger.memory_room(None), MemoryRoom::default());
     let resource = |name: &str, amounts: [u64; 3]| {
         let [capacity, allocatable, available] = amounts.map(|amount| amount.to_string());
         json!({ "name": name, "capacity": capacity, "allocatable": allocatable, "available": available })
@@ -38,7 +39,10 @@ pub fn describe(node_name: &str, ledger: &Ledger) -> Value {
         ("topologyManagerPolicy", placement.numa.to_string()),
         ("topologyManagerScope", placement.scope.to_string()),
         ("topologyManagerMaxNUMANodes", topology.nodes.len().max(8).to_string()),
-        ("nodeTopologyPodsFingerprint", fingerprint(ledger.pods().map(|pod| (pod.namespace.as_str(), pod.name.as_str())))),
+        (
+            "nodeTopologyPodsFingerprint",
+            fingerprint(ledger.pods().map(|pod| (pod.namespace.as_str(), pod.name.as_str()))),
+        ),
         ("nodeTopologyPodsFingerprintMethod", "all".to_owned()),
     ];
     json!({
@@ -51,13 +55,15 @@ pub fn describe(node_name: &str, ledger: &Ledger) -> Value {
 }
 
 fn hugepages(page_bytes: u64) -> String {
-    let (shift, unit) = [(30, "Gi"), (20, "Mi")].into_iter().find(|(shift, _)| page_bytes >> shift > 0).unwrap_or((10, "Ki"));
+    let (shift, unit) =
+        [(30, "Gi"), (20, "Mi")].into_iter().find(|(shift, _)| page_bytes >> shift > 0).unwrap_or((10, "Ki"));
     format!("hugepages-{}{unit}", page_bytes >> shift)
 }
 
 /// The scheduler computes the same over the pods that it has bound here, to know when the object is current.
 fn fingerprint<'a>(pods: impl Iterator<Item = (&'a str, &'a str)>) -> String {
-    let mut hashes: Vec<u64> = pods.map(|(namespace, name)| xxh64(name.as_bytes(), xxh64(namespace.as_bytes(), 0))).collect();
+    let mut hashes: Vec<u64> =
+        pods.map(|(namespace, name)| xxh64(name.as_bytes(), xxh64(namespace.as_bytes(), 0))).collect();
     hashes.sort_unstable();
     hashes.dedup();
     let bytes: Vec<u8> = hashes.into_iter().flat_map(u64::to_le_bytes).collect();
@@ -69,7 +75,8 @@ pub async fn publish(client: &Client, node: &str, mut latest: watch::Receiver<Va
     let mut complaints = Complaints::new("publish the NodeResourceTopology (is its CRD installed?)");
     while latest.changed().await.is_ok() {
         let object = Patch::Apply(latest.borrow_and_update().clone());
-        let outcome = super::request(client, objects.patch(node, &PatchParams::apply("corepin").force(), &object)).await;
+        let outcome =
+            super::request(client, objects.patch(node, &PatchParams::apply("corepin").force(), &object)).await;
         if complaints.check(outcome).is_none() {
             latest.mark_changed();
             tokio::time::sleep(RETRY_AFTER).await;

@@ -42,16 +42,20 @@ impl KubeletFiles {
 
     /// `None` if no file has changed since the last call.
     pub fn read_if_changed(&mut self) -> Option<Kubelet> {
-        let stamp = |path: &PathBuf| fs::metadata(path).ok().map(|m| [m.ino() as i64, m.size() as i64, m.mtime(), m.mtime_nsec()]);
+        let stamp = |path: &PathBuf| {
+            fs::metadata(path).ok().map(|m| [m.ino() as i64, m.size() as i64, m.mtime(), m.mtime_nsec()])
+        };
         let stamps = Some(self.paths.each_ref().map(stamp));
         (std::mem::replace(&mut self.stamps, stamps) != stamps).then(|| self.read())
     }
 
     pub fn read(&self) -> Kubelet {
-        let [state, config, flags] = self.paths.each_ref().map(|path| files::decode(&files::read(path, MAX_FILE_BYTES).ok()?).ok());
+        let [state, config, flags] =
+            self.paths.each_ref().map(|path| files::decode(&files::read(path, MAX_FILE_BYTES).ok()?).ok());
         let state = state.and_then(|text| serde_json::from_str::<Value>(&text).ok());
         let mut problem = None;
-        let parsed = config.and_then(|text| parse(&text).inspect_err(|why| problem = Some(why.in_file(&self.paths[1]))).ok());
+        let parsed =
+            config.and_then(|text| parse(&text).inspect_err(|why| problem = Some(why.in_file(&self.paths[1]))).ok());
         let configured = parsed.is_some();
         let mut config = parsed.unwrap_or_default();
         apply_flags(&mut config, flags.as_deref().unwrap_or_default());
@@ -71,14 +75,19 @@ impl KubeletFiles {
 
 /// A KubeletConfiguration, alone, among kubeadm's documents, or as kubelet's `/configz` wraps it.
 pub fn parse(text: &str) -> Result<Value, yaml::Problem> {
-    let documents = yaml::documents::<Value>(text)?.into_iter().map(|document| document.get("kubeletconfig").cloned().unwrap_or(document));
-    let mut configs = documents.filter(|document| document.is_object() && document.get("kind").is_none_or(|kind| kind == "KubeletConfiguration"));
+    let documents = yaml::documents::<Value>(text)?
+        .into_iter()
+        .map(|document| document.get("kubeletconfig").cloned().unwrap_or(document));
+    let mut configs = documents.filter(|document| {
+        document.is_object() && document.get("kind").is_none_or(|kind| kind == "KubeletConfiguration")
+    });
     configs.next().ok_or_else(|| yaml::Problem::new("it holds no KubeletConfiguration; give kubelet's config.yaml"))
 }
 
 /// Flags win over the file, as they do for kubelet.
 fn apply_flags(config: &mut Value, flags: &str) {
-    let mut words = flags.split(|c: char| c.is_whitespace() || c == '"').filter(|word| word.starts_with("--") || !word.is_empty());
+    let mut words =
+        flags.split(|c: char| c.is_whitespace() || c == '"').filter(|word| word.starts_with("--") || !word.is_empty());
     while let Some(word) = words.next() {
         let (flag, value) = word.split_once('=').map_or((word, None), |(flag, value)| (flag, Some(value)));
         let key = match flag {
@@ -96,14 +105,16 @@ fn apply_flags(config: &mut Value, flags: &str) {
 }
 
 fn reservation(config: &Value) -> Result<(Option<Reservation>, u64), String> {
-    let listed: Option<CpuSet> = serde_json::from_value(config["reservedSystemCPUs"].clone()).map_err(|why| format!("reservedSystemCPUs: {why}"))?;
+    let listed: Option<CpuSet> = serde_json::from_value(config["reservedSystemCPUs"].clone())
+        .map_err(|why| format!("reservedSystemCPUs: {why}"))?;
     if let Some(cpus) = listed.and_then(CpuSet::non_empty) {
         let millis = cpus.len() as u64 * 1000;
         return Ok((Some(Reservation::Cpus(cpus)), millis));
     }
     let mut millis = 0u64;
     for key in ["kubeReserved", "systemReserved"].into_iter().filter(|key| !config[key]["cpu"].is_null()) {
-        let amount = quantity::millis(&config[key]["cpu"]).ok_or(format!("{key}.cpu is not a quantity such as 500m"))?;
+        let amount =
+            quantity::millis(&config[key]["cpu"]).ok_or(format!("{key}.cpu is not a quantity such as 500m"))?;
         millis = millis.saturating_add(amount);
     }
     let count = usize::try_from(millis.div_ceil(1000)).unwrap_or(usize::MAX);

@@ -26,7 +26,9 @@ pub fn translate(kubelet: &Value) -> Result<Translation, String> {
     for option in enabled(&kubelet["cpuManagerPolicyOptions"]) {
         match option {
             "full-pcpus-only" => config["placement"]["smt"] = json!("whole-cores"),
-            "distribute-cpus-across-cores" if enabled(&kubelet["cpuManagerPolicyOptions"]).any(|other| other == "full-pcpus-only") => {
+            "distribute-cpus-across-cores"
+                if enabled(&kubelet["cpuManagerPolicyOptions"]).any(|other| other == "full-pcpus-only") =>
+            {
                 notes.push("not carried over: distribute-cpus-across-cores contradicts full-pcpus-only".into());
             }
             "distribute-cpus-across-cores" => config["placement"]["smt"] = json!("spread"),
@@ -36,7 +38,9 @@ pub fn translate(kubelet: &Value) -> Result<Translation, String> {
                 config["placement"]["nodeOrder"] = json!("balance");
             }
             "strict-cpu-reservation" => config["reserved"]["strict"] = json!(true),
-            "align-by-socket" | "prefer-align-cpus-by-uncorecache" => notes.push(format!("{option} needs no key: corepin always does this")),
+            "align-by-socket" | "prefer-align-cpus-by-uncorecache" => {
+                notes.push(format!("{option} needs no key: corepin always does this"))
+            }
             other => notes.push(unknown("the CPU manager option", other)),
         }
     }
@@ -49,10 +53,15 @@ pub fn translate(kubelet: &Value) -> Result<Translation, String> {
     }
     match kubelet["topologyManagerPolicy"].as_str() {
         None | Some("" | "best-effort") => {}
-        Some("none") => notes.push("topologyManagerPolicy none becomes best-effort, which aligns but never refuses".into()),
+        Some("none") => {
+            notes.push("topologyManagerPolicy none becomes best-effort, which aligns but never refuses".into())
+        }
         Some(policy @ ("restricted" | "single-numa-node")) => {
             config["placement"]["numa"] = json!(policy);
-            notes.push("not carried over: kubelet also refuses CPUs away from a device; corepin grants and reports them".into());
+            notes.push(
+                "not carried over: kubelet also refuses CPUs away from a device; corepin grants and reports them"
+                    .into(),
+            );
         }
         Some(other) => notes.push(unknown("the topology manager policy", other)),
     }
@@ -70,13 +79,16 @@ pub fn translate(kubelet: &Value) -> Result<Translation, String> {
         notes.push("not carried over: reservedMemory; corepin counts all of a node's memory".into());
     }
     if kubelet["cpuManagerReconcilePeriod"].as_str().is_some_and(|period| !matches!(period, "0s" | "10s")) {
-        notes.push("not carried over: cpuManagerReconcilePeriod; corepin acts at once, and see --audit-interval".into());
+        notes
+            .push("not carried over: cpuManagerReconcilePeriod; corepin acts at once, and see --audit-interval".into());
     }
     Ok(Translation { config, notes })
 }
 
 fn enabled(options: &Value) -> impl Iterator<Item = &str> {
-    let is_off = |value: &Value| *value == false || value.as_str().is_some_and(|word| matches!(&*word.to_lowercase(), "false" | "f" | "0"));
+    let is_off = |value: &Value| {
+        *value == false || value.as_str().is_some_and(|word| matches!(&*word.to_lowercase(), "false" | "f" | "0"))
+    };
     options.as_object().into_iter().flatten().filter(move |(_, value)| !is_off(value)).map(|(name, _)| name.as_str())
 }
 
@@ -101,7 +113,10 @@ mod tests {
         .unwrap();
         let placement = json!({ "smt": "whole-cores", "distribute": true, "nodeOrder": "balance", "numa": "restricted", "scope": "pod" });
         let reserved = json!({ "cpus": "0,8", "strict": true });
-        assert_eq!(translation.config, json!({ "version": 1, "reserved": reserved, "placement": placement, "memory": "local", "quota": "keep" }));
+        assert_eq!(
+            translation.config,
+            json!({ "version": 1, "reserved": reserved, "placement": placement, "memory": "local", "quota": "keep" })
+        );
         serde_json::from_value::<crate::policy::Policy>(translation.config).unwrap();
         for named in ["align-by-socket", "from-the-future", "reservedMemory"] {
             assert!(translation.notes.iter().any(|note| note.contains(named)), "{named}");

@@ -97,12 +97,14 @@ impl Delivery {
     }
 
     pub(super) fn forget(&mut self) {
-        (self.record, self.cgroup, self.in_doubt) = (Belief::default(), Belief::default(), false);
+        let unknown = Belief { quota_off: (!self.quota_touched).then_some(false), ..Belief::default() };
+        (self.record, self.cgroup) = (unknown.clone(), unknown);
     }
 
     /// Whether the runtime would put the container back on CPUs, nodes or a quota that it has lost.
     pub fn record_is_harmful(&self, change: &Change) -> bool {
-        let too_wide = |wanted: &CpuSet| !self.record.cpus.as_ref().is_some_and(|r| !r.is_empty() && r.is_subset(wanted));
+        let too_wide =
+            |wanted: &CpuSet| !self.record.cpus.as_ref().is_some_and(|r| !r.is_empty() && r.is_subset(wanted));
         change.cpus.as_ref().is_some_and(too_wide) || change.mems.is_some() || change.quota.is_some()
     }
 }
@@ -187,14 +189,12 @@ impl Ledger {
         if self.now < entry.delivery.quota_shown_until {
             change.quota = None;
         }
-        let leaves_shared_pool = moves && entry.settled_grant().is_none();
+        let in_shared_pool = entry.settled_grant().is_none();
         let delivery = &mut self.entries.get_mut(id)?.delivery;
         delivery.record.apply(&change);
-        delivery.cgroup.apply(&change);
-        if leaves_shared_pool {
-            // It gets no more updates when the pool shrinks, so it must not linger there: write it at once.
-            delivery.cgroup.cpus = None;
-        }
+        // The runtime applies this update last, or not at all. In the shared pool that would leave the
+        // container on CPUs that others are granted meanwhile, so there the write stays due.
+        delivery.cgroup.apply(&Change { cpus: change.cpus.clone().filter(|_| !in_shared_pool), ..change.clone() });
         delivery.quota_touched |= change.quota.is_some();
         delivery.unconfirmed = true;
         (change.cpus.is_some() || change.mems.is_some() || change.quota.is_some()).then_some(change)
@@ -239,9 +239,7 @@ impl Ledger {
     /// Updates that were sent may not have been applied.
     pub fn void_updates(&mut self, ids: &[Id]) {
         for id in ids {
-            if let Some(delivery) = self.entries.get_mut(id).map(|entry| &mut entry.delivery) {
-                (delivery.record, delivery.cgroup) = (Belief::default(), Belief::default());
-            }
+            self.entries.get_mut(id).into_iter().for_each(|entry| entry.delivery.forget());
         }
     }
 

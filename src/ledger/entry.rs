@@ -63,7 +63,9 @@ pub enum WhyShared {
     Burstable,
     BestEffort,
     UnknownClass,
-    Fractional { millis: u64 },
+    Fractional {
+        millis: u64,
+    },
     OptedOut,
     /// The pod has pod-level resources, and another of its containers holds them.
     Inherited,

@@ -62,7 +62,8 @@ impl Ledger {
         if !entry.inherits() || self.parks.contains_key(&(uid.clone(), container.name.clone())) {
             return Ok(count);
         }
-        let holds = |other: &Entry| other.container.name != container.name && other.inherits() && other.seat.grant().is_some();
+        let holds =
+            |other: &Entry| other.container.name != container.name && other.inherits() && other.seat.grant().is_some();
         // A running container leaves the CPUs to a sibling that may restart. A new one is the
         // successor of an init container.
         let sibling_may_return =
@@ -131,7 +132,11 @@ impl Ledger {
             preferred: &none,
             bound_nodes: &container.resources.mems,
             // Memory that is bound does not follow the CPUs, so new CPUs should go to it.
-            near_nodes: entry.bound_mems.as_ref().filter(|_| devices.is_empty() && current.is_empty()).unwrap_or(devices),
+            near_nodes: entry
+                .bound_mems
+                .as_ref()
+                .filter(|_| devices.is_empty() && current.is_empty())
+                .unwrap_or(devices),
             memory: &container.resources.memory,
             memory_room: &room,
         };
@@ -199,7 +204,8 @@ impl Ledger {
     /// Enters a decision. Memory is bound only at creation; afterwards a binding only widens.
     pub(super) fn pin(&mut self, id: &str, decision: Decision, at_creation: bool) {
         let Some(entry) = self.entries.get(id) else { return };
-        let binds = at_creation && self.rules(entry).memory == Memory::Local && entry.container.resources.mems.is_empty();
+        let binds =
+            at_creation && self.rules(entry).memory == Memory::Local && entry.container.resources.mems.is_empty();
         if let (Some(plan), Some(record)) = (decision.plan, self.pods.get_mut(&entry.container.pod.uid)) {
             record.plan = Some(plan);
         }
@@ -222,7 +228,10 @@ impl Ledger {
         };
         let mut faults: Vec<String> = grant.reasons.iter().filter(|r| r.is_degraded()).map(Reason::to_string).collect();
         if let Some(count) = entry.container.resources.whole_cpus().filter(|count| *count > grant.cpus.len()) {
-            faults.push(format!("it has {} of its {count} CPUs, and gets the rest when they come free", grant.cpus.len()));
+            faults.push(format!(
+                "it has {} of its {count} CPUs, and gets the rest when they come free",
+                grant.cpus.len()
+            ));
         }
         if let Some(reserved) = self.forbidden(&grant.cpus).non_empty() {
             faults.push(format!("it stays on the reserved CPUs {reserved} until others come free"));

@@ -89,7 +89,8 @@ impl Ledger {
             return Err(self.refuse(&entry.container, Refusal::TooManyContainers));
         }
         let cpus = &self.reserved - &self.exclusive;
-        let message = format!("is past the limit of {MAX_CONTAINERS} containers, so it runs on the reserved CPUs {cpus}");
+        let message =
+            format!("is past the limit of {MAX_CONTAINERS} containers, so it runs on the reserved CPUs {cpus}");
         self.announce(Notice { kind: Kind::TooManyContainers, subject: Some(subject(&entry.container)), message });
         let change = Change { id: entry.container.id.clone(), cpus: Some(cpus), mems: None, quota: None };
         Ok((self.mode == Mode::Active).then_some(Adjustment { change, pinned_nodes: None }))

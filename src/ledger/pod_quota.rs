@@ -27,7 +27,8 @@ impl Ledger {
         let own = found.micros.map(|_| found).or(record.lifted_quota).or(from_shares)?;
         let own_millis = own.millis()?;
 
-        let (pinned, others): (Vec<&Entry>, Vec<&Entry>) = self.members(uid).partition(|entry| self.wants_quota_off(entry));
+        let (pinned, others): (Vec<&Entry>, Vec<&Entry>) =
+            self.members(uid).partition(|entry| self.wants_quota_off(entry));
         let pinned_millis = pinned.iter().map(|entry| entry.container.resources.millis()).fold(0, u64::saturating_add);
         let others_millis = others.iter().try_fold(0, |sum: u64, entry| Some(sum.saturating_add(limit(entry)?)));
         let lift = match pinned.is_empty() {
@@ -36,7 +37,8 @@ impl Ledger {
             false => others_millis.is_some_and(|millis| millis <= own_millis.saturating_sub(pinned_millis)),
         };
         // What is remembered may predate a resize, and too little would starve the pod.
-        let known_limits = self.members(uid).filter(|entry| !entry.inherits()).filter_map(limit).fold(0, u64::saturating_add);
+        let known_limits =
+            self.members(uid).filter(|entry| !entry.inherits()).filter_map(limit).fold(0, u64::saturating_add);
         let restored = if known_limits > own_millis { Quota::of_millis(known_limits, own.period) } else { own };
 
         let write = match (lift, found.micros) {

@@ -23,7 +23,9 @@ pub fn check_reservation(reserved: &Reserved, online: &CpuSet) -> Result<(), Str
         None => return Ok(()),
         Some(Reservation::Cpus(cpus)) if !cpus.is_subset(online) => {
             let missing = &cpus - online;
-            return Err(format!("reserved.cpus names {missing}, which this machine does not have online; choose from {online}"));
+            return Err(format!(
+                "reserved.cpus names {missing}, which this machine does not have online; choose from {online}"
+            ));
         }
         Some(Reservation::Cpus(cpus)) => cpus.len(),
         Some(Reservation::Count(count)) => count,
@@ -95,7 +97,10 @@ impl Ledger {
     pub fn pool_troubles(&self) -> Vec<Notice> {
         let mut troubles = Vec::new();
         if self.ordinary_pool(&self.exclusive).is_empty() {
-            let message = format!("no CPU is left for the shared pool, so shared containers run on the reserved CPUs {}", self.shared());
+            let message = format!(
+                "no CPU is left for the shared pool, so shared containers run on the reserved CPUs {}",
+                self.shared()
+            );
             troubles.push(Notice::node(Kind::SharedPoolEmpty, message));
         }
         if let Some(missing) = self.policy.reserved.cpus.as_ref().and_then(|cpus| (cpus - &self.machine).non_empty()) {
@@ -103,7 +108,8 @@ impl Ledger {
             troubles.push(Notice::node(Kind::ReservationUnmet, message));
         }
         if let Some(waiting) = (&self.topology().online - &self.machine).non_empty() {
-            let message = format!("CPUs {waiting} are online but not in the pods' root cgroup; restart kubelet to add them");
+            let message =
+                format!("CPUs {waiting} are online but not in the pods' root cgroup; restart kubelet to add them");
             troubles.push(Notice::node(Kind::CpusUnavailable, message));
         }
         troubles

@@ -86,7 +86,11 @@ impl Ledger {
         for entry in self.entries().filter(|_| self.mode != Mode::Standby) {
             let resources = entry.resize.as_ref().map_or(&entry.container.resources, |resize| &resize.resources);
             let (grant, delivery) = (entry.settled_grant(), &entry.delivery);
-            if grant.is_some() || delivery.quota_touched || entry.bound_mems.is_some() || entry.created_shares != resources.shares {
+            if grant.is_some()
+                || delivery.quota_touched
+                || entry.bound_mems.is_some()
+                || entry.created_shares != resources.shares
+            {
                 let remembered = Remembered {
                     cpus: grant.map(|grant| grant.cpus.clone()).unwrap_or_default(),
                     reasons: grant.map(|grant| grant.reasons.clone()).unwrap_or_default(),
@@ -118,7 +122,9 @@ impl Ledger {
 
     /// The containers as a Synchronize would list them.
     pub fn as_found(&self) -> Vec<Found> {
-        self.entries().map(|entry| Found { container: entry.container.clone(), phase: entry.phase, created_at: 0 }).collect()
+        self.entries()
+            .map(|entry| Found { container: entry.container.clone(), phase: entry.phase, created_at: 0 })
+            .collect()
     }
 
     pub fn activate(&mut self) {
@@ -171,7 +177,9 @@ impl Ledger {
             self.adopt(&witnesses, &memory);
         }
         self.resolve_reservation();
-        for id in self.ids(|entry| !known.contains(&entry.container.id) && !memory.containers.contains_key(&entry.container.id)) {
+        for id in self
+            .ids(|entry| !known.contains(&entry.container.id) && !memory.containers.contains_key(&entry.container.id))
+        {
             self.report_ignored_annotations(&id);
         }
     }
@@ -188,7 +196,8 @@ impl Ledger {
             newest && ids.insert(container.id.clone())
         });
         if found.len() > MAX_CONTAINERS {
-            let message = format!("{} containers run here; those past {MAX_CONTAINERS} are left as they are", found.len());
+            let message =
+                format!("{} containers run here; those past {MAX_CONTAINERS} are left as they are", found.len());
             self.announce(Notice::node(Kind::TooManyContainers, message));
             found.sort_by_key(|(found, _)| found.container.pod.qos != Some(Qos::Guaranteed));
             found.truncate(MAX_CONTAINERS);
@@ -207,7 +216,9 @@ impl Ledger {
             entry.delivery.quota_touched = remembered.quota.is_some();
         }
         match remembered.filter(|remembered| remembered.shares == resources.shares) {
-            Some(remembered) if resources.shares != MAX_SHARES || resources.quota.is_none() => resources.quota = remembered.quota,
+            Some(remembered) if resources.shares != MAX_SHARES || resources.quota.is_none() => {
+                resources.quota = remembered.quota
+            }
             _ if resources.quota_removed && guaranteed && resources.whole_cpus().is_some() => {
                 // Shares stop counting at 256 CPUs; the cpuset does not.
                 let past_clamp = resources.shares == MAX_SHARES && resources.cpus != self.machine;
@@ -236,7 +247,11 @@ impl Ledger {
             Some(_) => entry.container.resources.whole_cpus(),
             None => self.own_claim(entry).ok(),
         };
-        let shared_sets: BTreeSet<CpuSet> = self.entries().filter(|entry| due(entry).is_none()).map(actual).collect();
+        let has_cgroup = |entry: &Entry| cgroups.get(&entry.container.id).is_some_and(Option::is_some);
+        let cgroups_readable = self.entries().any(has_cgroup);
+        // A report alone may be stale, or of a container that has exited.
+        let sharing = self.entries().filter(|entry| due(entry).is_none() && has_cgroup(entry) == cgroups_readable);
+        let shared_sets: BTreeSet<CpuSet> = sharing.map(actual).collect();
         let listed_as_reserved = self.policy.reserved.cpus.clone().unwrap_or_default();
 
         let mut claims = Vec::new();
@@ -299,7 +314,8 @@ fn correct_shares(entry: &mut Entry, remembered: Option<&Remembered>, observed: 
         Some((_, weight)) if resources.shares == 0 || weight.fits(resources.shares) => None,
         Some((_, Weight::V1(shares))) => Some(shares),
         Some((observed, weight)) => {
-            let by_quota = observed.quota.and_then(|quota| quota.millis()).map(|millis| millis.saturating_mul(1024) / 1000);
+            let by_quota =
+                observed.quota.and_then(|quota| quota.millis()).map(|millis| millis.saturating_mul(1024) / 1000);
             let by_cpus = Some(observed.cpus.len() as u64 * 1024);
             [saved, by_quota, by_cpus].into_iter().flatten().find(|shares| weight.fits(*shares))
         }

@@ -39,7 +39,8 @@ impl Ledger {
         let resize = Resize { seat: entry.seat.clone(), resources: before.clone(), since: self.now };
         let earlier_reasons = entry.seat.grant().map(|grant| grant.reasons.clone()).unwrap_or_default();
         let unmoved = outcome.as_ref().is_ok_and(|decision| *decision.cpus() == entry.seat.cpus());
-        if !asked.cpus.is_empty() && self.mode == Mode::Active && asked.cpus != self.wanted_cpus(entry, &self.shared()) {
+        if !asked.cpus.is_empty() && self.mode == Mode::Active && asked.cpus != self.wanted_cpus(entry, &self.shared())
+        {
             self.report_rival(&resized.container, &asked.cpus);
         }
         self.edit(id, |entry| {
@@ -48,7 +49,9 @@ impl Ledger {
             entry.delivery.overwritten_by(asked);
         });
         match outcome {
-            Ok(decision) if unmoved => self.pin(id, earlier_reasons.into_iter().rev().fold(decision, |d, r| d.because(r)), false),
+            Ok(decision) if unmoved => {
+                self.pin(id, earlier_reasons.into_iter().rev().fold(decision, |d, r| d.because(r)), false)
+            }
             Ok(decision) => self.pin(id, decision, false),
             Err(Some(why)) => self.edit(id, |entry| entry.seat = Seat::Shared(why)),
             Err(None) => {}
@@ -97,7 +100,11 @@ impl Ledger {
         match sizes {
             (from, to) if from == to => {}
             (from, to) if applied => self.tell_seat(Kind::Resized, id, &format!("resized from {from}m to {to}m, now")),
-            (_, to) => self.tell(Kind::Expired, id, format!("the runtime never confirmed its resize to {to}m, which is undone")),
+            (_, to) => self.tell(
+                Kind::Expired,
+                id,
+                format!("the runtime never confirmed its resize to {to}m, which is undone"),
+            ),
         }
     }
 }

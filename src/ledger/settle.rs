@@ -101,7 +101,9 @@ impl Ledger {
                     self.pin(&id, decision.because(Reason::BestFit), false);
                 }
                 Err(_) if waited => continue,
-                Err(shortage) => self.edit(&id, |entry| entry.seat = Seat::Shared(WhyShared::Waiting(shortage.to_string()))),
+                Err(shortage) => {
+                    self.edit(&id, |entry| entry.seat = Seat::Shared(WhyShared::Waiting(shortage.to_string())))
+                }
             }
             self.tell_seat(Kind::Pinned, &id, "is now");
         }

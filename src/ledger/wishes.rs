@@ -151,7 +151,8 @@ mod tests {
 
     #[test]
     fn malformed_annotations_are_named_with_the_valid_values() {
-        let annotations = [("smt.corepin.nri", "on\x1b"), ("nmua.corepin.nri", "x"), ("pool.corepin.nri/app", "shared")];
+        let annotations =
+            [("smt.corepin.nri", "on\x1b"), ("nmua.corepin.nri", "x"), ("pool.corepin.nri/app", "shared")];
         assert_eq!(
             rules(&annotations, &Policy::default(), true).ignored,
             [
@@ -165,7 +166,8 @@ mod tests {
 
     #[test]
     fn only_trusted_pods_spread_distribute_or_ask_for_isolcpus() {
-        let greedy = [("smt.corepin.nri", "spread"), ("distribute.corepin.nri", "true"), ("isolcpus.corepin.nri", "prefer")];
+        let greedy =
+            [("smt.corepin.nri", "spread"), ("distribute.corepin.nri", "true"), ("isolcpus.corepin.nri", "prefer")];
         let refused = rules(&greedy, &Policy::default(), false);
         assert_eq!((refused.placement, refused.ignored.len()), (Placement::default(), 3));
         let granted = rules(&greedy, &Policy::default(), true).placement;

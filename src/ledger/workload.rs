@@ -218,7 +218,10 @@ mod tests {
     #[test]
     fn systemd_notation_becomes_a_path() {
         let path = CgroupPath::parse("kubepods-burstable-pod1.slice:crio:abc").unwrap();
-        assert_eq!(path.as_str(), "kubepods.slice/kubepods-burstable.slice/kubepods-burstable-pod1.slice/crio-abc.scope");
+        assert_eq!(
+            path.as_str(),
+            "kubepods.slice/kubepods-burstable.slice/kubepods-burstable-pod1.slice/crio-abc.scope"
+        );
     }
 
     #[test]

@@ -122,7 +122,9 @@ impl Manager {
 
     pub(super) fn write_due(&mut self, kernel: &mut dyn Kernel) {
         for change in self.ledger.due_writes() {
-            let Some(cgroup) = self.ledger.get(&change.id).and_then(|entry| entry.container.cgroup.clone()) else { continue };
+            let Some(cgroup) = self.ledger.get(&change.id).and_then(|entry| entry.container.cgroup.clone()) else {
+                continue;
+            };
             match kernel.write(&cgroup, &change) {
                 // If it is missing it has exited, and the stop event or the audit will say so.
                 Ok(()) | Err(Fault::Missing) => self.ledger.wrote(&change, true),
@@ -149,7 +151,9 @@ impl Manager {
     /// Reads one container's cgroup into the ledger. Returns false if it was there once and is gone.
     fn look(&mut self, id: &Id, shared: &CpuSet, kernel: &mut dyn Kernel) -> bool {
         // Before the start hook a cgroup may be half made, and no workload runs in it.
-        let Some(entry) = self.ledger.get(id).filter(|e| e.phase >= Phase::Starting || e.delivery.seen) else { return true };
+        let Some(entry) = self.ledger.get(id).filter(|e| e.phase >= Phase::Starting || e.delivery.seen) else {
+            return true;
+        };
         let Some(cgroup) = &entry.container.cgroup else { return true };
         match kernel.cpus(cgroup) {
             Ok(cpus) => {
@@ -171,8 +175,12 @@ impl Manager {
 
     pub(super) fn review_pod_quotas(&mut self, only: Option<&Id>, kernel: &mut dyn Kernel) {
         for (uid, cgroup) in self.ledger.pods_with_quota_at_stake(only) {
-            let Some(quota) = kernel.quota(&cgroup).and_then(|found| self.ledger.review_pod_quota(&uid, found)) else { continue };
-            if let Err(Fault::Failed(why)) = kernel.write(&cgroup, &Change { id: uid, cpus: None, mems: None, quota: Some(quota) }) {
+            let Some(quota) = kernel.quota(&cgroup).and_then(|found| self.ledger.review_pod_quota(&uid, found)) else {
+                continue;
+            };
+            if let Err(Fault::Failed(why)) =
+                kernel.write(&cgroup, &Change { id: uid, cpus: None, mems: None, quota: Some(quota) })
+            {
                 self.write_trouble = Some(why);
             }
         }
@@ -183,7 +191,9 @@ impl Manager {
     pub(super) fn enforce_partitions(&mut self, grow: bool, recheck: bool, kernel: &mut dyn Kernel) {
         let kind = self.ledger.policy().partitions;
         // Before the first Synchronize, an empty ledger does not mean that nobody is pinned.
-        let Some(root) = self.pods_root.clone().filter(|_| self.synchronized && (self.partitioned || kind != Partitions::None)) else {
+        let Some(root) =
+            self.pods_root.clone().filter(|_| self.synchronized && (self.partitioned || kind != Partitions::None))
+        else {
             return;
         };
         let holders = self.ledger.entries().filter(|entry| kind != Partitions::None && entry.delivery.seen);

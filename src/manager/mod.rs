@@ -17,7 +17,8 @@ use enforce::Ride;
 pub use kernel::{Fault, Kernel, NoCgroups, Partition};
 
 use crate::ledger::{
-    Adjustment, CgroupPath, Change, Container, Found, Id, Ledger, Mode, Observed, Phase, Refusal, Reservation, Resources, Time,
+    Adjustment, CgroupPath, Change, Container, Found, Id, Ledger, Mode, Observed, Phase, Refusal, Reservation,
+    Resources, Time,
 };
 use crate::notice::{Kind, Notice};
 use crate::policy::Policy;
@@ -151,7 +152,8 @@ impl Manager {
                 if self.ledger.would_claim(&container) {
                     self.drop_vanished_grants(kernel);
                 }
-                reply.adjustment = self.ledger.create(container).inspect_err(|_| drop(self.enforce(Ride::None, kernel)))?;
+                reply.adjustment =
+                    self.ledger.create(container).inspect_err(|_| drop(self.enforce(Ride::None, kernel)))?;
                 (Ride::Create(id), Some(pod))
             }
             Event::PostCreate(container) => {
@@ -209,7 +211,12 @@ impl Manager {
         Ok(reply)
     }
 
-    fn resize(&mut self, container: &Container, asked: &Resources, kernel: &mut dyn Kernel) -> Result<Option<Change>, Refusal> {
+    fn resize(
+        &mut self,
+        container: &Container,
+        asked: &Resources,
+        kernel: &mut dyn Kernel,
+    ) -> Result<Option<Change>, Refusal> {
         let id = &container.id;
         self.ledger.ensure(container, Phase::Running);
         self.resolve_resize(id, Some(container.resources.shares), kernel);
@@ -217,6 +224,8 @@ impl Manager {
         self.look_at_all(kernel);
         let before = self.ledger.get(id).map(|entry| entry.container.resources.millis());
         self.ledger.resize(id, asked).inspect_err(|_| drop(self.enforce(Ride::None, kernel)))?;
+        // Whoever is pinned as a result must be out of the pool before this container is given it.
+        self.ledger.settle();
         let Some(entry) = self.ledger.get(id) else { return Ok(None) };
         let can_write = kernel.obstacle().is_none() && entry.delivery.seen && !entry.delivery.write_failed;
         let new_limit = before != Some(entry.container.resources.millis());
@@ -230,7 +239,8 @@ impl Manager {
     fn resolve_resize(&mut self, id: &str, reported_shares: Option<u64>, kernel: &mut dyn Kernel) {
         let Some(entry) = self.ledger.get(id).filter(|entry| entry.is_resizing()) else { return };
         let weight = entry.container.cgroup.as_ref().and_then(|cgroup| kernel.weight(cgroup));
-        self.ledger.resolve_resize(id, |shares| weight.map_or(reported_shares == Some(shares), |weight| weight.fits(shares)));
+        self.ledger
+            .resolve_resize(id, |shares| weight.map_or(reported_shares == Some(shares), |weight| weight.fits(shares)));
     }
 
     fn synchronize(&mut self, found: Vec<Found>, kernel: &mut dyn Kernel) {
@@ -241,7 +251,8 @@ impl Manager {
             let container = &found.container;
             let observed = container.cgroup.as_ref().and_then(|cgroup| {
                 let cpus = kernel.cpus(cgroup).ok()?;
-                let may_be_pinned = container.pod.qos == Some(crate::ledger::Qos::Guaranteed) || container.wishes.pool.is_some();
+                let may_be_pinned =
+                    container.pod.qos == Some(crate::ledger::Qos::Guaranteed) || container.wishes.pool.is_some();
                 let quota = may_be_pinned.then(|| kernel.quota(cgroup)).flatten();
                 let weight = (may_be_pinned && self.runtime.is_crio).then(|| kernel.weight(cgroup)).flatten();
                 Some(Observed { cpus, quota, weight })
@@ -251,7 +262,8 @@ impl Manager {
         let found: Vec<_> = found.into_iter().map(observe).collect();
         let disagrees = |(found, observed): &(Found, Option<Observed>)| {
             let (container, actual) = (&found.container, &observed.as_ref()?.cpus);
-            (*actual != container.resources.cpus).then(|| (container.id.clone(), container.resources.cpus.clone(), actual.clone()))
+            (*actual != container.resources.cpus)
+                .then(|| (container.id.clone(), container.resources.cpus.clone(), actual.clone()))
         };
         let disagreements: Vec<_> = found.iter().filter_map(disagrees).collect();
         self.ledger.recover(found, self.runtime.is_crio);
@@ -305,7 +317,13 @@ impl Manager {
     }
 
     /// What kubelet's files say: its reservation, and whether its policy is `static`, if there is a kubelet.
-    pub fn set_kubelet(&mut self, now: Time, reservation: Option<Reservation>, is_static: Option<bool>, kernel: &mut dyn Kernel) {
+    pub fn set_kubelet(
+        &mut self,
+        now: Time,
+        reservation: Option<Reservation>,
+        is_static: Option<bool>,
+        kernel: &mut dyn Kernel,
+    ) {
         self.advance(now);
         self.under_kubelet = is_static.is_some();
         self.ledger.set_inferred_reservation(reservation);
@@ -316,7 +334,8 @@ impl Manager {
             }
             (Mode::Standby, false) => {
                 self.ledger.activate();
-                self.ledger.announce(Notice::node(Kind::TookOver, "kubelet's policy is none; corepin manages the CPUs"));
+                self.ledger
+                    .announce(Notice::node(Kind::TookOver, "kubelet's policy is none; corepin manages the CPUs"));
                 if self.synchronized {
                     self.synchronize(self.ledger.as_found(), kernel);
                 }
@@ -371,13 +390,17 @@ impl Manager {
                 return vec![Notice::node(Kind::Standby, message)];
             }
             Mode::Released => {
-                return vec![Notice::node(Kind::Unpinned, "unpin-all was run; nothing is pinned until corepin restarts")];
+                return vec![Notice::node(
+                    Kind::Unpinned,
+                    "unpin-all was run; nothing is pinned until corepin restarts",
+                )];
             }
             Mode::Active => {}
         }
         let mut troubles = self.ledger.pool_troubles();
         if let Some(why) = kernel.obstacle().or(self.write_trouble.as_deref()) {
-            let message = format!("{why}; containers are moved only by updates, and a lost update waits for the next reply");
+            let message =
+                format!("{why}; containers are moved only by updates, and a lost update waits for the next reply");
             troubles.push(Notice::node(Kind::CgroupsUnavailable, message));
         }
         if let Some(why) = &self.partition_trouble {

@@ -5,7 +5,9 @@ use std::borrow::Cow;
 use protobuf::{Message, MessageField};
 
 use super::wire;
-use crate::ledger::{ANNOTATION_DOMAIN, Adjustment, CgroupPath, Change, Container, Device, Found, Id, Phase, Pod, Resources, Wishes};
+use crate::ledger::{
+    ANNOTATION_DOMAIN, Adjustment, CgroupPath, Change, Container, Device, Found, Id, Phase, Pod, Resources, Wishes,
+};
 use crate::placement::{MemoryNeed, ORDINARY};
 use crate::text;
 
@@ -33,7 +35,9 @@ pub fn sandbox(pod: &wire::PodSandbox) -> Sandbox {
     let cgroup = CgroupPath::parse(&string(&pod.linux.cgroup_parent));
     let ours = pod.annotations.iter().filter(|annotation| string(&annotation.key).contains(ANNOTATION_DOMAIN));
     Sandbox {
-        annotations: ours.map(|annotation| (string(&annotation.key).into(), string(&annotation.value).into())).collect(),
+        annotations: ours
+            .map(|annotation| (string(&annotation.key).into(), string(&annotation.value).into()))
+            .collect(),
         pod: Pod {
             sandbox: pod.id.as_str().into(),
             uid: name(if pod.uid.is_empty() { pod.id.as_bytes() } else { &pod.uid }).into(),
@@ -53,7 +57,8 @@ pub struct Orphan {
 }
 
 pub fn orphan(container: &wire::Container) -> Orphan {
-    let restarts = container.annotations.iter().find(|annotation| annotation.key == b"io.kubernetes.container.restartCount");
+    let restarts =
+        container.annotations.iter().find(|annotation| annotation.key == b"io.kubernetes.container.restartCount");
     let converted = Container {
         id: container.id.as_str().into(),
         name: name(if container.name.is_empty() { container.id.as_bytes() } else { &container.name }),
@@ -63,7 +68,10 @@ pub fn orphan(container: &wire::Container) -> Orphan {
         ..Container::default()
     };
     let phase = if container.state == 1 { Phase::Created } else { Phase::Running };
-    Orphan { sandbox: container.pod_sandbox_id.as_str().into(), found: Found { container: converted, phase, created_at: container.created_at } }
+    Orphan {
+        sandbox: container.pod_sandbox_id.as_str().into(),
+        found: Found { container: converted, phase, created_at: container.created_at },
+    }
 }
 
 impl Orphan {
@@ -128,21 +136,35 @@ pub fn devices(container: &wire::Container) -> Vec<Device> {
     let from_env = variables.flat_map(|variable| {
         let variable = string(variable);
         let addresses = variable.split_once('=').map_or("", |(_, addresses)| addresses).split(',');
-        addresses.filter(|address| is_pci_address(address)).map(|address| Device::Pci(address.into())).collect::<Vec<_>>()
+        addresses
+            .filter(|address| is_pci_address(address))
+            .map(|address| Device::Pci(address.into()))
+            .collect::<Vec<_>>()
     });
     from_nodes.chain(from_env).take(MAX_DEVICES).collect()
 }
 
 fn is_pci_address(address: &str) -> bool {
-    let shape = address.chars().map(|c| if c.is_ascii_hexdigit() { 'h' } else if c == 'h' { '?' } else { c });
+    let shape = address.chars().map(|c| {
+        if c.is_ascii_hexdigit() {
+            'h'
+        } else if c == 'h' {
+            '?'
+        } else {
+            c
+        }
+    });
     shape.eq("hhhh:hh:hh.h".chars())
 }
 
 fn linux_resources(change: &Change) -> MessageField<wire::LinuxResources> {
-    let list = |set: &Option<crate::topology::CpuSet>| set.as_ref().map(|set| set.to_string().into_bytes()).unwrap_or_default();
+    let list = |set: &Option<crate::topology::CpuSet>| {
+        set.as_ref().map(|set| set.to_string().into_bytes()).unwrap_or_default()
+    };
     let mut cpu = wire::LinuxCPU { cpus: list(&change.cpus), mems: list(&change.mems), ..Default::default() };
     if let Some(quota) = change.quota {
-        cpu.quota.mut_or_insert_default().value = quota.micros.and_then(|micros| i64::try_from(micros).ok()).unwrap_or(-1);
+        cpu.quota.mut_or_insert_default().value =
+            quota.micros.and_then(|micros| i64::try_from(micros).ok()).unwrap_or(-1);
         // crun ignores a quota of -1 that comes without a period.
         cpu.period.mut_or_insert_default().value = quota.period;
     }

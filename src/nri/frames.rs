@@ -156,7 +156,8 @@ mod tests {
     #[test]
     fn streams_are_reassembled_however_the_bytes_are_cut() {
         let (request, response) = (message(1, b"a request"), message(2, b""));
-        let bytes = [frame(1, &request[..4]), frame(9, b"junk"), frame(2, &response), frame(1, b""), frame(1, &request[4..])];
+        let bytes =
+            [frame(1, &request[..4]), frame(9, b"junk"), frame(2, &response), frame(1, b""), frame(1, &request[4..])];
         for piece in 1..40 {
             assert_eq!(split(&bytes.concat(), piece), Ok([request.clone(), response.clone()]));
         }

@@ -31,9 +31,15 @@ const HEALTHY_SESSION: Duration = Duration::from_secs(1);
 
 pub enum Message {
     /// `config` is empty unless the runtime launched corepin.
-    Configure { peer: Peer, config: Vec<u8>, answer: oneshot::Sender<Result<(), String>> },
+    Configure {
+        peer: Peer,
+        config: Vec<u8>,
+        answer: oneshot::Sender<Result<(), String>>,
+    },
     Call(Box<Call>),
-    PushReturned { succeeded: bool },
+    PushReturned {
+        succeeded: bool,
+    },
     /// There is no connection, and why.
     Down(String),
 }
@@ -61,7 +67,8 @@ pub enum Endpoint {
 impl Identity {
     /// The runtime names the plugins that it launches.
     pub fn from_environment() -> Self {
-        let variable = |name, default: &str| env::var(name).ok().filter(|value| !value.is_empty()).unwrap_or(default.into());
+        let variable =
+            |name, default: &str| env::var(name).ok().filter(|value| !value.is_empty()).unwrap_or(default.into());
         Self { name: variable("NRI_PLUGIN_NAME", "corepin"), index: variable("NRI_PLUGIN_IDX", "80") }
     }
 }
@@ -79,7 +86,9 @@ impl Endpoint {
             *fd > 2 && target.is_ok_and(|target| target.to_string_lossy().starts_with("socket:"))
         };
         let Some(fd) = number.parse().ok().filter(is_socket) else {
-            anyhow::bail!("NRI_PLUGIN_SOCKET does not name an open socket; unset it unless the runtime launches corepin");
+            anyhow::bail!(
+                "NRI_PLUGIN_SOCKET does not name an open socket; unset it unless the runtime launches corepin"
+            );
         };
         // SAFETY: the descriptor is an open socket that was inherited, so nothing in this process owns it.
         #[allow(unsafe_code)]
@@ -88,7 +97,12 @@ impl Endpoint {
 }
 
 /// Stays connected for as long as the daemon listens. An inherited socket serves only once.
-pub async fn serve(endpoint: Endpoint, identity: Identity, daemon: mpsc::Sender<Message>, mut pushes: mpsc::Receiver<Vec<Change>>) {
+pub async fn serve(
+    endpoint: Endpoint,
+    identity: Identity,
+    daemon: mpsc::Sender<Message>,
+    mut pushes: mpsc::Receiver<Vec<Change>>,
+) {
     let path = match endpoint {
         Endpoint::Socket(path) => path,
         Endpoint::Inherited(socket) => {

@@ -91,7 +91,13 @@ mod tests {
 
     #[test]
     fn the_mask_holds_only_bits_that_the_runtime_knows() {
-        for (name, version) in [("containerd", "1.7.24~ds1"), ("v2", "v2.0.1"), ("containerd", "2.1.9+ds1"), ("cri-o", "1.33.4"), ("x", "9")] {
+        for (name, version) in [
+            ("containerd", "1.7.24~ds1"),
+            ("v2", "v2.0.1"),
+            ("containerd", "2.1.9+ds1"),
+            ("cri-o", "1.33.4"),
+            ("x", "9"),
+        ] {
             assert_eq!(peer(name, version, "").event_mask(), 0x7fe, "{name} {version}");
         }
         for (name, version) in [("containerd", "v2.2.0"), ("containerd", "v2.2.0-k3s1"), ("cri-o", "1.36.3")] {

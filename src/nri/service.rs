@@ -113,11 +113,15 @@ impl Plugin {
             wire::Updates { update: convert::updates(&reply.updates, resized), ..Default::default() }.write_to_bytes()
         };
         Ok(match method {
-            "Configure" => self.configure(wire::ConfigureRequest::parse_from_bytes(&payload)?).await?.write_to_bytes()?,
+            "Configure" => {
+                self.configure(wire::ConfigureRequest::parse_from_bytes(&payload)?).await?.write_to_bytes()?
+            }
             "Synchronize" => {
                 let mut response = wire::SynchronizeResponse::new();
                 match self.gather(payload)? {
-                    Some(event) => response.update = convert::updates(&ask(method, event, Vec::new()).await?.updates, None),
+                    Some(event) => {
+                        response.update = convert::updates(&ask(method, event, Vec::new()).await?.updates, None)
+                    }
                     None => response.more = true,
                 }
                 response.write_to_bytes()?
@@ -204,7 +208,13 @@ impl Plugin {
         Ok(Some(Event::Synchronize(found.collect())))
     }
 
-    async fn ask(&self, method: &'static str, received: Instant, event: Event, devices: Vec<Device>) -> Result<Reply, Failure> {
+    async fn ask(
+        &self,
+        method: &'static str,
+        received: Instant,
+        event: Event,
+        devices: Vec<Device>,
+    ) -> Result<Reply, Failure> {
         self.send(|answer| Message::Call(Box::new(Call { method, received, event, devices, answer }))).await
     }
 

@@ -32,7 +32,9 @@ pub async fn run(
     let (broken, mut breaks) = mpsc::channel(1);
     // The server panics at shutdown if its listener has ended.
     let only_connection = futures::stream::once(async { Ok(served) }).chain(futures::stream::pending());
-    let mut server = Server::new().add_listener(Listener::new(only_connection)).register_service(service::services(daemon.clone(), broken));
+    let mut server = Server::new()
+        .add_listener(Listener::new(only_connection))
+        .register_service(service::services(daemon.clone(), broken));
     // Configure can arrive before RegisterPlugin returns, so serve first.
     if let Err(error) = server.start().await {
         return error.to_string();
@@ -74,7 +76,11 @@ async fn receive(
     }
 }
 
-async fn send(connection: Connection, mut messages: ReadHalf<DuplexStream>, socket: &Mutex<OwnedWriteHalf>) -> io::Result<Infallible> {
+async fn send(
+    connection: Connection,
+    mut messages: ReadHalf<DuplexStream>,
+    socket: &Mutex<OwnedWriteHalf>,
+) -> io::Result<Infallible> {
     loop {
         let mut header = [0; TTRPC_HEADER_BYTES];
         messages.read_exact(&mut header).await?;
@@ -96,7 +102,12 @@ async fn call_runtime(
 ) -> String {
     let call = |method: &str, payload: protobuf::Result<Vec<u8>>| {
         let service = "nri.pkg.api.v1alpha1.Runtime".to_owned();
-        client.request(ttrpc::Request { service, method: method.into(), payload: payload.unwrap_or_default(), ..Default::default() })
+        client.request(ttrpc::Request {
+            service,
+            method: method.into(),
+            payload: payload.unwrap_or_default(),
+            ..Default::default()
+        })
     };
     // What was pushed for an earlier connection is out of date.
     while pushes.try_recv().is_ok() {}

@@ -67,7 +67,8 @@ pub(super) fn pick(
     });
     if need > 0 && request.rules.smt == Smt::Pack {
         // Use up stray threads before breaking another core.
-        offers.sort_by_key(|offer| (offer.kept == 0, offer.is_whole(), !offer.preferred, offer.free < need, offer.free));
+        offers
+            .sort_by_key(|offer| (offer.kept == 0, offer.is_whole(), !offer.preferred, offer.free < need, offer.free));
         offers.iter().for_each(|offer| take(offer, usize::MAX, &mut need));
     }
     (need == 0).then_some(taken)

@@ -158,7 +158,11 @@ impl<'a> Search<'a> {
                     caches: caches.len(),
                     off_core,
                     not_preferred,
-                    node_leftover: if self.request.rules.node_order == NodeOrder::Pack { node_free } else { -node_free },
+                    node_leftover: if self.request.rules.node_order == NodeOrder::Pack {
+                        node_free
+                    } else {
+                        -node_free
+                    },
                     fit,
                     lowest_cell: caches.iter().map(|cache| cache.first_cell).min().unwrap_or(0),
                 };
@@ -176,8 +180,11 @@ impl<'a> Search<'a> {
     }
 
     fn pick(&self, mut cells: Vec<usize>) -> Option<CpuSet> {
-        // Emptying the fuller caches first leaves the rest in one piece.
-        cells.sort_by_key(|&cell| (self.stock[cell].free, cell));
+        // A grant grows where it is. Otherwise, emptying the fuller caches first leaves the rest in one piece.
+        cells.sort_by_cached_key(|&cell| {
+            let on_own_node = self.layout.domains[self.layout.cells[cell].domain].cpus.intersects(self.keep);
+            (self.stock[cell].kept == 0, !on_own_node, self.stock[cell].free, cell)
+        });
         cores::pick(self.layout, &cells, self.pool, self.keep, self.count, self.request)
     }
 
@@ -213,7 +220,8 @@ impl<'a> Search<'a> {
             let rest = total - caches[position].stock;
             let fitting = [position].into_iter().chain(taken..caches.len());
             let fitting = fitting.filter(|&other| rest.free + caches[other].stock.free >= self.count);
-            let best = fitting.min_by_key(|&other| (self.judge(rest + caches[other].stock), caches[other].first_cell))?;
+            let best =
+                fitting.min_by_key(|&other| (self.judge(rest + caches[other].stock), caches[other].first_cell))?;
             caches.swap(position, best);
             total = rest + caches[position].stock;
         }

@@ -19,8 +19,12 @@ pub struct Shortage {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Obstacle {
     TooFewCpus,
-    Numa { most_nodes: usize },
-    WholeCores { threads: usize },
+    Numa {
+        most_nodes: usize,
+    },
+    WholeCores {
+        threads: usize,
+    },
     /// The container or its pod is tied to these nodes.
     Nodes(NodeSet),
 }

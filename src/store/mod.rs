@@ -39,7 +39,10 @@ pub fn lock(dir: &Path) -> Result<Lock> {
     let deadline = Instant::now() + LOCK_WAIT;
     while let Err(TryLockError::WouldBlock) = handle.try_lock() {
         if Instant::now() >= deadline {
-            bail!("another corepin is already running and holds the lock on {}; stop it first, since two would fail every container", dir.display());
+            bail!(
+                "another corepin is already running and holds the lock on {}; stop it first, since two would fail every container",
+                dir.display()
+            );
         }
         std::thread::sleep(Duration::from_millis(50));
     }
@@ -66,9 +69,18 @@ pub fn load(dir: &Path) -> Loaded {
         Ok(state) => Loaded { state, notice: None, path, to_set_aside: None },
         Err(why) => {
             let aside = unused_name(dir);
-            let message = format!("{} is set aside as {}: {why}; grants are adopted from the runtime", path.display(), aside.display());
+            let message = format!(
+                "{} is set aside as {}: {why}; grants are adopted from the runtime",
+                path.display(),
+                aside.display()
+            );
             let to_set_aside = fs::rename(&path, &aside).is_err().then_some(aside);
-            Loaded { state: State::default(), notice: Some(Notice::node(Kind::StateSetAside, message)), path, to_set_aside }
+            Loaded {
+                state: State::default(),
+                notice: Some(Notice::node(Kind::StateSetAside, message)),
+                path,
+                to_set_aside,
+            }
         }
     }
 }

@@ -57,7 +57,8 @@ impl Sysfs {
         }
         let mut packages = groups(&online, |cpu| siblings(cpu, ["package_cpus", "core_siblings"]));
         if packages.1 == 0 {
-            packages.0 = by_number(&online, |cpu| cpu_dir(cpu).join("topology/physical_package_id")).into_values().collect();
+            packages.0 =
+                by_number(&online, |cpu| cpu_dir(cpu).join("topology/physical_package_id")).into_values().collect();
         }
         Ok(Topology {
             offline: &present - &online,

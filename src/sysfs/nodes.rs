@@ -33,7 +33,8 @@ pub(super) fn read(dir: &Path, online: &CpuSet) -> Vec<Node> {
 
 /// The file has one entry for each online node; captures exist with one for each possible node.
 fn distances(dir: &Path, ids: &[usize], possible: &[usize]) -> Option<Vec<u32>> {
-    let row: Vec<u32> = text(&dir.join("distance"))?.split_whitespace().map(str::parse).collect::<Result<_, _>>().ok()?;
+    let row: Vec<u32> =
+        text(&dir.join("distance"))?.split_whitespace().map(str::parse).collect::<Result<_, _>>().ok()?;
     if row.len() == ids.len() {
         return Some(row);
     }

@@ -23,7 +23,12 @@ impl FromStr for Listen {
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         // A pod spec cannot know the family of its IP, so it brackets either.
-        let spellings = [text.to_owned(), text.replace(['[', ']'], ""), text.replacen("localhost", "127.0.0.1", 1), format!("0.0.0.0{text}")];
+        let spellings = [
+            text.to_owned(),
+            text.replace(['[', ']'], ""),
+            text.replacen("localhost", "127.0.0.1", 1),
+            format!("0.0.0.0{text}"),
+        ];
         match spellings.iter().find_map(|spelling| spelling.parse().ok()) {
             Some(address) => Ok(Self::At(address)),
             None if text == "off" => Ok(Self::Off),
@@ -37,7 +42,10 @@ pub async fn serve(listener: tokio::net::TcpListener, daemon: Asker) {
         let (client, _) = listener.accept().await?;
         let daemon = daemon.clone();
         let service = hyper::service::service_fn(move |request| respond(request, daemon.clone()));
-        let connection = hyper::server::conn::http1::Builder::new().keep_alive(false).max_buf_size(16 << 10).serve_connection(TokioIo::new(client), service);
+        let connection = hyper::server::conn::http1::Builder::new()
+            .keep_alive(false)
+            .max_buf_size(16 << 10)
+            .serve_connection(TokioIo::new(client), service);
         Ok(async move { drop(connection.await) })
     })
     .await;
@@ -51,7 +59,10 @@ async fn respond(request: Request<Incoming>, daemon: Asker) -> Result<Response<F
         _ => None,
     };
     let (status, body) = match question {
-        Some(question) => daemon.ask(question).await.map_or_else(|why| (StatusCode::SERVICE_UNAVAILABLE, why + "\n"), |body| (StatusCode::OK, body)),
+        Some(question) => daemon
+            .ask(question)
+            .await
+            .map_or_else(|why| (StatusCode::SERVICE_UNAVAILABLE, why + "\n"), |body| (StatusCode::OK, body)),
         None => (StatusCode::NOT_FOUND, "try /metrics, /healthz or /readyz\n".into()),
     };
     let mut response = Response::new(Full::from(body));

@@ -43,7 +43,9 @@ impl Write for Log {
     /// Waits for the queue, but not for a stalled reader.
     fn flush(&mut self) -> io::Result<()> {
         let deadline = Instant::now() + Duration::from_millis(500);
-        while self.counts.written.load(Ordering::Relaxed) < self.counts.queued.load(Ordering::Relaxed) && Instant::now() < deadline {
+        while self.counts.written.load(Ordering::Relaxed) < self.counts.queued.load(Ordering::Relaxed)
+            && Instant::now() < deadline
+        {
             std::thread::sleep(Duration::from_millis(2));
         }
         Ok(())
@@ -66,7 +68,9 @@ impl Log {
         let writer = log.clone();
         let layer = tracing_subscriber::fmt::layer().with_target(false).with_writer(move || writer.clone());
         let layer = if format == Format::Json { layer.json().flatten_event(true).boxed() } else { layer.boxed() };
-        let _ = tracing_subscriber::registry().with(layer.with_filter(Targets::new().with_target("corepin", level))).try_init();
+        let _ = tracing_subscriber::registry()
+            .with(layer.with_filter(Targets::new().with_target("corepin", level)))
+            .try_init();
         Ok(log)
     }
 

@@ -58,13 +58,17 @@ impl Metrics {
             grants: Family::default(),
             refusals: Family::default(),
             notices: Family::default(),
-            reply_seconds: Family::new_with_constructor(|| Histogram::new([1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.05, 0.25, 1.0, 2.0])),
+            reply_seconds: Family::new_with_constructor(|| {
+                Histogram::new([1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.05, 0.25, 1.0, 2.0])
+            }),
         };
         // A series that is born at 1 shows no increase.
         for reason in Obstacle::LABELS.into_iter().chain([Refusal::LIMIT_LABEL]) {
             drop(metrics.refusals.get_or_create(&label("reason", reason)));
         }
-        for kind in [Kind::Degraded, Kind::Repaired, Kind::Moved, Kind::Expired, Kind::ManagerConflict, Kind::ConfigRejected] {
+        for kind in
+            [Kind::Degraded, Kind::Repaired, Kind::Moved, Kind::Expired, Kind::ManagerConflict, Kind::ConfigRejected]
+        {
             drop(metrics.notices.get_or_create(&label("kind", kind.name())));
         }
         metrics
@@ -92,12 +96,24 @@ impl Metrics {
 
     pub fn render(&self, ledger: &Ledger, around: &Surroundings<'_>) -> String {
         let mut registry = Registry::with_prefix("corepin");
-        registry.register("pinning_requests", "New containers that asked for exclusive CPUs", self.pinning_requests.clone());
-        registry.register("pinning_errors", "Those of them that were refused or had to share", self.pinning_errors.clone());
+        registry.register(
+            "pinning_requests",
+            "New containers that asked for exclusive CPUs",
+            self.pinning_requests.clone(),
+        );
+        registry.register(
+            "pinning_errors",
+            "Those of them that were refused or had to share",
+            self.pinning_errors.clone(),
+        );
         registry.register("grants", "Grants to new containers, by alignment at each boundary", self.grants.clone());
         registry.register("refusals", "Refused creations and resizes", self.refusals.clone());
         registry.register("notices", "Everything reported, by the reason of its Event", self.notices.clone());
-        registry.register("reply_duration_seconds", "Time from a runtime's request to its answer", self.reply_seconds.clone());
+        registry.register(
+            "reply_duration_seconds",
+            "Time from a runtime's request to its answer",
+            self.reply_seconds.clone(),
+        );
         registry.register("updates_sent", "Container updates sent to the runtime", self.updates_sent.clone());
         registry.register("connections", "Registrations with the runtime", self.connections.clone());
         for (name, help, value) in [
@@ -118,17 +134,34 @@ impl Metrics {
             registry.register(name, help, family);
         };
         let single = |value: usize| vec![(Labels::new(), value)];
-        let count = |wanted: &dyn Fn(&crate::ledger::Entry) -> bool| ledger.entries().filter(|entry| wanted(entry)).count();
+        let count =
+            |wanted: &dyn Fn(&crate::ledger::Entry) -> bool| ledger.entries().filter(|entry| wanted(entry)).count();
         let mut troubles = BTreeMap::from([Kind::ConfigRejected, Kind::SharedPoolEmpty].map(|kind| (kind, 0)));
         troubles.extend(around.troubles.iter().map(|trouble| (trouble.kind, 1)));
         gauges("build_info", "Always 1", vec![(label("version", env!("CARGO_PKG_VERSION")), 1)]);
         gauges("connected", "1 while registered and synchronized with the runtime", single(around.connected.into()));
         gauges("standby", "1 while kubelet's policy is static", single((ledger.mode() == Mode::Standby).into()));
-        gauges("config_rejected", "1 while the configuration file is not in force", single(troubles[&Kind::ConfigRejected]));
-        gauges("trouble", "1 for each kind of trouble that the node has", troubles.iter().map(|(kind, on)| (label("kind", kind.name()), *on)).collect());
+        gauges(
+            "config_rejected",
+            "1 while the configuration file is not in force",
+            single(troubles[&Kind::ConfigRejected]),
+        );
+        gauges(
+            "trouble",
+            "1 for each kind of trouble that the node has",
+            troubles.iter().map(|(kind, on)| (label("kind", kind.name()), *on)).collect(),
+        );
         let pinned = count(&|entry| entry.seat.grant().is_some());
-        gauges("containers", "Containers in each pool", vec![(label("pool", "exclusive"), pinned), (label("pool", "shared"), count(&|_| true) - pinned)]);
-        gauges("degraded_containers", "Containers that have less than they asked for", single(count(&|entry| ledger.shortfall(entry).is_some())));
+        gauges(
+            "containers",
+            "Containers in each pool",
+            vec![(label("pool", "exclusive"), pinned), (label("pool", "shared"), count(&|_| true) - pinned)],
+        );
+        gauges(
+            "degraded_containers",
+            "Containers that have less than they asked for",
+            single(count(&|entry| ledger.shortfall(entry).is_some())),
+        );
         gauges("stale_records", "Containers whose record in the runtime lags behind", single(ledger.stale_records()));
         gauges("pool_cpus", "CPUs in each pool, by NUMA node", pool_sizes(ledger));
 
@@ -148,7 +181,9 @@ fn pool_sizes(ledger: &Ledger) -> Vec<(Labels, usize)> {
     let mut sizes = Vec::new();
     for (id, cpus) in ledger.topology().cpus_by_node() {
         let node = label("numa_node", id.map_or("none".to_owned(), |id| id.to_string()));
-        sizes.extend(pools.iter().map(|(name, pool)| ([label("pool", name), node.clone()].concat(), (pool & &cpus).len())));
+        sizes.extend(
+            pools.iter().map(|(name, pool)| ([label("pool", name), node.clone()].concat(), (pool & &cpus).len())),
+        );
     }
     sizes
 }

@@ -53,7 +53,11 @@ impl Chaos {
             List { "1" filter: Option<Filter> = (message, optional), }
         }
         until(Ok(0), || {
-            let left: Vec<Id> = self.node.cri.call::<Pods>("ListContainers", &List { filter: Some(Filter { pod: pod.id.clone() }) })?.items;
+            let left: Vec<Id> = self
+                .node
+                .cri
+                .call::<Pods>("ListContainers", &List { filter: Some(Filter { pod: pod.id.clone() }) })?
+                .items;
             left.iter().try_for_each(|container| self.node.cri.on("RemoveContainer", &container.id))?;
             Ok::<_, String>(left.len())
         });
@@ -82,13 +86,17 @@ impl Chaos {
         let starting = self.starting.read().unwrap();
         let outages = self.outages.load(SeqCst);
         let pinned = self.node.run_in(pod, SLEEPER).ok()?;
-        let neighbours: Vec<_> = self.shared.lock().unwrap().values().filter_map(|other| self.node.try_cpuset(other)).collect();
+        let neighbours: Vec<_> =
+            self.shared.lock().unwrap().values().filter_map(|other| self.node.try_cpuset(other)).collect();
         let grant = self.node.try_cpuset(&pinned)?;
         if outages % 2 == 1 || self.outages.load(SeqCst) != outages {
             return Some(());
         }
         assert_eq!(grant.len(), 1, "a container started unpinned while corepin was connected");
-        assert!(neighbours.iter().all(|cpus| cpus.is_disjoint(&grant)), "overlap at the start on {grant:?}: {neighbours:?}");
+        assert!(
+            neighbours.iter().all(|cpus| cpus.is_disjoint(&grant)),
+            "overlap at the start on {grant:?}: {neighbours:?}"
+        );
         self.count("pinned starts checked for overlap");
         drop(starting);
         for _ in 0..rng.usize(..60) {
@@ -122,10 +130,17 @@ impl Chaos {
                 self.outages.fetch_add(1, SeqCst);
             }
             3..6 => {
-                let configs = ["enforcement: updates", "enforcement: direct", "enforcement: direct\npartitions: root", "quota: keep", "quota: kep"];
+                let configs = [
+                    "enforcement: updates",
+                    "enforcement: direct",
+                    "enforcement: direct\npartitions: root",
+                    "quota: keep",
+                    "quota: kep",
+                ];
                 // Turning partitions on for the first time registers corepin anew.
                 let config = rng.choice(configs).unwrap();
-                let reconnects = config.contains("partitions") && corepin.status()["capabilities"].as_array().is_some_and(Vec::is_empty);
+                let reconnects = config.contains("partitions")
+                    && corepin.status()["capabilities"].as_array().is_some_and(Vec::is_empty);
                 self.outages.fetch_add(reconnects.into(), SeqCst);
                 corepin.configure(config);
                 if reconnects {
@@ -163,8 +178,10 @@ fn chaos() {
     let node = &chaos.node;
     let mut corepin = node.started_corepin("");
     let witness = node.start("witness", burstable(100));
-    let pinned_pods: Vec<Pod> = (1..node.online.len().min(4)).map(|index| node.pod(&format!("pinned-{index}"), &guaranteed(1000))).collect();
-    let shared_pods: Vec<Pod> = (0..SHARED_WORKERS).map(|index| node.pod(&format!("shared-{index}"), &burstable(100))).collect();
+    let pinned_pods: Vec<Pod> =
+        (1..node.online.len().min(4)).map(|index| node.pod(&format!("pinned-{index}"), &guaranteed(1000))).collect();
+    let shared_pods: Vec<Pod> =
+        (0..SHARED_WORKERS).map(|index| node.pod(&format!("shared-{index}"), &burstable(100))).collect();
 
     std::thread::scope(|scope| {
         let (chaos, _watch, mut rng) = (&chaos, Watch(&chaos), fastrand::Rng::with_seed(seed));

@@ -64,7 +64,10 @@ fn a_pinned_start_amid_a_burst_of_shared_ones() {
             let (pinned, burst) = std::thread::scope(|scope| {
                 let burst: Vec<_> = pods.iter().map(|pod| scope.spawn(|| node.run_in(pod, SLEEPER).unwrap())).collect();
                 std::thread::sleep(std::time::Duration::from_millis(20 + round * 40));
-                (node.run_in(&pinned_pod, SLEEPER).unwrap(), burst.into_iter().map(|thread| thread.join().unwrap()).collect::<Vec<_>>())
+                (
+                    node.run_in(&pinned_pod, SLEEPER).unwrap(),
+                    burst.into_iter().map(|thread| thread.join().unwrap()).collect::<Vec<_>>(),
+                )
             });
             let grant = node.cpuset(&pinned);
             assert_eq!(grant.len(), 1);
@@ -87,16 +90,23 @@ fn failed_and_refused_creates_leak_nothing() {
     let everything = node.online.len() as i64 * 1000;
 
     let refusal = node.run_in(&node.pod("greedy", &guaranteed(everything)), SLEEPER).err().unwrap();
-    assert_contains(&refusal, &format!("asked for {} exclusive CPUs, and {}", node.online.len(), node.online.len() - 1));
+    assert_contains(
+        &refusal,
+        &format!("asked for {} exclusive CPUs, and {}", node.online.len(), node.online.len() - 1),
+    );
     assert_runs_on(&node, &neighbour, &node.online);
 
     // Neither runtime reports this failure. kubelet's next attempt needs the same CPUs.
     let pod = node.pod("broken", &guaranteed(everything - 1000));
-    assert!(node.create(&pod, &["/missing"]).and_then(|container| node.cri.on("StartContainer", &container.id)).is_err());
+    assert!(
+        node.create(&pod, &["/missing"]).and_then(|container| node.cri.on("StartContainer", &container.id)).is_err()
+    );
     let retried = node.run_in(&pod, SLEEPER).unwrap();
     assert_eq!(node.cpuset(&retried).len(), node.online.len() - 1);
     node.stop(&retried);
-    assert!(node.create(&pod, &["/missing"]).and_then(|container| node.cri.on("StartContainer", &container.id)).is_err());
+    assert!(
+        node.create(&pod, &["/missing"]).and_then(|container| node.cri.on("StartContainer", &container.id)).is_err()
+    );
     node.delete(&pod).unwrap();
     until(node.online.clone(), || node.cpuset(&neighbour));
     assert_eq!(corepin.status()["pools"]["exclusive"], "");
@@ -120,11 +130,15 @@ fn a_restart_of_either_side_moves_nobody() {
         fs::remove_dir_all(corepin.path("state")).unwrap();
         corepin.start();
         node.await_plugin(&corepin);
-        [(&pinned, &grant), (&neighbour, &rest), (&stray, &rest)].iter().for_each(|(container, cpus)| assert_runs_on(&node, container, cpus));
+        [(&pinned, &grant), (&neighbour, &rest), (&stray, &rest)]
+            .iter()
+            .for_each(|(container, cpus)| assert_runs_on(&node, container, cpus));
 
         node.kill_runtime();
         node.await_plugin(&corepin);
-        [(&pinned, &grant), (&neighbour, &rest), (&stray, &rest)].iter().for_each(|(container, cpus)| assert_runs_on(&node, container, cpus));
+        [(&pinned, &grant), (&neighbour, &rest), (&stray, &rest)]
+            .iter()
+            .for_each(|(container, cpus)| assert_runs_on(&node, container, cpus));
         node.stop(&pinned);
         until(node.online.clone(), || node.cpuset(&neighbour));
     }
@@ -232,9 +246,17 @@ fn the_runtime_can_launch_it_as_a_pre_installed_plugin() {
     let node = Node::new();
     let corepin = node.corepin("");
     // The runtime passes no flags, and the defaults would touch the host.
-    let settings = corepin.environment.iter().filter(|(name, _)| name != "COREPIN_CONFIG").map(|(name, value)| format!("{name}='{value}' "));
+    let settings = corepin
+        .environment
+        .iter()
+        .filter(|(name, _)| name != "COREPIN_CONFIG")
+        .map(|(name, value)| format!("{name}='{value}' "));
     let plugin = Path::new(&variable("PLUGIN_DIR")).join("40-corepin");
-    fs::write(&plugin, format!("#!/bin/sh\n{}exec '{}'\n", settings.collect::<String>(), support::corepin::binary().display())).unwrap();
+    fs::write(
+        &plugin,
+        format!("#!/bin/sh\n{}exec '{}'\n", settings.collect::<String>(), support::corepin::binary().display()),
+    )
+    .unwrap();
     fs::set_permissions(&plugin, fs::Permissions::from_mode(0o755)).unwrap();
     let config = format!("{}.d/corepin.conf", variable("PLUGIN_DIR"));
     fs::write(&config, "quota: keep").unwrap();

@@ -25,7 +25,11 @@ pub struct Outcome {
 pub fn outcome(command: &mut Command) -> Outcome {
     let output = command.stdin(Stdio::null()).output().unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();
-    Outcome { code: output.status.code().expect("corepin was killed"), stdout: text(output.stdout), stderr: text(output.stderr) }
+    Outcome {
+        code: output.status.code().expect("corepin was killed"),
+        stdout: text(output.stdout),
+        stderr: text(output.stderr),
+    }
 }
 
 pub struct Corepin {
@@ -39,7 +43,15 @@ impl Corepin {
     /// Every path points into its directory until `set` says otherwise.
     pub fn new() -> Self {
         let mut corepin = Self { dir: tempfile::tempdir().unwrap(), environment: Vec::new(), child: None, http: None };
-        let paths = [("SOCKET", "nri.sock"), ("STATE_DIR", "state"), ("SYSFS", "sys"), ("CGROUP_ROOT", "cgroup"), ("KUBELET_DIR", "kubelet"), ("PROC_ROOT", "proc"), ("SYSTEMD_SOCKET", "systemd")];
+        let paths = [
+            ("SOCKET", "nri.sock"),
+            ("STATE_DIR", "state"),
+            ("SYSFS", "sys"),
+            ("CGROUP_ROOT", "cgroup"),
+            ("KUBELET_DIR", "kubelet"),
+            ("PROC_ROOT", "proc"),
+            ("SYSTEMD_SOCKET", "systemd"),
+        ];
         paths.iter().for_each(|(name, path)| corepin.set(name, &corepin.path(path).to_string_lossy()));
         corepin.set("HTTP_LISTEN", "off");
         corepin

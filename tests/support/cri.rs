@@ -61,7 +61,9 @@ impl Cri {
         };
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         let outcome = runtime.block_on(async { tokio::time::timeout(HUNG, exchange).await });
-        outcome.unwrap_or_else(|_| panic!("the runtime hangs in {method}")).map_err(|error| format!("{method}: {error}"))
+        outcome
+            .unwrap_or_else(|_| panic!("the runtime hangs in {method}"))
+            .map_err(|error| format!("{method}: {error}"))
     }
 
     pub fn on(&self, method: &str, id: &str) -> Result<(), String> {

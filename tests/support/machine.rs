@@ -39,9 +39,14 @@ impl Machine {
 
     pub fn write(&self, sys: &Path) {
         let dir = sys.join("devices/system");
-        let core = |core: usize| -> Cpus {
-            (0..self.threads).map(|thread| if self.split { core + thread * self.nodes * self.cores } else { core * self.threads + thread }).collect()
-        };
+        let core =
+            |core: usize| -> Cpus {
+                (0..self.threads)
+                    .map(|thread| {
+                        if self.split { core + thread * self.nodes * self.cores } else { core * self.threads + thread }
+                    })
+                    .collect()
+            };
         for node in 0..self.nodes {
             let cores = node * self.cores..(node + 1) * self.cores;
             let node_cpus = list(&cores.clone().flat_map(core).collect());

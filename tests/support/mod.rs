@@ -16,13 +16,15 @@ use std::time::{Duration, Instant};
 pub type Cpus = BTreeSet<usize>;
 
 pub fn cpus(list: &str) -> Cpus {
-    let ranges = list.trim().split(',').filter(|part| !part.is_empty()).map(|part| part.split_once('-').unwrap_or((part, part)));
+    let ranges =
+        list.trim().split(',').filter(|part| !part.is_empty()).map(|part| part.split_once('-').unwrap_or((part, part)));
     ranges.flat_map(|(low, high)| low.parse().unwrap()..=high.parse().unwrap()).collect()
 }
 
 pub fn list(cpus: &Cpus) -> String {
     let all: Vec<usize> = cpus.iter().copied().collect();
-    let run = |run: &[usize]| if run.len() == 1 { run[0].to_string() } else { format!("{}-{}", run[0], run[run.len() - 1]) };
+    let run =
+        |run: &[usize]| if run.len() == 1 { run[0].to_string() } else { format!("{}-{}", run[0], run[run.len() - 1]) };
     all.chunk_by(|a, b| a + 1 == *b).map(run).collect::<Vec<_>>().join(",")
 }
 

@@ -13,7 +13,8 @@ use super::cri::{self, Cri};
 use super::{Ask, Cpus, cpus, until};
 
 pub fn variable(name: &str) -> String {
-    std::env::var(format!("COREPIN_TEST_{name}")).unwrap_or_else(|_| panic!("COREPIN_TEST_{name} is not set; run this through hack/test"))
+    std::env::var(format!("COREPIN_TEST_{name}"))
+        .unwrap_or_else(|_| panic!("COREPIN_TEST_{name} is not set; run this through hack/test"))
 }
 
 /// A workload whose first act is to say where it may run.
@@ -60,13 +61,25 @@ impl Node {
         let online = cpus(&fs::read_to_string("/sys/devices/system/cpu/online").unwrap());
         assert!(online.len() >= 2, "this needs two CPUs: one to reserve and one to grant");
         let runtime = cri.call("Version", &()).unwrap();
-        Self { cri, online, runtime, logs: tempfile::tempdir().unwrap(), pods: Mutex::default(), serial: AtomicU32::new(0) }
+        Self {
+            cri,
+            online,
+            runtime,
+            logs: tempfile::tempdir().unwrap(),
+            pods: Mutex::default(),
+            serial: AtomicU32::new(0),
+        }
     }
 
     /// A corepin for this node, not yet started.
     pub fn corepin(&self, config: &str) -> Corepin {
         let mut corepin = Corepin::new();
-        for (name, value) in [("SOCKET", &*variable("NRI_SOCKET")), ("SYSFS", "/sys"), ("CGROUP_ROOT", "/sys/fs/cgroup"), ("PROC_ROOT", "/proc")] {
+        for (name, value) in [
+            ("SOCKET", &*variable("NRI_SOCKET")),
+            ("SYSFS", "/sys"),
+            ("CGROUP_ROOT", "/sys/fs/cgroup"),
+            ("PROC_ROOT", "/proc"),
+        ] {
             corepin.set(name, value);
         }
         corepin.configure(config);
@@ -87,7 +100,8 @@ impl Node {
         let pod = self.pod("probe", &super::burstable(10));
         until(true, || {
             let probe = self.create(&pod, &["true"]).unwrap();
-            let seen = corepin.status()["containers"].as_array().unwrap().iter().any(|container| container["id"] == *probe.id);
+            let seen =
+                corepin.status()["containers"].as_array().unwrap().iter().any(|container| container["id"] == *probe.id);
             self.cri.on("RemoveContainer", &probe.id).unwrap();
             seen
         });
@@ -102,7 +116,11 @@ impl Node {
     }
 
     pub fn pod(&self, name: &str, ask: &Ask) -> Pod {
-        let uid = format!("{}x{}", self.logs.path().file_name().unwrap().to_string_lossy().replace('.', ""), self.serial.fetch_add(1, Ordering::Relaxed));
+        let uid = format!(
+            "{}x{}",
+            self.logs.path().file_name().unwrap().to_string_lossy().replace('.', ""),
+            self.serial.fetch_add(1, Ordering::Relaxed)
+        );
         let config = cri::PodConfig {
             log_directory: self.logs.path().to_string_lossy().into(),
             annotations: ask.annotations.iter().cloned().collect(),
@@ -127,7 +145,10 @@ impl Node {
             labels: [("io.kubernetes.container.name".into(), "app".into())].into(),
             annotations: Default::default(),
             log_path: format!("{attempt}.log"),
-            linux: Some(cri::LinuxContainer { resources: resources(&pod.ask), security: Some(cri::ContainerSecurity { namespaces: NAMESPACES }) }),
+            linux: Some(cri::LinuxContainer {
+                resources: resources(&pod.ask),
+                security: Some(cri::ContainerSecurity { namespaces: NAMESPACES }),
+            }),
         };
         let log = self.logs.path().join(&config.log_path);
         let request = cri::Create { pod: pod.id.clone(), config: Some(config), pod_config: Some(pod.config.clone()) };
@@ -161,7 +182,12 @@ impl Node {
 
     pub fn exec(&self, container: &Container, script: &str) -> String {
         let command = ["sh", "-c", script].map(String::from).to_vec();
-        self.cri.call::<cri::Output>("ExecSync", &cri::Exec { id: container.id.clone(), command }).unwrap().stdout.trim().to_owned()
+        self.cri
+            .call::<cri::Output>("ExecSync", &cri::Exec { id: container.id.clone(), command })
+            .unwrap()
+            .stdout
+            .trim()
+            .to_owned()
     }
 
     /// `Cpus_allowed_list` of the container's main process, read from inside it.

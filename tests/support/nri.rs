@@ -77,7 +77,9 @@ impl Wire {
         let message = [&(body.len() as u32).to_be_bytes()[..], &stream.to_be_bytes(), &[kind, 0], body].concat();
         let (first, rest) = message.split_at(message.len().min(GO_BUFFER));
         for payload in [first, rest].into_iter().filter(|payload| !payload.is_empty()) {
-            self.socket.write_all(&[&connection.to_be_bytes()[..], &(payload.len() as u32).to_be_bytes(), payload].concat()).unwrap();
+            self.socket
+                .write_all(&[&connection.to_be_bytes()[..], &(payload.len() as u32).to_be_bytes(), payload].concat())
+                .unwrap();
         }
     }
 
@@ -93,7 +95,11 @@ impl Wire {
     /// Reads one message. Returns it if it is a response, and keeps it if it is a call.
     fn receive(&mut self) -> io::Result<Option<(u32, Response)>> {
         let (connection, mut bytes) = self.frame()?;
-        assert!(bytes.len() <= GO_BUFFER, "a frame of {} bytes where a header is due kills a Go runtime's connection", bytes.len());
+        assert!(
+            bytes.len() <= GO_BUFFER,
+            "a frame of {} bytes where a header is due kills a Go runtime's connection",
+            bytes.len()
+        );
         let number = |at: usize| u32::from_be_bytes(bytes[at..at + 4].try_into().unwrap());
         let (length, stream) = (number(0) as usize, number(4));
         assert!(length <= 4 << 20, "a message past 4 MiB");
@@ -109,7 +115,12 @@ impl Wire {
     }
 
     pub fn begin(&mut self, method: &str, payload: Vec<u8>) {
-        let request = Request { service: "nri.pkg.api.v1alpha1.Plugin".into(), method: method.into(), payload, timeout: 20_000_000_000 };
+        let request = Request {
+            service: "nri.pkg.api.v1alpha1.Plugin".into(),
+            method: method.into(),
+            payload,
+            timeout: 20_000_000_000,
+        };
         self.send(1, self.next_stream, &request.encode_to_vec());
         self.next_stream += 2;
     }

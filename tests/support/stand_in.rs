@@ -44,7 +44,8 @@ impl Instance {
 
     fn write_cgroup(&self, cpu: &Cpu) {
         let quota = cpu.quota.map(|quota| if quota > 0 { format!("{quota} 100000") } else { "max 100000".into() });
-        let lists = [("cpuset.cpus", &cpu.cpus), ("cpuset.mems", &cpu.mems)].map(|(file, list)| (file, Some(list.clone()).filter(|list| !list.is_empty())));
+        let lists = [("cpuset.cpus", &cpu.cpus), ("cpuset.mems", &cpu.mems)]
+            .map(|(file, list)| (file, Some(list.clone()).filter(|list| !list.is_empty())));
         let weight = cpu.shares.map(|shares| (1 + (shares - 2) * 9999 / 262_142).to_string());
         for (file, value) in lists.into_iter().chain([("cpu.max", quota), ("cpu.weight", weight)]) {
             if value.is_some() || !self.cgroup.join(file).exists() {
@@ -92,7 +93,18 @@ impl StandIn {
     pub fn new(flavour: Flavour, socket: PathBuf, cgroup_root: PathBuf) -> Self {
         put(cgroup_root.join("cgroup.controllers"), "cpuset cpu");
         let (instances, restarts) = Default::default();
-        Self { flavour, socket, listener: None, wire: None, events: 0, cgroup_root, instances, restarts, serial: 0, last_updates: 0 }
+        Self {
+            flavour,
+            socket,
+            listener: None,
+            wire: None,
+            events: 0,
+            cgroup_root,
+            instances,
+            restarts,
+            serial: 0,
+            last_updates: 0,
+        }
     }
 
     pub fn wire(&mut self) -> &mut Wire {
@@ -119,7 +131,12 @@ impl StandIn {
         let (stream, registration) = wire.next_call::<nri::Register>("RegisterPlugin");
         assert!(registration.index.len() == 2 && registration.index.bytes().all(|digit| digit.is_ascii_digit()));
         let Flavour { name, version, nri_version, .. } = self.flavour;
-        let configure = nri::Configure { config: config.into(), name: name.into(), version: version.into(), nri_version: nri_version.into() };
+        let configure = nri::Configure {
+            config: config.into(),
+            name: name.into(),
+            version: version.into(),
+            nri_version: nri_version.into(),
+        };
         self.events = wire.call::<nri::Configured>("Configure", &configure)?.events;
         wire.answer(stream, nri::Status::default());
         self.wire = Some(wire);
@@ -127,7 +144,8 @@ impl StandIn {
     }
 
     pub fn listing(&self) -> nri::Synchronize {
-        let pods: BTreeMap<&str, &nri::Pod> = self.instances.values().map(|instance| (&*instance.pod.id, &instance.pod)).collect();
+        let pods: BTreeMap<&str, &nri::Pod> =
+            self.instances.values().map(|instance| (&*instance.pod.id, &instance.pod)).collect();
         let containers = self.instances.values().filter_map(|instance| instance.request().container).collect();
         nri::Synchronize { pods: pods.into_values().cloned().collect(), containers, more: false }
     }
@@ -152,9 +170,15 @@ impl StandIn {
         assert_eq!(by_id.len(), updates.len(), "a container is named twice");
         for instance in self.instances.values_mut() {
             let Some(update) = by_id.get(&*instance.container.id) else { continue };
-            assert!(update.ignore_failure || Some(&*update.id) == resized, "a bystander's failure would fail the request");
+            assert!(
+                update.ignore_failure || Some(&*update.id) == resized,
+                "a bystander's failure would fail the request"
+            );
             let cpu = update.cpu();
-            assert!(cpu != Cpu::default() && cpu.shares.is_none() && cpu.quota.is_some() == cpu.period.is_some(), "{cpu:?}");
+            assert!(
+                cpu != Cpu::default() && cpu.shares.is_none() && cpu.quota.is_some() == cpu.period.is_some(),
+                "{cpu:?}"
+            );
             merge(&mut instance.cpu, &cpu);
             instance.updates += 1;
             if instance.container.state == 3 && instance.cgroup.exists() {
@@ -174,7 +198,10 @@ impl StandIn {
     pub fn prepare(&mut self, name: &str, ask: &Ask) -> Instance {
         let (pod, container) = split_name(name);
         self.serial += 1;
-        let (id, uid) = (format!("{:064x}", self.serial), format!("{:x}", pod.bytes().fold(7u64, |hash, byte| hash.wrapping_mul(131).wrapping_add(byte.into()))));
+        let (id, uid) = (
+            format!("{:064x}", self.serial),
+            format!("{:x}", pod.bytes().fold(7u64, |hash, byte| hash.wrapping_mul(131).wrapping_add(byte.into()))),
+        );
         let class = if ask.guaranteed { "" } else { "-burstable" };
         let slice = format!("kubepods{class}-pod{uid}.slice");
         let (cgroup_parent, cgroups_path, dir) = match self.flavour.systemd {
@@ -182,7 +209,11 @@ impl StandIn {
                 let parents = if ask.guaranteed { "kubepods.slice" } else { "kubepods.slice/kubepods-burstable.slice" };
                 (slice.clone(), format!("{slice}:crio:{id}"), format!("{parents}/{slice}/crio-{id}.scope"))
             }
-            false => (format!("/{}", ask.pod_cgroup(&uid)), format!("/{}/{id}", ask.pod_cgroup(&uid)), format!("{}/{id}", ask.pod_cgroup(&uid))),
+            false => (
+                format!("/{}", ask.pod_cgroup(&uid)),
+                format!("/{}/{id}", ask.pod_cgroup(&uid)),
+                format!("{}/{id}", ask.pod_cgroup(&uid)),
+            ),
         };
         let of_pod = cpu_of(&Ask { millis: ask.pod_millis.unwrap_or(ask.millis), ..ask.clone() });
         let cgroup = self.cgroup_root.join(dir);
@@ -201,7 +232,14 @@ impl StandIn {
                 linux: Some(nri::LinuxContainer { cgroups_path, ..Default::default() }),
                 ..Default::default()
             },
-            pod: nri::Pod { id: format!("sandbox-{uid}"), name: pod.into(), uid, namespace: "default".into(), annotations, linux },
+            pod: nri::Pod {
+                id: format!("sandbox-{uid}"),
+                name: pod.into(),
+                uid,
+                namespace: "default".into(),
+                annotations,
+                linux,
+            },
             cpu: cpu_of(ask),
             cpu_at_creation: Cpu::default(),
             memory: ask.memory,
@@ -213,12 +251,19 @@ impl StandIn {
     /// Without a connection the container is created as it is.
     pub fn create(&mut self, name: &str, mut instance: Instance) -> Result<(), String> {
         if let Some(wire) = &mut self.wire {
-            let reply: nri::Created = wire.call("CreateContainer", &instance.request()).map_err(|status| status.message)?;
-            assert!(reply.updates.iter().all(|update| update.id != instance.container.id), "an update names the new container");
+            let reply: nri::Created =
+                wire.call("CreateContainer", &instance.request()).map_err(|status| status.message)?;
+            assert!(
+                reply.updates.iter().all(|update| update.id != instance.container.id),
+                "an update names the new container"
+            );
             self.apply(&reply.updates, None);
             if let Some(adjustment) = reply.adjust {
                 merge(&mut instance.cpu, &adjustment.linux.unwrap().resources.unwrap().cpu.unwrap());
-                instance.container.env.extend(adjustment.env.iter().map(|variable| format!("{}={}", variable.key, variable.value)));
+                instance
+                    .container
+                    .env
+                    .extend(adjustment.env.iter().map(|variable| format!("{}={}", variable.key, variable.value)));
             }
         }
         (instance.cpu_at_creation, instance.container.state) = (instance.cpu.clone(), 1);
@@ -261,8 +306,16 @@ impl StandIn {
     /// The hook and the runtime's own update, without the confirmation.
     pub fn begin_resize(&mut self, name: &str, asked: Cpu) -> Result<(), String> {
         let instance = &self.instances[name];
-        let (id, request) = (instance.container.id.clone(), Lifecycle { resources: Some(resources(asked.clone(), instance.memory)), ..instance.request() });
-        let reply = self.wire.as_mut().map(|wire| wire.call::<nri::Updates>("UpdateContainer", &request)).transpose().map_err(|status| status.message)?;
+        let (id, request) = (
+            instance.container.id.clone(),
+            Lifecycle { resources: Some(resources(asked.clone(), instance.memory)), ..instance.request() },
+        );
+        let reply = self
+            .wire
+            .as_mut()
+            .map(|wire| wire.call::<nri::Updates>("UpdateContainer", &request))
+            .transpose()
+            .map_err(|status| status.message)?;
         let instance = self.instances.get_mut(name).unwrap();
         merge(&mut instance.cpu, &asked);
         instance.write_cgroup(if self.flavour.name == "cri-o" { &asked } else { &instance.cpu });

@@ -41,7 +41,11 @@ impl Amount {
             Value::Null => Ok(None),
             value => quantity::millis(value).map(Some).ok_or_else(|| {
                 let example = if name == "cpu" { "2 or 500m" } else { "512Mi or 2Gi" };
-                format!("{side}.{} is {}, which is not a quantity; write it like {example}", text::excerpt(name), text::excerpt(&value.to_string()))
+                format!(
+                    "{side}.{} is {}, which is not a quantity; write it like {example}",
+                    text::excerpt(name),
+                    text::excerpt(&value.to_string())
+                )
             }),
         };
         let (request, limit) = (read("requests")?, read("limits")?);
@@ -83,14 +87,19 @@ pub fn pods(object: &Value, skipped: &mut Vec<String>) -> Result<Vec<PodSpec>, S
         }
         return Ok(all);
     }
-    let kind = object["kind"].as_str().filter(|kind| !kind.is_empty()).ok_or("a document has no kind; give Kubernetes manifests or a Scenario")?;
+    let kind = object["kind"]
+        .as_str()
+        .filter(|kind| !kind.is_empty())
+        .ok_or("a document has no kind; give Kubernetes manifests or a Scenario")?;
     let metadata = &object["metadata"];
     let name = word(&metadata["name"]).or_else(|| word(&metadata["generateName"])).unwrap_or("unnamed".into());
     let spec = &object["spec"];
     let (template, copies) = match kind {
         "Pod" if !matches!(object["status"]["phase"].as_str(), Some("Succeeded" | "Failed")) => (object, None),
         "DaemonSet" => (&spec["template"], None),
-        "Deployment" | "StatefulSet" | "ReplicaSet" | "ReplicationController" => (&spec["template"], Some(&spec["replicas"])),
+        "Deployment" | "StatefulSet" | "ReplicaSet" | "ReplicationController" => {
+            (&spec["template"], Some(&spec["replicas"]))
+        }
         "Job" => (&spec["template"], Some(&spec["parallelism"])),
         "CronJob" => (&spec["jobTemplate"]["spec"]["template"], Some(&spec["jobTemplate"]["spec"]["parallelism"])),
         _ => {
@@ -102,7 +111,9 @@ pub fn pods(object: &Value, skipped: &mut Vec<String>) -> Result<Vec<PodSpec>, S
     let pod = pod(template, namespace, &name).map_err(|why| format!("{kind} {name}: {why}"))?;
     let Some(copies) = copies else { return Ok(vec![pod]) };
     let copies = if copies.is_null() { Some(1) } else { word(copies).and_then(|number| number.parse::<usize>().ok()) };
-    let copies = copies.filter(|copies| *copies <= MAX_CONTAINERS).ok_or(format!("{kind} {name}: the number of pods must be from 0 to {MAX_CONTAINERS}"))?;
+    let copies = copies
+        .filter(|copies| *copies <= MAX_CONTAINERS)
+        .ok_or(format!("{kind} {name}: the number of pods must be from 0 to {MAX_CONTAINERS}"))?;
     Ok((0..copies).map(|index| PodSpec { name: format!("{name}-{index}"), ..pod.clone() }).collect())
 }
 
@@ -117,7 +128,9 @@ fn word(value: &Value) -> Option<String> {
 
 fn pod(template: &Value, namespace: String, name: &str) -> Result<PodSpec, String> {
     let spec = &template["spec"];
-    let list = |key: &'static str| spec[key].as_array().into_iter().flatten().map(move |container| (key == "initContainers", container));
+    let list = |key: &'static str| {
+        spec[key].as_array().into_iter().flatten().map(move |container| (key == "initContainers", container))
+    };
     if list("containers").next().is_none() {
         return Err("it has no containers; check the indentation under spec".into());
     }
@@ -129,7 +142,9 @@ fn pod(template: &Value, namespace: String, name: &str) -> Result<PodSpec, Strin
         if containers.iter().any(|other| other.name == name) {
             return Err(format!("two containers are named {name}; rename one"));
         }
-        let amount = |resource: &str| Amount::read(&container["resources"], resource).map_err(|why| format!("container {name}: {why}"));
+        let amount = |resource: &str| {
+            Amount::read(&container["resources"], resource).map_err(|why| format!("container {name}: {why}"))
+        };
         let (cpu, memory) = (amount("cpu")?, amount("memory")?);
         amounts.extend([cpu, memory]);
         let exits = is_init && container["restartPolicy"] != "Always";

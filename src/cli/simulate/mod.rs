@@ -68,7 +68,8 @@ pub fn run(args: &Args) -> Result<()> {
     let policy = match (&args.config, &script.config) {
         (Some(file), _) => super::config::load(file, Some(&machine.online))?,
         (None, Some((text, file))) => {
-            let located = |problem: Problem| anyhow!(Problem::new(format!("under config: {}", problem.message)).in_file(file));
+            let located =
+                |problem: Problem| anyhow!(Problem::new(format!("under config: {}", problem.message)).in_file(file));
             crate::config::parse(text, Some(&machine.online)).map_err(located)?.unwrap_or_default()
         }
         (None, None) => Default::default(),
@@ -92,14 +93,23 @@ fn draw(steps: &[Step], width: usize) -> String {
         text += &wrap(&paint(BOLD, format!("{}. ", index + 1)), title, width);
         for item in status.history.iter().chain(&status.troubles) {
             let kind = if item.warning { format!("{}: ", paint(WARN, &item.kind)) } else { String::new() };
-            let who = item.subject.as_ref().map(|subject| format!("{}/{} ", subject.pod, subject.container)).unwrap_or_default();
+            let who = item
+                .subject
+                .as_ref()
+                .map(|subject| format!("{}/{} ", subject.pod, subject.container))
+                .unwrap_or_default();
             text += &wrap("   ", &format!("{kind}{who}{}", item.message), width);
         }
         text += &format!("\n{}", map::draw(status, width));
         let pinned = status.containers.iter().filter(|container| container.is_pinned()).enumerate();
-        let keys = pinned.map(|(position, container)| format!("{} {}/{}", map::key(position), container.subject.pod, container.subject.container));
-        let keys: Vec<String> = keys.chain([format!("shared pool {}", screen::shorten(&status.pools.shared.to_string(), 50))]).collect();
+        let keys = pinned.map(|(position, container)| {
+            format!("{} {}/{}", map::key(position), container.subject.pod, container.subject.container)
+        });
+        let keys: Vec<String> =
+            keys.chain([format!("shared pool {}", screen::shorten(&status.pools.shared.to_string(), 50))]).collect();
         text += &(screen::flow("       ", keys, "   ", width) + "\n");
     }
-    steps.last().iter().fold(text, |text, last| format!("{text}{}\n{}", status::pools(&last.status, width), status::containers(&last.status, true, width)))
+    steps.last().iter().fold(text, |text, last| {
+        format!("{text}{}\n{}", status::pools(&last.status, width), status::containers(&last.status, true, width))
+    })
 }

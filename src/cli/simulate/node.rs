@@ -25,8 +25,10 @@ pub struct Node {
 
 impl Node {
     pub fn new(machine: Topology, policy: Policy) -> Self {
-        let manager = Manager::new(Ledger::new(machine.clone(), policy, Default::default()), false, Duration::from_secs(3600));
-        let mut node = Self { manager, now: Time::ZERO, machine, offline: CpuSet::new(), pods: BTreeMap::new(), serial: 0 };
+        let manager =
+            Manager::new(Ledger::new(machine.clone(), policy, Default::default()), false, Duration::from_secs(3600));
+        let mut node =
+            Self { manager, now: Time::ZERO, machine, offline: CpuSet::new(), pods: BTreeMap::new(), serial: 0 };
         node.send(Event::Synchronize(Vec::new()));
         node
     }
@@ -41,7 +43,8 @@ impl Node {
         Ok(match action {
             Action::Start(pods) => {
                 pods.iter().try_for_each(|pod| self.start(pod))?;
-                let names: Vec<String> = pods.iter().take(3).map(|pod| format!("{}/{}", pod.namespace, pod.name)).collect();
+                let names: Vec<String> =
+                    pods.iter().take(3).map(|pod| format!("{}/{}", pod.namespace, pod.name)).collect();
                 let more = if pods.len() > 3 { format!(" and {} more", pods.len() - 3) } else { String::new() };
                 format!("start {}{more}", names.join(", "))
             }
@@ -71,7 +74,10 @@ impl Node {
                 let goes_offline = matches!(action, Action::Offline(_));
                 self.offline = if goes_offline { &self.offline | cpus } else { &self.offline - cpus };
                 if self.machine.online.is_subset(&self.offline) || !cpus.is_subset(&self.machine.online) {
-                    bail!("cannot switch CPUs {cpus}: the machine has {}, and one must stay online", self.machine.online);
+                    bail!(
+                        "cannot switch CPUs {cpus}: the machine has {}, and one must stay online",
+                        self.machine.online
+                    );
                 }
                 self.manager.set_topology(self.now, self.machine.without(&self.offline), &mut NoCgroups);
                 format!("CPUs {cpus} {}", if goes_offline { "go offline" } else { "come online" })
@@ -80,12 +86,19 @@ impl Node {
     }
 
     fn find(&self, name: &str) -> Result<String> {
-        let matching: Vec<&String> = self.pods.keys().filter(|key| *key == name || key.split_once('/').is_some_and(|(_, pod)| pod == name)).collect();
+        let matching: Vec<&String> = self
+            .pods
+            .keys()
+            .filter(|key| *key == name || key.split_once('/').is_some_and(|(_, pod)| pod == name))
+            .collect();
         match matching[..] {
             [only] => Ok(only.clone()),
             [] => {
                 let guess = text::nearest(name, self.pods.keys().filter_map(|key| Some(key.split_once('/')?.1)));
-                bail!("no pod named {name} has been started{}", guess.map(|guess| format!("; did you mean {guess}?")).unwrap_or_default())
+                bail!(
+                    "no pod named {name} has been started{}",
+                    guess.map(|guess| format!("; did you mean {guess}?")).unwrap_or_default()
+                )
             }
             _ => bail!("several namespaces have a pod named {name}; write NAMESPACE/{name}"),
         }
@@ -97,10 +110,21 @@ impl Node {
             bail!("the pod {key} is started twice; stop it first, or rename one");
         }
         let (namespace, name, shares) = (spec.namespace.clone(), spec.name.clone(), manifest::shares(spec.millis));
-        let pod = Pod { sandbox: key.as_str().into(), uid: key.as_str().into(), namespace, name, qos: Some(spec.qos), cgroup: None, shares };
+        let pod = Pod {
+            sandbox: key.as_str().into(),
+            uid: key.as_str().into(),
+            namespace,
+            name,
+            qos: Some(spec.qos),
+            cgroup: None,
+            shares,
+        };
         let mut running = Vec::new();
         for container in &spec.containers {
-            let wishes = Wishes::parse(spec.annotations.iter().map(|(key, value)| (key.as_str(), value.as_str())), &container.name);
+            let wishes = Wishes::parse(
+                spec.annotations.iter().map(|(key, value)| (key.as_str(), value.as_str())),
+                &container.name,
+            );
             let (name, resources) = (container.name.clone(), container.resources.clone());
             match self.run(Container { name, pod: pod.clone(), resources, wishes, ..Container::default() }) {
                 Some(started) if container.exits => drop(self.send(Event::Stop(started.id))),
@@ -125,13 +149,21 @@ impl Node {
 
     fn resize(&mut self, pod: &str, name: Option<&str>, millis: u64) -> Result<()> {
         let containers = self.pods.get(pod).cloned().unwrap_or_default();
-        let position = containers.iter().position(|container| name.map_or(containers.len() == 1, |name| container.name == name));
+        let position =
+            containers.iter().position(|container| name.map_or(containers.len() == 1, |name| container.name == name));
         let Some(position) = position else {
             let names: Vec<&str> = containers.iter().map(|container| container.name.as_str()).collect();
-            bail!("cannot tell which container of {pod} to resize; set container to one that runs: [{}]", names.join(", "));
+            bail!(
+                "cannot tell which container of {pod} to resize; set container to one that runs: [{}]",
+                names.join(", ")
+            );
         };
         let old = &containers[position];
-        let limit = if old.pod.qos == Some(Qos::Guaranteed) { millis } else { old.resources.limit().millis().map_or(0, |limit| limit.max(millis)) };
+        let limit = if old.pod.qos == Some(Qos::Guaranteed) {
+            millis
+        } else {
+            old.resources.limit().millis().map_or(0, |limit| limit.max(millis))
+        };
         let resources = Resources { memory: old.resources.memory.clone(), ..manifest::cpu_resources(millis, limit) };
         if self.send(Event::Resize(old.clone(), Box::new(resources.clone()))) {
             let resized = Container { resources, ..old.clone() };

@@ -52,7 +52,11 @@ enum Step {
     Apply(PathBuf),
     Stop(String),
     Restart(String),
-    Resize { name: String, container: Option<String>, cpu: Value },
+    Resize {
+        name: String,
+        container: Option<String>,
+        cpu: Value,
+    },
     Offline(CpuSet),
     Online(CpuSet),
 }
@@ -97,7 +101,9 @@ impl Script {
         let located = |problem: Problem| anyhow!(problem.in_file(file));
         let text = read_text(file, MAX_INPUT_BYTES)?;
         let documents = yaml::documents::<Value>(&text).map_err(located)?;
-        let is_scenario = |document: &Value| document["kind"] == "Scenario" || (document["kind"].is_null() && !document["steps"].is_null());
+        let is_scenario = |document: &Value| {
+            document["kind"] == "Scenario" || (document["kind"].is_null() && !document["steps"].is_null())
+        };
         if !documents.iter().any(is_scenario) {
             return documents.iter().try_for_each(|document| self.start(document).map_err(located));
         }
@@ -116,8 +122,14 @@ impl Script {
                     Step::Offline(cpus) => self.actions.push(Action::Offline(cpus)),
                     Step::Online(cpus) => self.actions.push(Action::Online(cpus)),
                     Step::Resize { name, container, cpu } => {
-                        let wrong = || Problem::new(format!("resize {}: cpu is not a quantity such as 2 or 500m", text::name(&name)));
-                        let millis = quantity::millis(&cpu).filter(|millis| *millis > 0).ok_or_else(wrong).map_err(located)?;
+                        let wrong = || {
+                            Problem::new(format!(
+                                "resize {}: cpu is not a quantity such as 2 or 500m",
+                                text::name(&name)
+                            ))
+                        };
+                        let millis =
+                            quantity::millis(&cpu).filter(|millis| *millis > 0).ok_or_else(wrong).map_err(located)?;
                         self.actions.push(Action::Resize { pod: text::name(&name), container, millis });
                     }
                 }

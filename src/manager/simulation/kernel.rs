@@ -52,7 +52,8 @@ impl Kernel for ModelKernel {
     fn widen_pods(&mut self, _: &CgroupPath, _: &CpuSet) {}
 
     fn partition(&mut self, _: &CgroupPath, plan: &[Partition], _: bool) -> Result<(), String> {
-        self.partitions = plan.to_vec();
+        self.partitions =
+            plan.iter().filter(|partition| self.cgroups.contains_key(&partition.cgroup)).cloned().collect();
         Ok(())
     }
 }

@@ -45,14 +45,26 @@ impl World {
         let mut named = BTreeSet::new();
         for update in updates {
             assert!(named.insert(&update.id), "{} is named twice", update.id);
-            assert!(update.cpus.as_ref().is_none_or(|cpus| !cpus.is_empty() && cpus.is_subset(&self.online())), "promise 6: {update:?}");
-            let Some(instance) = self.instances.get(&update.id).filter(|i| i.stage == Stage::Running && i.resize.is_none() && !i.uncertain) else { continue };
+            assert!(
+                update.cpus.as_ref().is_none_or(|cpus| !cpus.is_empty() && cpus.is_subset(&self.online())),
+                "promise 6: {update:?}"
+            );
+            let Some(instance) = self
+                .instances
+                .get(&update.id)
+                .filter(|i| i.stage == Stage::Running && i.resize.is_none() && !i.uncertain)
+            else {
+                continue;
+            };
             let changes = |values: &super::kernel::Cgroup| {
                 let mut after = values.clone();
                 after.apply(update);
                 after != *values
             };
-            assert!(changes(&instance.record) || changes(&self.kernel.cgroups[instance.cgroup()]), "promise 6: {update:?} changes nothing");
+            assert!(
+                changes(&instance.record) || changes(&self.kernel.cgroups[instance.cgroup()]),
+                "promise 6: {update:?} changes nothing"
+            );
         }
     }
 
@@ -60,7 +72,9 @@ impl World {
     pub fn check(&mut self) {
         // Promise 3 lets a grant go only when one of its CPUs does.
         let reserved = match &self.manager {
-            Some(manager) if self.policy.reserved.count.is_some() || !self.offline.is_empty() => manager.ledger().reserved().clone(),
+            Some(manager) if self.policy.reserved.count.is_some() || !self.offline.is_empty() => {
+                manager.ledger().reserved().clone()
+            }
             _ => self.policy.reserved.cpus.clone().unwrap_or_default(),
         };
         let lost = &self.offline | &reserved;
@@ -74,10 +88,17 @@ impl World {
             held |= &cpus;
         }
         assert_eq!(*ledger.exclusive(), held);
-        assert!(!ledger.shared().is_empty() && !ledger.shared().intersects(&held), "the shared pool is {:?}", ledger.shared());
+        assert!(
+            !ledger.shared().is_empty() && !ledger.shared().intersects(&held),
+            "the shared pool is {:?}",
+            ledger.shared()
+        );
         for partition in &self.kernel.partitions {
             let owner = ledger.entries().find(|entry| entry.container.cgroup.as_ref() == Some(&partition.cgroup));
-            assert!(owner.is_some_and(|owner| partition.cpus.is_subset(&owner.held())), "{partition:?} holds what is not its own");
+            assert!(
+                owner.is_some_and(|owner| partition.cpus.is_subset(&owner.held())),
+                "{partition:?} holds what is not its own"
+            );
         }
 
         let mut settled = Vec::new();
@@ -87,7 +108,10 @@ impl World {
             if let Some(owned) = &instance.owns {
                 assert_eq!(grant.as_ref(), Some(owned), "promise 3: the grant of {id} moved");
                 let resizing = ledger.get(id).is_some_and(|entry| entry.is_resizing());
-                assert!(self.disturbed || resizing || actual == *owned, "promise 3: {id} was moved from {owned} to {actual}");
+                assert!(
+                    self.disturbed || resizing || actual == *owned,
+                    "promise 3: {id} was moved from {owned} to {actual}"
+                );
             }
             if grant.as_ref() == Some(&actual) && !self.disturbed {
                 self.assert_alone(id, &actual);
@@ -111,9 +135,19 @@ impl World {
         self.ids(|instance| instance.resize.is_some()).iter().for_each(|id| self.finish_resize(id, true));
         self.ids(|instance| instance.stage == Stage::StartHooked).iter().for_each(|id| self.advance(id));
         // One that was listed after its exit never had a cgroup to miss, so only an event can end it.
-        let unseen = |id: &Id| self.ledger().and_then(|ledger| ledger.get(id)).is_some_and(|entry| !entry.delivery.seen && entry.phase == crate::ledger::Phase::Running);
-        let known: Vec<Id> = self.ledger().unwrap().entries().map(|entry| entry.container.id.clone()).filter(unseen).collect();
-        for id in known.iter().filter(|id| self.instances.get(*id).is_none_or(|instance| instance.stage == Stage::Exited)).cloned().collect::<Vec<_>>() {
+        let unseen = |id: &Id| {
+            self.ledger()
+                .and_then(|ledger| ledger.get(id))
+                .is_some_and(|entry| !entry.delivery.seen && entry.phase == crate::ledger::Phase::Running)
+        };
+        let known: Vec<Id> =
+            self.ledger().unwrap().entries().map(|entry| entry.container.id.clone()).filter(unseen).collect();
+        for id in known
+            .iter()
+            .filter(|id| self.instances.get(*id).is_none_or(|instance| instance.stage == Stage::Exited))
+            .cloned()
+            .collect::<Vec<_>>()
+        {
             self.remove(&id);
         }
         self.doubt_everyone();
@@ -137,7 +171,11 @@ impl World {
         }
         assert_eq!(*ledger.exclusive(), exclusive, "promise 4: CPUs have leaked");
         let partitioned: CpuSet = self.kernel.partitions.iter().map(|partition| &partition.cpus).collect();
-        assert_eq!(partitioned, if self.policy.partitions == Partitions::None { CpuSet::new() } else { exclusive }, "the partitions");
+        assert_eq!(
+            partitioned,
+            if self.policy.partitions == Partitions::None { CpuSet::new() } else { exclusive },
+            "the partitions"
+        );
         // One reply takes whatever was still owed; from here on every update has to be needed.
         self.send_stop(&"nobody".into());
         if self.manager.as_ref().is_some_and(|manager| manager.ledger().stale_records() == 0) {

@@ -68,7 +68,8 @@ impl World {
         self.check_updates(updates);
         for update in updates {
             let Some(instance) = self.instances.get_mut(&update.id) else { continue };
-            instance.uncertain |= instance.stage < Stage::Running || instance.post_start_owed || instance.resize.is_some();
+            instance.uncertain |=
+                instance.stage < Stage::Running || instance.post_start_owed || instance.resize.is_some();
             if matches!(instance.stage, Stage::Hooked | Stage::Exited) {
                 continue;
             }
@@ -85,7 +86,10 @@ impl World {
     pub fn create(&mut self, spec: Container, must_succeed: bool) {
         let id = spec.id.clone();
         let reply = self.hook("create", &id, Event::Create(spec.clone()));
-        assert!(reply.is_some() || !self.connected || !must_succeed, "promise 6: {id} is shared or a restart, and was refused");
+        assert!(
+            reply.is_some() || !self.connected || !must_succeed,
+            "promise 6: {id} is shared or a restart, and was refused"
+        );
         // Another plugin's error discards the whole reply.
         let discarded = reply.is_some() && self.chance(4);
         if discarded {
@@ -105,7 +109,17 @@ impl World {
         reply.adjustment.iter().for_each(|adjustment| record.apply(&adjustment.change));
         let record_at_creation = record.clone();
         let (stage, resize, owns) = (Stage::Hooked, None, None);
-        let instance = Instance { spec, record, record_at_creation, stage, post_start_owed: false, resize, owns, uncertain: false, unhooked: false };
+        let instance = Instance {
+            spec,
+            record,
+            record_at_creation,
+            stage,
+            post_start_owed: false,
+            resize,
+            owns,
+            uncertain: false,
+            unhooked: false,
+        };
         self.instances.insert(id, instance);
     }
 
@@ -113,7 +127,8 @@ impl World {
     pub fn advance(&mut self, id: &Id) {
         let is_crio = self.runtime.is_crio;
         let instance = self.instance(id).clone();
-        let make_cgroup = |world: &mut Self| world.kernel.cgroups.insert(instance.cgroup().clone(), instance.record.clone());
+        let make_cgroup =
+            |world: &mut Self| world.kernel.cgroups.insert(instance.cgroup().clone(), instance.record.clone());
         match instance.stage {
             Stage::Hooked => {
                 self.instance(id).stage = Stage::Stored;
@@ -172,7 +187,8 @@ impl World {
             assert_ne!(asked.shares, self.instance(id).spec.resources.shares, "a memory-only resize was refused");
             return;
         }
-        let (mut own, others): (Vec<_>, Vec<_>) = reply.unwrap_or_default().updates.into_iter().partition(|update| update.id == *id);
+        let (mut own, others): (Vec<_>, Vec<_>) =
+            reply.unwrap_or_default().updates.into_iter().partition(|update| update.id == *id);
         assert!(own.len() <= 1, "{id} is named twice");
         self.apply(&others);
         self.instance(id).resize = Some((asked, own.pop()));
@@ -221,7 +237,9 @@ impl World {
             _ => true,
         });
         let phase = |instance: &Instance| if instance.stage < Stage::Running { Phase::Created } else { Phase::Running };
-        let found = listed.map(|instance| Found { container: instance.reported(), phase: phase(instance), created_at: 0 }).collect();
+        let found = listed
+            .map(|instance| Found { container: instance.reported(), phase: phase(instance), created_at: 0 })
+            .collect();
         self.connected = true;
         self.manager.as_mut().unwrap().connected(self.runtime);
         self.doubt_everyone();

@@ -5,13 +5,20 @@ use std::time::Duration;
 
 use super::kernel::ModelKernel;
 use super::runtime::{Instance, Stage};
-use crate::ledger::{CgroupPath, Change, Container, DEFAULT_PERIOD, Id, Ledger, Pod, Qos, Recollection, Resources, Time};
+use crate::ledger::{
+    CgroupPath, Change, Container, DEFAULT_PERIOD, Id, Ledger, Pod, Qos, Recollection, Resources, Time,
+};
 use crate::manager::{Event, Manager, Runtime};
 use crate::policy::{Enforcement, OnShortage, Partitions, Policy, QuotaPolicy};
 use crate::topology::{CpuSet, Shape, Topology};
 
 pub const AUDIT: Duration = Duration::from_secs(10);
-const SHAPES: [&str; 4] = ["cores=4,threads=2", "sockets=2,cores=4,threads=2,siblings=split", "cores=4", "sockets=2,nodes=2,caches=2,cores=2"];
+const SHAPES: [&str; 4] = [
+    "cores=4,threads=2",
+    "sockets=2,cores=4,threads=2,siblings=split",
+    "cores=4",
+    "sockets=2,nodes=2,caches=2,cores=2",
+];
 const SIZES: [u64; 8] = [500, 1000, 1000, 1500, 2000, 2000, 3000, 4000];
 
 pub struct World {
@@ -37,7 +44,12 @@ pub struct World {
 }
 
 fn resources(millis: u64) -> Resources {
-    Resources { shares: millis * 1024 / 1000, quota: Some(millis * 100), period: DEFAULT_PERIOD, ..Resources::default() }
+    Resources {
+        shares: millis * 1024 / 1000,
+        quota: Some(millis * 100),
+        period: DEFAULT_PERIOD,
+        ..Resources::default()
+    }
 }
 
 impl World {
@@ -132,13 +144,17 @@ impl World {
         self.manager.iter_mut().for_each(Manager::disconnected);
         for instance in self.instances.values_mut() {
             // With its cgroup tampered with or in mid-resize, there may be no witness left.
-            instance.owns.take_if(|cpus| self.kernel.cgroups[instance.spec.cgroup.as_ref().unwrap()].cpus != *cpus);
+            instance.owns.take_if(|cpus| {
+                self.kernel.cgroups[instance.spec.cgroup.as_ref().unwrap()].cpus != *cpus || self.disturbed
+            });
         }
     }
 
     pub fn pass(&mut self, time: Duration) {
         self.now += time;
-        if let Some(manager) = self.manager.as_mut().filter(|manager| manager.next_deadline().is_some_and(|due| due <= self.now)) {
+        if let Some(manager) =
+            self.manager.as_mut().filter(|manager| manager.next_deadline().is_some_and(|due| due <= self.now))
+        {
             manager.tick(self.now, &mut self.kernel);
             self.events += 1;
             self.disturbed &= manager.ledger().entries().any(|entry| entry.is_resizing());
@@ -149,12 +165,19 @@ impl World {
     /// Starts a container in one of a few slots, as kubelet would: only once its predecessor has exited.
     fn start_something(&mut self) {
         let (number, name) = (self.rng.usize(..7), ["app", "sidecar"][usize::from(self.chance(25))]);
-        let in_slot = |instance: &&Instance| *instance.spec.pod.uid == format!("pod{number}") && instance.spec.name == name;
+        let in_slot =
+            |instance: &&Instance| *instance.spec.pod.uid == format!("pod{number}") && instance.spec.name == name;
         if self.instances.values().filter(in_slot).any(|instance| instance.stage != Stage::Exited) {
             return;
         }
-        let earlier = self.instances.values().filter(in_slot).max_by_key(|instance| instance.spec.restarts).map(|instance| instance.spec.clone());
-        let (qos, parent) = if number < 5 { (Qos::Guaranteed, "kubepods") } else { (Qos::Burstable, "kubepods/burstable") };
+        let earlier = self
+            .instances
+            .values()
+            .filter(in_slot)
+            .max_by_key(|instance| instance.spec.restarts)
+            .map(|instance| instance.spec.clone());
+        let (qos, parent) =
+            if number < 5 { (Qos::Guaranteed, "kubepods") } else { (Qos::Burstable, "kubepods/burstable") };
         let uid: Id = format!("pod{number}").into();
         let cgroup = CgroupPath::parse(&format!("/{parent}/{uid}"));
         self.serial += 1;
@@ -163,7 +186,9 @@ impl World {
             cgroup: CgroupPath::parse(&format!("/{parent}/{uid}/{id}")),
             id: id.into(),
             name: name.into(),
-            resources: earlier.as_ref().map_or_else(|| resources(self.rng.choice(SIZES).unwrap()), |earlier| earlier.resources.clone()),
+            resources: earlier
+                .as_ref()
+                .map_or_else(|| resources(self.rng.choice(SIZES).unwrap()), |earlier| earlier.resources.clone()),
             restarts: earlier.as_ref().map_or(0, |earlier| earlier.restarts + 1),
             pod: Pod { sandbox: uid.clone(), name: uid.to_string(), uid, qos: Some(qos), cgroup, ..Pod::default() },
             ..Container::default()
@@ -194,10 +219,17 @@ impl World {
     fn reload(&mut self) {
         let policy = self.random_policy();
         self.trace(|| format!("reload {policy:?}"));
-        if self.manager.as_mut().is_none_or(|manager| manager.set_policy(self.now, policy.clone(), &mut self.kernel).is_ok()) {
+        if self
+            .manager
+            .as_mut()
+            .is_none_or(|manager| manager.set_policy(self.now, policy.clone(), &mut self.kernel).is_ok())
+        {
             self.policy = policy;
         }
-        assert!(self.manager.as_ref().is_none_or(|manager| *manager.ledger().policy() == self.policy), "a rejected file is in force");
+        assert!(
+            self.manager.as_ref().is_none_or(|manager| *manager.ledger().policy() == self.policy),
+            "a rejected file is in force"
+        );
     }
 
     fn hotplug(&mut self) {
@@ -215,7 +247,8 @@ impl World {
             let succeeded = !self.chance(10);
             self.trace(|| format!("  push {succeeded} {updates:?}"));
             self.doubt_everyone();
-            let (offline, connected) = (std::mem::take(&mut self.offline), std::mem::replace(&mut self.connected, false));
+            let (offline, connected) =
+                (std::mem::take(&mut self.offline), std::mem::replace(&mut self.connected, false));
             self.apply(if succeeded { &updates } else { &[] });
             (self.offline, self.connected) = (offline, connected);
             self.manager.as_mut().unwrap().push_returned(self.now, succeeded, &mut self.kernel);
@@ -248,7 +281,11 @@ impl World {
             (700..720, Some(id)) => self.remove(&id),
             (720..760, Some(id)) => self.delete_pod(&id),
             (760..810, Some(id)) => {
-                let asked = if self.chance(20) { self.instance(&id).spec.resources.clone() } else { resources(self.rng.choice(SIZES).unwrap()) };
+                let asked = if self.chance(20) {
+                    self.instance(&id).spec.resources.clone()
+                } else {
+                    resources(self.rng.choice(SIZES).unwrap())
+                };
                 self.begin_resize(&id, asked);
             }
             (810..890, Some(id)) => {
@@ -256,7 +293,8 @@ impl World {
                 self.finish_resize(&id, succeeds);
             }
             (890..900, _) => {
-                // Long enough for creates to expire, which a resize in flight never lasts.
+                // Long enough for creates to expire, which a start or a resize in flight never lasts.
+                self.ids(|instance| instance.stage == Stage::StartHooked).iter().for_each(|id| self.advance(id));
                 self.ids(|instance| instance.resize.is_some()).iter().for_each(|id| self.finish_resize(id, true));
                 self.doubt_everyone();
                 let long = Duration::from_secs(self.rng.u64(5..90));
@@ -273,14 +311,17 @@ impl World {
             (908..915, _) => {
                 self.disconnect();
                 if self.runtime.is_crio && self.chance(60) {
-                    self.instances.values_mut().for_each(|instance| instance.record = instance.record_at_creation.clone());
+                    self.instances
+                        .values_mut()
+                        .for_each(|instance| instance.record = instance.record_at_creation.clone());
                 }
             }
             (915..945, _) if self.connected => {}
             (945..960, _) => self.reload(),
             (960..970, Some(id)) if self.connected => {
                 let path = self.instance(&id).cgroup().clone();
-                self.kernel.cgroups.get_mut(&path).unwrap().cpus = if self.chance(50) { self.online() } else { self.random_cpu() };
+                self.kernel.cgroups.get_mut(&path).unwrap().cpus =
+                    if self.chance(50) { self.online() } else { self.random_cpu() };
                 self.instance(&id).uncertain = true;
                 self.disturbed = true;
             }
@@ -296,12 +337,19 @@ impl World {
         let saves = self.chance(70);
         if let Some(manager) = &mut self.manager {
             self.push = self.push.take().or_else(|| manager.take_push(&self.kernel));
-            assert!(self.push.is_none() || self.runtime.takes_pushes, "promise 6: an unsolicited update would deadlock this runtime");
+            assert!(
+                self.push.is_none() || self.runtime.takes_pushes,
+                "promise 6: an unsolicited update would deadlock this runtime"
+            );
             if saves {
                 self.saved = manager.ledger().recollection();
             }
             let notices = manager.take_notices();
-            notices.iter().for_each(|notice| self.trace(|| format!("  {:?} {:?}: {}", notice.kind, notice.subject.as_ref().map(|s| &s.pod), notice.message)));
+            notices.iter().for_each(|notice| {
+                self.trace(|| {
+                    format!("  {:?} {:?}: {}", notice.kind, notice.subject.as_ref().map(|s| &s.pod), notice.message)
+                })
+            });
         }
     }
 }

@@ -1,0 +1,251 @@
+//! Who is pinned, and what becomes of CPUs and quotas through a container's life.
+
+use crate::support::host::Host;
+use crate::support::machine::{D16, S8, W8, put};
+use crate::support::stand_in::{CONTAINERD, CONTAINERD_2_3, CRIO, cpu_of};
+use crate::support::{assert_contains, burstable, guaranteed, until};
+
+#[test]
+fn the_walk_through() {
+    for flavour in [CONTAINERD, CONTAINERD_2_3, CRIO] {
+        let mut host = Host::on(flavour, W8, "");
+        assert_eq!(host.start("db", guaranteed(2000)), "2-3");
+        assert_eq!(host.start("web-1", burstable(500)), "0-1,4-7");
+        assert_eq!(host.start("web-2", guaranteed(500)), "0-1,4-7");
+        assert_eq!(host.start("cache", guaranteed(1000)), "1");
+        assert_eq!([host.cpus("web-1"), host.cpus("web-2")], ["0,4-7"; 2]);
+        host.stop("cache");
+        assert_eq!([host.cpus("web-1"), host.cpus("web-2"), host.cpus("db")], ["0-1,4-7", "0-1,4-7", "2-3"]);
+        // On CRI-O an update to a terminating container would stall the node.
+        assert_eq!((host.updates("db"), host.updates("web-1")), (0, if flavour.name == "cri-o" { 0 } else { 2 }));
+    }
+}
+
+#[test]
+fn a_pinned_container_learns_its_cpus_and_loses_its_quota() {
+    let mut host = Host::new(D16, "");
+    host.start("db", guaranteed(8000));
+    host.start("web", guaranteed(500));
+    assert_eq!(host.runtime.instances["db"].container.env, ["COREPIN_CPUS=4-7,12-15", "COREPIN_NUMA_NODES=1"]);
+    assert!(host.runtime.instances["web"].container.env.is_empty());
+    assert_eq!(
+        [host.quota("db"), host.pod_quota("db"), host.quota("web"), host.pod_quota("web")],
+        ["max", "max", "50000", "50000"]
+    );
+}
+
+#[test]
+fn class_and_shares_decide_and_the_quota_does_not() {
+    let mut host = Host::new(W8, "");
+    assert_eq!(host.start("burstable", burstable(2000)), "0-7");
+    let mut classless = host.runtime.prepare("classless", &guaranteed(2000));
+    classless.pod.linux.as_mut().unwrap().cgroup_parent = "/k8s.io".into();
+    assert_eq!(host.launch("classless", classless).unwrap(), "0-7");
+    let mut unlimited = host.runtime.prepare("no-cfs", &guaranteed(2000));
+    unlimited.cpu.quota = Some(0);
+    assert_eq!(host.launch("no-cfs", unlimited).unwrap(), "2-3");
+}
+
+#[test]
+fn with_pod_level_resources_one_container_at_a_time_is_pinned() {
+    let mut host = Host::new(W8, "");
+    assert_eq!(host.start("pod/a", guaranteed(2000)), "2-3");
+    assert_eq!(host.start("pod/b", guaranteed(2000)), "0-1,4-7");
+    assert_eq!(host.pod_quota("pod/a"), "200000", "b would have no bound but its own");
+    host.stop("pod/a");
+    assert_eq!(host.start("pod/a", guaranteed(2000)), "2-3");
+    host.crash_and_lose_state();
+    host.start_corepin();
+    assert_eq!([host.cpus("pod/a"), host.cpus("pod/b")], ["2-3", "0-1,4-7"]);
+}
+
+#[test]
+fn an_init_containers_late_stop_costs_the_app_nothing() {
+    let mut host = Host::new(W8, "");
+    assert_eq!(host.start("pod/init", guaranteed(6000)), "2-7");
+    let init = host.runtime.exit("pod/init");
+    assert_eq!(host.start("pod/app", guaranteed(6000)), "2-7");
+    host.runtime.report_stop(&init);
+    assert_eq!(host.exclusive(), "2-7");
+}
+
+#[test]
+fn parked_cpus_go_to_another_pod_only_if_nothing_else_will_do() {
+    let mut host = Host::new(W8, "");
+    host.start("web", burstable(500));
+    assert_eq!(host.start("a", guaranteed(2000)), "2-3");
+    host.stop("a");
+    assert_eq!(host.cpus("web"), "0-7");
+    assert_eq!(host.start("b", guaranteed(2000)), "4-5");
+    host.restart_corepin();
+    assert_eq!(host.start("c", guaranteed(2000)), "6-7");
+    assert_eq!(host.start("d", guaranteed(2000)), "2-3");
+
+    assert_eq!(host.start("a", guaranteed(2000)), "0-1", "a restart is never refused");
+    assert_contains(&host.corepin.told("Degraded"), "runs in the shared pool");
+    host.delete("b");
+    assert_eq!([host.cpus("a"), host.quota("a")], ["4-5", "max"]);
+}
+
+#[test]
+fn parking_ends_with_the_pod_and_with_the_last_instance() {
+    let mut host = Host::new(W8, "");
+    host.start("a", guaranteed(2000));
+    host.delete("a");
+    assert_eq!(host.start("b", guaranteed(2000)), "2-3");
+    let stopped = host.stop("b");
+    host.runtime.notify(11, "RemoveContainer", stopped.request());
+    assert_eq!(host.start("c", guaranteed(2000)), "2-3");
+}
+
+#[test]
+fn a_refusal_says_what_is_free_and_changes_nothing() {
+    let mut host = Host::new(W8, "");
+    host.start("web", burstable(500));
+    host.start("db", guaranteed(4000));
+    let refusal = host.try_start("big", guaranteed(4000)).unwrap_err();
+    assert_eq!(
+        refusal,
+        "corepin: container app asked for 4 exclusive CPUs, and 3 are free; lower the request or free some CPUs"
+    );
+    assert_eq!((host.exclusive(), host.updates("web")), ("2-5".into(), 1));
+    assert_contains(&host.corepin.run(&["status"]).stdout, "Refused: default/big/app: asked for 4");
+}
+
+#[test]
+fn on_shortage_share_pins_the_longest_waiting_when_cpus_come_free() {
+    let mut host = Host::new(W8, "onShortage: share");
+    host.start("db", guaranteed(6000));
+    assert_eq!([host.start("first", guaranteed(4000)), host.start("second", guaranteed(4000))], ["0-1"; 2]);
+    assert_eq!(host.quota("first"), "400000");
+    host.delete("db");
+    assert_eq!([host.cpus("first"), host.quota("first"), host.cpus("second")], ["2-5", "max", "0-1,6-7"]);
+}
+
+#[test]
+fn freed_cpus_are_shared_only_once_the_container_has_left_them() {
+    let mut host = Host::new(W8, "");
+    host.start("web", burstable(500));
+    assert_eq!(host.start("db", guaranteed(4000)), "2-5");
+    host.runtime.begin_resize("db", cpu_of(&guaranteed(2000))).unwrap();
+    assert_eq!([host.cpus("db"), host.cpus("web"), host.exclusive()], ["2-3", "0-1,6-7", "2-5"]);
+    host.runtime.confirm_resize("db");
+    assert_eq!(host.cpus("web"), "0-1,4-7");
+}
+
+#[test]
+fn a_resize_by_restart_keeps_the_old_cpus_too() {
+    let mut host = Host::new(S8, "");
+    host.start("other", guaranteed(2000));
+    assert_eq!(host.start("db", guaranteed(2000)), "2,6");
+    host.delete("other");
+    host.stop("db");
+    assert_eq!(host.start("db", guaranteed(4000)), "1-2,5-6");
+}
+
+#[test]
+fn a_resize_does_not_bring_the_quota_back() {
+    let mut host = Host::new(W8, "");
+    host.start("db", guaranteed(2000));
+    host.resize("db", 2000).unwrap();
+    assert_eq!((host.quota("db"), host.runtime.instances["db"].cpu.quota), ("max".into(), Some(-1)));
+    host.tamper("db", "../cpu.max", "400000 100000");
+    host.resize("db", 4000).unwrap();
+    assert_eq!([host.quota("db"), host.pod_quota("db")], ["max", "max"]);
+
+    // kubelet copies the limit from the runtime's record into the pod's status, so the record keeps it for now.
+    host.set_kubelet_policy("none");
+    host.resize("db", 3000).unwrap();
+    assert_eq!((host.quota("db"), host.runtime.instances["db"].cpu.quota), ("max".into(), Some(300_000)));
+}
+
+#[test]
+fn a_shared_containers_resize_is_left_alone_unless_its_record_is_stale() {
+    let mut host = Host::new(W8, "enforcement: direct");
+    host.start("web", guaranteed(500));
+    host.resize("web", 600).unwrap();
+    assert_eq!(host.updates("web"), 0, "naming it would cost it its swap limit");
+    host.start("db", guaranteed(2000));
+    assert_eq!((host.resize("web", 700).unwrap(), host.updates("web")), ("0-1,4-7".into(), 1));
+}
+
+#[test]
+fn the_pods_quota_comes_back_for_a_container_that_has_none() {
+    let mut host = Host::new(W8, "");
+    host.start("pod/app", guaranteed(2000).in_pod_of(2500));
+    host.start("pod/sidecar", guaranteed(500).in_pod_of(2500));
+    assert_eq!(host.pod_quota("pod/app"), "max");
+    host.restart_corepin();
+    let mut debugger = host.runtime.prepare("pod/debugger", &guaranteed(0).in_pod_of(2500));
+    debugger.cpu.quota = None;
+    host.launch("pod/debugger", debugger).unwrap();
+    assert_eq!(host.pod_quota("pod/app"), "250000");
+    host.stop("pod/debugger");
+    assert_eq!(host.pod_quota("pod/app"), "max");
+}
+
+#[test]
+fn direct_mode_writes_cgroups_and_lets_records_catch_up_a_few_at_a_time() {
+    let mut host = Host::new(W8, "enforcement: direct");
+    let names = ["a", "b", "c", "d", "e"];
+    names.iter().for_each(|name| drop(host.start(name, burstable(100))));
+    host.start("db", guaranteed(2000));
+    assert_eq!((host.runtime.last_updates, names.map(|name| host.cpus(name))), (0, ["0-1,4-7"; 5].map(String::from)));
+    let carried = ["f", "g", "h", "i"].map(|name| (host.start(name, burstable(100)), host.runtime.last_updates).1);
+    assert_eq!(carried, [2, 2, 1, 0]);
+}
+
+#[test]
+fn direct_mode_falls_back_to_updates_where_it_cannot_write() {
+    let mut host = Host::before_corepin(CONTAINERD, W8, "enforcement: direct");
+    host.corepin.set("CGROUP_ROOT", "/nonexistent");
+    host.start_corepin();
+    host.start("web", burstable(500));
+    host.start("db", guaranteed(2000));
+    assert_eq!((host.cpus("web"), host.corepin.status()["enforcement"].clone()), ("0-1,4-7".into(), "updates".into()));
+    assert_contains(&host.corepin.trouble("CgroupsUnavailable"), "no cgroups are mounted at /nonexistent");
+}
+
+#[test]
+fn kubelets_reservation_is_the_default_and_displaces_nobody() {
+    let mut host = Host::new(S8, "");
+    assert_eq!(host.start("db", guaranteed(2000)), "1,5");
+    put(host.corepin.path("kubelet/config.yaml"), "reservedSystemCPUs: 0-2");
+    assert_eq!([host.start("new", guaranteed(2000)), host.cpus("db")], ["3,7", "1,5"]);
+    assert_eq!(host.corepin.status()["pools"]["reserved"], "0-2");
+}
+
+#[test]
+fn it_stands_by_under_kubelets_static_policy_and_takes_over_without_moving_anyone() {
+    let mut host = Host::before_corepin(CONTAINERD, W8, "");
+    host.set_kubelet_policy("static");
+    host.start_corepin();
+    for (name, ask, cpus) in [("db", guaranteed(2000), "5,7"), ("web", burstable(500), "0-4,6")] {
+        let mut instance = host.runtime.prepare(name, &ask);
+        instance.cpu.cpus = cpus.into();
+        assert_eq!(host.launch(name, instance).unwrap(), cpus);
+    }
+    assert_eq!(host.start("left-alone", burstable(500)), "0-7");
+
+    std::fs::remove_file(host.corepin.path("kubelet/cpu_manager_state")).unwrap();
+    host.restart_corepin();
+    assert_eq!(host.corepin.status()["state"], "standby");
+    host.set_kubelet_policy("none");
+    until("0-4,6", || host.cpus("left-alone"));
+    assert_eq!([host.cpus("db"), host.cpus("web"), host.exclusive()], ["5,7", "0-4,6", "5,7"]);
+}
+
+#[test]
+fn the_pods_root_cgroup_bounds_the_machine() {
+    let mut host = Host::before_corepin(CONTAINERD, W8, "");
+    host.corepin.set("AUDIT_INTERVAL", "0.1");
+    host.start_corepin();
+    put(host.corepin.path("cgroup/kubepods/cpuset.cpus"), "0-3");
+    assert_eq!(host.start("web", burstable(500)), "0-3");
+    assert_contains(
+        &host.corepin.trouble("CpusUnavailable"),
+        "CPUs 4-7 are online but not in the pods' root cgroup; restart kubelet",
+    );
+    put(host.corepin.path("cgroup/kubepods/cpuset.cpus"), "0-7");
+    until("0-7", || host.cpus("web"));
+}
