@@ -95,9 +95,7 @@ impl Steering {
                 Err(error) if error.kind() == std::io::ErrorKind::ReadOnlyFilesystem => {
                     trouble = Some(format!("cannot steer interrupts: {}: {error}", dir.display()))
                 }
-                Err(_) if journal.moved[&irq].ours[0] == journal.moved[&irq].original => {
-                    drop(self.immovable.insert(irq))
-                }
+                Err(_) if journal.moved[&irq].ours[0] == journal.moved[&irq].original => self.immovable.extend([irq]),
                 Err(_) => continue,
             }
             journal.moved.remove(&irq);

@@ -11,6 +11,16 @@ ssh_guest() {
 
 on_node() { ssh_guest "${*@Q}"; }
 
+# Debian 12's QEMU 7.2 now and then crashes a kernel that patches its own code, so take the backport.
+# The installed package supplies its libraries and BIOS.
+find_qemu() {
+  qemu=(qemu-system-x86_64)
+  if grep -qx VERSION_CODENAME=bookworm /etc/os-release; then
+    qemu=("$(deb bookworm-backports qemu-system-x86)/usr/bin/qemu-system-x86_64"
+      -L "$(deb bookworm-backports qemu-system-data)/usr/share/qemu" -L /usr/share/seabios -L /usr/share/qemu)
+  fi
+}
+
 control_plane_up() {
   local token
   token=$(openssl rand -hex 16)
@@ -53,15 +63,16 @@ guest_up() {
   trap guest_down EXIT
   ip link set lo up
   say "booting ${kernel##*/}; under emulation this takes a minute or two"
-  TMPDIR=$work qemu-system-x86_64 -accel tcg,thread=multi -cpu Nehalem -m 4G -smp 8,sockets=2,cores=2,threads=2 \
+  find_qemu
+  TMPDIR=$work "${qemu[@]}" -accel tcg,thread=multi -cpu Nehalem -m 4G -smp 8,sockets=2,cores=2,threads=2 \
     -object memory-backend-ram,id=m0,size=2G -numa node,nodeid=0,cpus=0-3,memdev=m0 \
     -object memory-backend-ram,id=m1,size=2G -numa node,nodeid=1,cpus=4-7,memdev=m1 \
     -kernel "$kernel" -initrd "${kernel/vmlinuz/initrd.img}" -append 'root=/dev/vda rw console=ttyS0 quiet mitigations=off nokaslr' \
     -drive "file=$guest/disk.img,format=raw,if=virtio,snapshot=on" -device virtio-rng-pci \
-    -nic user,model=virtio-net-pci,restrict=on,hostfwd=tcp:127.0.0.1:2222-10.0.2.15:22 \
+    -device virtio-net-pci,netdev=net,romfile= -netdev user,id=net,restrict=on,hostfwd=tcp:127.0.0.1:2222-10.0.2.15:22 \
     -display none -monitor none -serial "file:$work/console" &
   control_plane_up
-  retry_pause=3 retry 600 ssh_guest true 2>/dev/null || die "the guest did not boot"
+  retry_pause=3 retry 300 ssh_guest true 2>/dev/null || die "the guest did not boot"
   # This connection carries the later commands, and brings the API server to the guest's loopback.
   ssh -F /dev/null -N -M -p 2222 -i "$guest/key" -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null -o LogLevel=ERROR \
     -o "ControlPath=$work/ssh" -R 6443:127.0.0.1:6443 root@127.0.0.1 &

@@ -68,6 +68,8 @@ cgroup_of() {
 
 events() { kubectl get events --field-selector "source=corepin,involvedObject.name=$1" -o 'jsonpath={range .items[*]}{.reason}: {.message}{"\n"}{end}'; }
 
+corepin_restarts() { kubectl --namespace kube-system get pods --selector app.kubernetes.io/name=corepin -o 'jsonpath={..restartCount}'; }
+
 # install_chart HELM_FLAGS...: the API server is reached on loopback, because these nodes have no kube-proxy.
 install_chart() {
   quietly helm upgrade --install corepin "$chart" --namespace kube-system --set-json \

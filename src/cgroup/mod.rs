@@ -1,5 +1,6 @@
 //! The edge that reads and writes cgroups, v1 and v2.
 
+mod dbus;
 mod partitions;
 mod systemd;
 #[cfg(test)]

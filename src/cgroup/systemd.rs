@@ -5,11 +5,9 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use zbus::zvariant::Value;
-
+use super::dbus::{Connection, Value};
 use crate::ledger::Change;
 
-const CALL_TIMEOUT: Duration = Duration::from_secs(20);
 const RETRY_AFTER: Duration = Duration::from_secs(5);
 
 pub struct Systemd {
@@ -80,11 +78,10 @@ impl Systemd {
 }
 
 fn work(socket: &Path, shared: &Shared) {
-    let Ok(runtime) = tokio::runtime::Builder::new_current_thread().enable_all().build() else { return };
     loop {
         let waited = shared.changed.wait_while(shared.lock(), |queue| queue.units.is_empty());
         waited.unwrap_or_else(PoisonError::into_inner).busy = true;
-        let error = runtime.block_on(send_all(socket, shared)).err();
+        let error = send_all(socket, shared).err();
         let mut queue = shared.lock();
         queue.busy = false;
         queue.units.retain(|_, (dir, _)| dir.exists());
@@ -103,66 +100,37 @@ fn work(socket: &Path, shared: &Shared) {
 }
 
 /// Connects for each batch, because systemd sends a direct peer every signal that it emits.
-async fn send_all(socket: &Path, shared: &Shared) -> anyhow::Result<()> {
-    let stream = tokio::net::UnixStream::connect(socket).await?;
-    let connecting = zbus::connection::Builder::unix_stream(stream).p2p().build();
-    let connection = tokio::time::timeout(CALL_TIMEOUT, connecting).await??;
+fn send_all(socket: &Path, shared: &Shared) -> std::io::Result<()> {
+    let mut connection = Connection::open(socket)?;
     loop {
         let Some((unit, (dir, change))) = shared.lock().units.pop_first() else { return Ok(()) };
         // Naming a unit that is gone would bring it back as a stub.
         if !dir.exists() {
             continue;
         }
-        let mut properties: Vec<(&str, Value<'_>)> = Vec::new();
-        properties.extend(change.cpus.as_ref().map(|cpus| ("AllowedCPUs", cpus.to_bytes().into())));
-        properties.extend(change.mems.as_ref().map(|mems| ("AllowedMemoryNodes", mems.to_bytes().into())));
-        // systemd keeps whole percents, so round up.
-        let per_second = |millis: u64| millis.div_ceil(10).saturating_mul(10_000);
-        properties.extend(
-            change.quota.map(|quota| ("CPUQuotaPerSecUSec", quota.millis().map_or(u64::MAX, per_second).into())),
-        );
-        let arguments = (unit.as_str(), true, properties);
-        let (path, manager) = ("/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager");
-        let call = connection.call_method(
-            Some("org.freedesktop.systemd1"),
-            path,
-            Some(manager),
-            "SetUnitProperties",
-            &arguments,
-        );
-        let error = match answered(&connection, call).await {
-            Ok(()) => continue,
-            Err(error) => error,
-        };
-        if matches!(error.downcast_ref(), Some(zbus::Error::MethodError(..))) {
-            if dir.exists() {
-                tracing::warn!(unit, %error, "systemd refused a unit's new properties");
+        match connection.set_unit_properties(&unit, &properties(&change)) {
+            Ok(Err(why)) if dir.exists() => tracing::warn!(unit, "systemd refused a unit's new properties: {why}"),
+            Ok(_) => {}
+            Err(error) => {
+                let mut queue = shared.lock();
+                let change = match queue.units.remove(&unit) {
+                    Some((_, newer)) => merged(newer, Some(change)),
+                    None => change,
+                };
+                queue.units.insert(unit, (dir, change));
+                return Err(error);
             }
-            continue;
         }
-        let mut queue = shared.lock();
-        let change = match queue.units.remove(&unit) {
-            Some((_, newer)) => merged(newer, Some(change)),
-            None => change,
-        };
-        queue.units.insert(unit, (dir, change));
-        return Err(error);
     }
 }
 
-/// systemd overlooks a call that arrives together with the end of the handshake until more bytes
-/// come, so a call that stays unanswered is followed by a ping.
-async fn answered(
-    connection: &zbus::Connection,
-    call: impl Future<Output = zbus::Result<zbus::Message>>,
-) -> anyhow::Result<()> {
-    let nudge = async {
-        tokio::time::sleep(Duration::from_millis(50)).await;
-        let _ = connection.call_method(None::<&str>, "/", Some("org.freedesktop.DBus.Peer"), "Ping", &()).await;
-        std::future::pending::<()>().await;
-    };
-    tokio::select! {
-        reply = tokio::time::timeout(CALL_TIMEOUT, call) => Ok(drop(reply??)),
-        () = nudge => Ok(()),
-    }
+fn properties(change: &Change) -> Vec<(&'static str, Value)> {
+    // systemd keeps whole percents, so round up.
+    let per_second = |millis: u64| millis.div_ceil(10).saturating_mul(10_000);
+    let all = [
+        change.cpus.as_ref().map(|cpus| ("AllowedCPUs", Value::Bytes(cpus.to_bytes()))),
+        change.mems.as_ref().map(|mems| ("AllowedMemoryNodes", Value::Bytes(mems.to_bytes()))),
+        change.quota.map(|quota| ("CPUQuotaPerSecUSec", Value::Number(quota.millis().map_or(u64::MAX, per_second)))),
+    ];
+    all.into_iter().flatten().collect()
 }

@@ -84,10 +84,10 @@ impl Daemon {
         let mut hangup = signal(SignalKind::hangup())?;
         self.settings.start_watching();
         self.look_at_host();
-        if self.goal == Goal::UnpinAll {
-            if let Err(why) = self.unpin_all() {
-                return Ok(Exit::Failed(why));
-            }
+        if self.goal == Goal::UnpinAll
+            && let Err(why) = self.unpin_all()
+        {
+            return Ok(Exit::Failed(why));
         }
         let mut poll_at = self.now();
         loop {

@@ -159,7 +159,8 @@ impl Ledger {
         let only_quota = change.cpus.is_none() && change.mems.is_none();
         // containerd answers any update by writing its whole record, which in mid-resize is the old one.
         let must_wait = entry.is_resizing() && change.cpus.is_none();
-        (!must_wait && !(only_quota && self.now < delivery.quota_shown_until)).then_some(change)
+        let shows_quota = only_quota && self.now < delivery.quota_shown_until;
+        (!must_wait && !shows_quota).then_some(change)
     }
 
     pub(super) fn adjustment(&mut self, id: &str) -> Option<Adjustment> {

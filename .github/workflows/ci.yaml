@@ -1,0 +1,37 @@
+name: CI
+on:
+  push: {branches: [main]}
+  pull_request:
+  schedule: [{cron: "17 3 * * 1"}]
+  workflow_dispatch:
+permissions:
+  contents: read
+
+jobs:
+  test:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+      - run: rustup toolchain install 1.95 --component clippy,rustfmt && rustup default 1.95
+      # The runner has Docker, kind, kubectl and Helm.
+      - run: .ci/run
+      - run: docker build .
+
+  slow:
+    if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
+    runs-on: ubuntu-24.04
+    timeout-minutes: 90
+    # The guest is built from Debian's packages.
+    container:
+      image: rust:1.95-bookworm
+      options: --privileged --cgroupns=host
+    strategy:
+      fail-fast: false
+      matrix:
+        command: [hack/e2e-numa newest, hack/e2e-numa 6.12 partitions, hack/chaos, hack/plant-faults, hack/fuzz]
+    steps:
+      - uses: actions/checkout@v4
+      - uses: mamba-org/setup-micromamba@v2
+        with: {micromamba-binary-path: /usr/local/bin/micromamba}
+      - run: apt-get update && ${{ matrix.command }}

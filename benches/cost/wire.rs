@@ -1,0 +1,80 @@
+//! Replies over the real wire, against the stand-in runtime: no real machine here has 512 CPUs.
+
+use prost::Message;
+
+use crate::support::host::Host;
+use crate::support::machine::{D16, Machine};
+use crate::support::stand_in::CONTAINERD;
+use crate::support::{burstable, guaranteed};
+use crate::{Samples, resident_mib};
+
+fn host(containers: usize, config: &str) -> Host {
+    let mut host = Host::before_corepin(CONTAINERD, Machine { nodes: 4, cores: 64, ..D16 }, config);
+    for index in 0..containers {
+        // About what kubelet gives a container.
+        let name = format!("web-5d8f7c9b4-{index}");
+        let mut instance =
+            host.runtime.prepare(&name, &if index % 50 == 49 { guaranteed(2000) } else { burstable(100) });
+        instance.container.env =
+            (0..30).map(|variable| format!("SERVICE_{variable}_PORT_443_TCP=tcp://10.96.0.1:443")).collect();
+        host.launch(&name, instance).unwrap();
+    }
+    host.start_corepin();
+    host
+}
+
+/// Times only the exchange, not the stand-in's own work before and after.
+fn exchange(host: &mut Host, samples: &mut Samples, method: &str, request: &impl Message) {
+    let (wire, payload) = (host.runtime.wire(), request.encode_to_vec());
+    samples.time(|| {
+        wire.begin(method, payload);
+        wire.finish().unwrap()
+    });
+}
+
+/// An empty round trip, and a pinned create.
+fn creates(host: &mut Host) -> (Samples, Samples) {
+    let (mut empty, mut create) = Default::default();
+    for round in 0..300 {
+        let request = host.runtime.prepare(&format!("pinned-{round}"), &guaranteed(4000)).request();
+        exchange(host, &mut empty, "StateChange", &());
+        exchange(host, &mut create, "CreateContainer", &request);
+        exchange(host, &mut Samples::default(), "StopContainer", &request);
+    }
+    (empty, create)
+}
+
+pub fn run() {
+    println!("| 512 CPUs, 250 neighbours | Empty round trip | Pinned create | Ratio |\n|---|--:|--:|--:|");
+    for mode in ["updates", "direct"] {
+        let (empty, create) = creates(&mut host(250, &format!("enforcement: {mode}")));
+        println!("| `{mode}` | {empty} | {create} | {:.1} |", create.median() / empty.median());
+    }
+    println!(
+        "\n| Containers | Synchronize | Share of the 2 s deadline | Pinned create | Resident |\n|--:|--:|--:|--:|--:|"
+    );
+    for containers in [250, 1000, 2500] {
+        let mut host = host(containers, "");
+        let (resident, mut synchronize) = (resident_mib(&host.corepin), Samples::default());
+        for _ in 0..15 {
+            host.stop_corepin();
+            host.corepin.start();
+            host.runtime.register();
+            let mut listing = host.runtime.listing();
+            // In two parts, as a runtime sends what is past 4 MiB; both count.
+            let first = crate::support::nri::Synchronize {
+                containers: listing.containers.split_off(containers / 2),
+                pods: Vec::new(),
+                more: true,
+            };
+            let mut parts = Samples::default();
+            [first, listing].iter().for_each(|part| exchange(&mut host, &mut parts, "Synchronize", part));
+            synchronize.add(std::time::Duration::from_secs_f64(parts.0.iter().sum::<f64>() / 1e3));
+        }
+        println!(
+            "| {containers} | {synchronize} | {:.2}% | {} | {resident:.1} MiB |",
+            synchronize.median() / 20.0,
+            creates(&mut host).1
+        );
+    }
+}
