@@ -45,7 +45,7 @@ control_plane_up() {
 
 guest_down() {
   local status=$?
-  ((status == 0)) || on_node sh -c 'tail -n 25 /var/log/pods/kube-system_corepin*/corepin/*.log' >&2 || tail "$work/console" >&2 || true
+  ((status == 0)) || on_node sh -c 'tail -n 25 /var/log/pods/kube-system_corepin*/corepin/*.log' >&2 || tail "$work"/{console,qemu.log} >&2 || true
   [[ -z ${COREPIN_KEEP-} ]] || { say "the files are in $work; end process $$'s sleep to clean up" && { sleep infinity || true; }; }
   jobs -p | xargs -r kill -9 2>/dev/null || true
   wait 2>/dev/null
@@ -70,7 +70,7 @@ guest_up() {
     -kernel "$kernel" -initrd "${kernel/vmlinuz/initrd.img}" -append 'root=/dev/vda rw console=ttyS0 quiet mitigations=off nokaslr' \
     -drive "file=$guest/disk.img,format=raw,if=virtio,snapshot=on" -device virtio-rng-pci \
     -device virtio-net-pci,netdev=net,romfile= -netdev user,id=net,restrict=on,hostfwd=tcp:127.0.0.1:2222-10.0.2.15:22 \
-    -display none -monitor none -serial "file:$work/console" &
+    -display none -monitor none -serial "file:$work/console" 2>"$work/qemu.log" &
   control_plane_up
   retry_pause=3 retry 300 ssh_guest true 2>/dev/null || die "the guest did not boot"
   # This connection carries the later commands, and brings the API server to the guest's loopback.

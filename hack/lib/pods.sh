@@ -66,7 +66,7 @@ cgroup_of() {
   on_node sh -c "cd /sys/fs/cgroup; [ -e cgroup.controllers ] || cd ${2:-cpuset}; find \$PWD/kube* -maxdepth 4 -name '*$(container_id "$1")*'"
 }
 
-events() { kubectl get events --field-selector "source=corepin,involvedObject.name=$1" -o 'jsonpath={range .items[*]}{.reason}: {.message}{"\n"}{end}'; }
+events() { kubectl get events --sort-by=.metadata.creationTimestamp --field-selector "source=corepin,involvedObject.name=$1" -o 'jsonpath={range .items[*]}{.reason}: {.message}{"\n"}{end}'; }
 
 corepin_restarts() { kubectl --namespace kube-system get pods --selector app.kubernetes.io/name=corepin -o 'jsonpath={..restartCount}'; }
 

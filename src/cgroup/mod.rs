@@ -100,6 +100,15 @@ impl Cgroups {
         Some(Quota { micros, period: period.unwrap_or(DEFAULT_PERIOD) })
     }
 
+    fn tell_systemd(&mut self, cgroup: &CgroupPath, change: &Change) {
+        let is_unit = [".scope", ".slice"].iter().any(|end| cgroup.name().ends_with(end));
+        if let Some(systemd) = self.systemd.as_mut().filter(|_| is_unit) {
+            // On v1 systemd leaves cpusets alone.
+            let (cpus, mems) = if self.unified { (change.cpus.clone(), change.mems.clone()) } else { (None, None) };
+            systemd.set(cgroup.name(), self.cpu_root.join(cgroup.as_str()), Change { cpus, mems, ..change.clone() });
+        }
+    }
+
     fn write_list(&mut self, dir: &Path, file: &str, set: &CpuSet) -> Result<(), Fault> {
         let leaf = dir.join(CRUN_LEAF).join(file);
         if let Ok(old) = read(&leaf) {
@@ -166,14 +175,16 @@ impl Kernel for Cgroups {
         }
         let cpu_dir = self.cpu_root.join(cgroup.as_str());
         change.quota.iter().try_for_each(|quota| self.write_quota(&cpu_dir, *quota))?;
-        if let Some(systemd) =
-            self.systemd.as_mut().filter(|_| [".scope", ".slice"].iter().any(|end| cgroup.name().ends_with(end)))
-        {
-            // On v1 systemd leaves cpusets alone.
-            let (cpus, mems) = if self.unified { (change.cpus.clone(), change.mems.clone()) } else { (None, None) };
-            systemd.set(cgroup.name(), cpu_dir, Change { cpus, mems, ..change.clone() });
-        }
+        self.tell_systemd(cgroup, change);
         Ok(())
+    }
+
+    fn has_pending_writes(&self) -> bool {
+        self.systemd.as_ref().is_some_and(Systemd::is_busy)
+    }
+
+    fn supersede(&mut self, cgroup: &CgroupPath, change: &Change) {
+        self.tell_systemd(cgroup, change);
     }
 
     /// v1 takes an offline CPU out of every cpuset for good, and a container cannot have what its pod lacks.

@@ -67,6 +67,11 @@ impl Systemd {
         self.shared.changed.notify_all();
     }
 
+    pub fn is_busy(&self) -> bool {
+        let queue = self.shared.lock();
+        queue.busy || !queue.units.is_empty()
+    }
+
     pub fn trouble(&self) -> Option<String> {
         self.shared.lock().trouble.clone()
     }

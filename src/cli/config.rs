@@ -48,7 +48,10 @@ pub fn read_text(file: &Path, limit: usize) -> Result<String> {
 
 pub fn load(file: &Path, online: Option<&CpuSet>) -> Result<Policy> {
     let policy = config::parse(&read_text(file, config::MAX_CONFIG_BYTES)?, online);
-    Ok(policy.map_err(|problem| anyhow!(problem.in_file(file)))?.unwrap_or_default())
+    Ok(policy.map_err(|problem| anyhow!(problem.in_file(file)))?.unwrap_or_else(|| {
+        super::note("note: the configuration is empty, which a reload rejects; for the defaults, write version: 1");
+        Policy::default()
+    }))
 }
 
 pub fn run(command: Command) -> Result<()> {

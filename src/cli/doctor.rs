@@ -248,7 +248,8 @@ fn check_capacity(found: &mut Findings, topology: Topology, policy: Policy, kube
             format!("set reservedSystemCPUs: \"{kept_back}\" in kubelet's configuration, or onShortage: share"),
         );
     } else {
-        found.ok("capacity", format!("{} to grant, {} reserved", count(grantable, "CPU"), ledger.reserved()));
+        found
+            .ok("capacity", format!("{} to grant; the reserved set is {}", count(grantable, "CPU"), ledger.reserved()));
     }
 }
 

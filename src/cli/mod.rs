@@ -114,7 +114,12 @@ fn note(message: &str) {
 }
 
 fn fetch_report(state: &daemon::StateDir) -> Result<Report> {
-    Ok(serde_json::from_str(&admin::ask(&state.state_dir, Question::Status)?)?)
+    let mut report: Report = serde_json::from_str(&admin::ask(&state.state_dir, Question::Status)?)?;
+    if !report.cgroup_root.exists() {
+        // The daemon is in a pod, and this command on the node.
+        report.cgroup_root = "/sys/fs/cgroup".into();
+    }
+    Ok(report)
 }
 
 pub fn main() -> ExitCode {

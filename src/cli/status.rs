@@ -139,12 +139,10 @@ pub fn pools(report: &Report, width: usize) -> String {
         ("reserved", &pools.reserved),
         ("grantable", &pools.free),
     ];
-    let digits = pools.machine.len().to_string().len();
     let line = |(name, cpus): (&str, &crate::topology::CpuSet)| {
-        wrap(&format!("{} {:digits$}  ", paint(BOLD, format!("{name:9}")), cpus.len()), &cpus.to_string(), width)
-            .trim_end()
-            .to_owned()
-            + "\n"
+        let size = paint(DIM, format!("({})", text::count(cpus.len(), "CPU")));
+        let list = if cpus.is_empty() { "none".into() } else { format!("{cpus} {size}") };
+        wrap(&paint(BOLD, format!("{name:11}")), &list, width)
     };
     named.into_iter().map(line).collect()
 }

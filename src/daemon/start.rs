@@ -119,11 +119,11 @@ pub fn run(options: Options, goal: Goal) -> Result<usize> {
         Exit::Done => Ok(daemon.manager.ledger().entries().count()),
         Exit::Failed(why) => Err(anyhow::anyhow!(why)),
         Exit::Again => {
+            // By its own path if that still exists, since the process is named after it.
+            let program = std::env::current_exe().ok().filter(|path| path.exists()).unwrap_or("/proc/self/exe".into());
             let mut arguments = std::env::args_os();
-            let error = std::process::Command::new("/proc/self/exe")
-                .arg0(arguments.next().unwrap_or_default())
-                .args(arguments)
-                .exec();
+            let error =
+                std::process::Command::new(program).arg0(arguments.next().unwrap_or_default()).args(arguments).exec();
             Err(error).context("cannot execute corepin again to regain CAP_SYS_ADMIN; start it anew")
         }
     }

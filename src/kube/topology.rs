@@ -93,6 +93,9 @@ mod tests {
     fn the_fingerprint_depends_on_the_pods_and_not_on_their_order() {
         // XXH64 of nothing.
         assert_eq!(fingerprint([].into_iter()), "pfp0v001ef46db3751d8e999");
+        // As the scheduler's own library computes it.
+        let pods = [("ns1", "n1"), ("ns1", "n2"), ("ns2", "n1"), ("ns3", "n1"), ("ns3", "n2")];
+        assert_eq!(fingerprint(pods.into_iter()), "pfp0v001b92008c14168b3a6");
         let (a, b) = (("default", "a"), ("kube-system", "b"));
         assert_eq!(fingerprint([a, b].into_iter()), fingerprint([b, a].into_iter()));
         assert_ne!(fingerprint([a, b].into_iter()), fingerprint([a].into_iter()));

@@ -137,9 +137,13 @@ impl Ledger {
 
     fn enter(&mut self, mut entry: Entry, outcome: Result<Decision, WhyNot>, verb: &str) {
         let (id, at_creation) = (entry.container.id.clone(), entry.phase == Phase::Creating);
-        self.parks.remove(&(entry.container.pod.uid.clone(), entry.container.name.clone()));
+        let had_park = self.parks.remove(&(entry.container.pod.uid.clone(), entry.container.name.clone())).is_some();
         match outcome {
             Ok(decision) => {
+                if entry.inherits() && entry.restart && !had_park {
+                    // It now holds the pod-level request, which a parked sibling must not get a second time.
+                    self.end_parking(&entry.container.pod.uid);
+                }
                 self.insert(entry);
                 self.pin(&id, decision, at_creation);
             }
@@ -168,7 +172,7 @@ impl Ledger {
             self.retire(&old, "was replaced by a new instance");
         }
         let mut entry = Entry::new(container.clone(), phase, self.now);
-        self.recall_settings(&mut entry, None);
+        self.recall_settings(&mut entry, None, true);
         let reported = &container.resources.cpus;
         let outcome = match self.claim(&entry) {
             Ok(count) if count == reported.len() && reported.is_subset(&self.free()) => {
@@ -191,8 +195,12 @@ impl Ledger {
         }
         if first_start && entry.seat.grant().is_some() {
             let uid = entry.container.pod.uid.clone();
-            self.parks.retain(|(owner, _), _| *owner != uid);
+            self.end_parking(&uid);
         }
+    }
+
+    pub(super) fn end_parking(&mut self, pod_uid: &Id) {
+        self.parks.retain(|(owner, _), _| owner != pod_uid);
     }
 
     pub fn stop(&mut self, id: &str) {

@@ -39,6 +39,7 @@ impl Ledger {
         // What is remembered may predate a resize, and too little would starve the pod.
         let known_limits =
             self.members(uid).filter(|entry| !entry.inherits()).filter_map(limit).fold(0, u64::saturating_add);
+        let known_limits = self.members(uid).filter_map(limit).fold(known_limits, u64::max);
         let restored = if known_limits > own_millis { Quota::of_millis(known_limits, own.period) } else { own };
 
         let write = match (lift, found.micros) {

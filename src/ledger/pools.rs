@@ -107,6 +107,10 @@ impl Ledger {
             let message = format!("the reserved CPUs {missing} are not available; {} stay reserved", self.reserved);
             troubles.push(Notice::node(Kind::ReservationUnmet, message));
         }
+        if self.reservation_deficit() > 0 {
+            let message = format!("only CPUs {} are reserved, until more come free", self.reserved);
+            troubles.push(Notice::node(Kind::ReservationUnmet, message));
+        }
         if let Some(waiting) = (&self.topology().online - &self.machine).non_empty() {
             let message =
                 format!("CPUs {waiting} are online but not in the pods' root cgroup; restart kubelet to add them");
@@ -144,7 +148,7 @@ impl Ledger {
             return Ok(());
         }
         let (entries, exclusive, notices) = (self.entries.clone(), self.exclusive.clone(), self.notices.len());
-        self.resolve_reservation();
+        self.reserve(true);
         self.refit_grants();
         let stuck = self.entries().find_map(|entry| {
             let was = entries.get(&entry.container.id)?.seat.cpus();
@@ -172,8 +176,18 @@ impl Ledger {
         self.resolve_reservation();
     }
 
-    /// Afterwards at least one reserved CPU is in no grant, which keeps the shared pool from being empty.
     pub(super) fn resolve_reservation(&mut self) {
+        self.reserve(false);
+    }
+
+    /// How many more CPUs a reservation by count should have.
+    pub(super) fn reservation_deficit(&self) -> usize {
+        self.policy.reserved.count.map_or(0, |count| count.saturating_sub(self.reserved.len()))
+    }
+
+    /// A count takes granted CPUs only when the administrator has `just_configured` it. Afterwards at
+    /// least one reserved CPU is in no grant, which keeps the shared pool from being empty.
+    fn reserve(&mut self, just_configured: bool) {
         let explicit = configured(&self.policy.reserved);
         let topology = self.topology();
         let node_start = |core: &CpuSet| {
@@ -189,7 +203,7 @@ impl Ledger {
         let mut reserved = match explicit.as_ref().or(self.inferred.as_ref()) {
             Some(Reservation::Cpus(cpus)) => cpus & &self.machine,
             Some(Reservation::Count(count)) => {
-                let allowed = |cpu: &usize| explicit.is_some() || !self.exclusive.contains(*cpu);
+                let allowed = |cpu: &usize| (just_configured && explicit.is_some()) || !self.exclusive.contains(*cpu);
                 order.iter().copied().take(*count).filter(allowed).collect()
             }
             None => CpuSet::new(),

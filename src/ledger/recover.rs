@@ -152,6 +152,8 @@ impl Ledger {
             self.parks.insert((pod_uid, container), Park { cpus, instance, sandbox, since: since.min(self.now) });
         }
 
+        // If none can be read, it is the cgroups that are missing and not the containers.
+        let cgroups_readable = found.iter().any(|(_, observed)| observed.is_some());
         let mut witnesses = BTreeMap::new();
         for (found, observed) in self.newest_instances(found) {
             let remembered = memory.containers.get(&found.container.id);
@@ -162,7 +164,13 @@ impl Ledger {
             if let Some(observed) = &observed {
                 entry.delivery.observed(&observed.cpus, observed.quota.map(|quota| quota.micros.is_none()));
             }
-            self.recall_settings(&mut entry, remembered);
+            let is_new = remembered.is_none() && !known.contains(&entry.container.id);
+            entry.delivery.seen |= cgroups_readable && remembered.is_some_and(|remembered| remembered.cgroup_seen);
+            self.recall_settings(&mut entry, remembered, is_new);
+            if is_new && !entry.restart && entry.container.resources.cpus.is_empty() && self.own_claim(&entry).is_ok() {
+                // Its first start, which corepin missed.
+                self.end_parking(&entry.container.pod.uid);
+            }
             if let Err(why) = self.own_claim(&entry) {
                 entry.seat = Seat::Shared(why);
             }
@@ -206,13 +214,13 @@ impl Ledger {
     }
 
     /// Undoes corepin's own changes in a report, to get back what kubelet asked for.
-    pub(super) fn recall_settings(&self, entry: &mut Entry, remembered: Option<&Remembered>) {
-        let binds = self.rules(entry).memory == Memory::Local && self.own_claim(entry).is_ok();
+    pub(super) fn recall_settings(&self, entry: &mut Entry, remembered: Option<&Remembered>, is_new: bool) {
+        // The mems of a container that was known and not remembered are somebody else's.
+        let binds = is_new && self.rules(entry).memory == Memory::Local && self.own_claim(entry).is_ok();
         let guaranteed = entry.container.pod.qos == Some(Qos::Guaranteed);
         let resources = &mut entry.container.resources;
         if let Some(remembered) = remembered {
             entry.created_shares = remembered.created_shares;
-            entry.delivery.seen |= remembered.cgroup_seen;
             entry.delivery.quota_touched = remembered.quota.is_some();
         }
         match remembered.filter(|remembered| remembered.shares == resources.shares) {
@@ -285,13 +293,13 @@ impl Ledger {
             !rank.1 || !occupied.get(id).map_or(cpus.clone(), |own| cpus - own).intersects(&all_occupied)
         });
 
-        for (_, id, cpus, vouched) in claims {
+        for ((misfit, hearsay, ..), id, cpus, vouched) in claims {
             let entry = &self.entries[&id];
             let leaves_some = !self.machine.is_subset(&(&self.exclusive | &cpus));
             if entry.seat.grant().is_some() || cpus.intersects(&self.exclusive) || !(leaves_some || vouched) {
                 continue;
             }
-            if !vouched && remembered(entry).is_none() && self.claim(entry).is_err() {
+            if (misfit || hearsay) && remembered(entry).is_none() && self.claim(entry).is_err() {
                 continue;
             }
             let decision = self.describe(entry, cpus);

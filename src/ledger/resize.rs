@@ -22,6 +22,8 @@ impl Ledger {
         }
         let (before, after) = (&entry.container.resources, &resized.container.resources);
         let current = entry.seat.cpus();
+        let asks_less = after.millis() < before.millis();
+        let waits = matches!(entry.seat, Seat::Shared(WhyShared::Waiting(_)));
         let outcome = match self.claim(&resized) {
             _ if before.millis() == after.millis() && current.is_empty() => Err(None),
             _ if before.millis() == after.millis() => Ok(self.describe(&resized, current)),
@@ -29,7 +31,13 @@ impl Ledger {
             Ok(count) if count == current.len() => Ok(self.describe(&resized, current)),
             Ok(count) => match self.decide(&resized, count, &current) {
                 Ok(decision) => Ok(decision.because(Reason::Resized)),
-                Err(shortage) if current.is_empty() && self.policy.on_shortage == OnShortage::Share => {
+                // One that already has less than it asked for may always ask for less.
+                Err(_) if count > current.len() && !current.is_empty() && asks_less => {
+                    Ok(self.describe(&resized, current))
+                }
+                Err(shortage)
+                    if current.is_empty() && (self.policy.on_shortage == OnShortage::Share || (waits && asks_less)) =>
+                {
                     Err(Some(WhyShared::Waiting(shortage.to_string())))
                 }
                 Err(shortage) => return Err(self.refuse(&resized.container, Refusal::Shortage(shortage))),

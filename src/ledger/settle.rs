@@ -11,7 +11,7 @@ impl Ledger {
             return;
         }
         // A rolled-back resize can bring back a grant on the last reserved CPU.
-        if self.reserved.is_subset(&self.exclusive) {
+        if self.reserved.is_subset(&self.exclusive) || (self.reservation_deficit() > 0 && !self.free().is_empty()) {
             self.resolve_reservation();
         }
         self.refit_grants();

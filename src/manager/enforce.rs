@@ -65,6 +65,7 @@ impl Manager {
                 updates
             }
         };
+        self.supersede(&updates, kernel);
         if let Some(id) = &subject {
             self.ledger.carried_by(id, &updates);
         }
@@ -77,6 +78,16 @@ impl Manager {
             }
         }
         updates
+    }
+
+    pub(super) fn supersede(&self, updates: &[Change], kernel: &mut dyn Kernel) {
+        if !kernel.has_pending_writes() {
+            return;
+        }
+        for update in updates {
+            let cgroup = self.ledger.get(&update.id).and_then(|entry| entry.container.cgroup.as_ref());
+            cgroup.into_iter().for_each(|cgroup| kernel.supersede(cgroup, update));
+        }
     }
 
     /// For changes that come from neither the runtime nor the audit.
@@ -190,6 +201,8 @@ impl Manager {
     /// and growing must come after the others have left.
     pub(super) fn enforce_partitions(&mut self, grow: bool, recheck: bool, kernel: &mut dyn Kernel) {
         let kind = self.ledger.policy().partitions;
+        // On standby any partitions are another manager's, once corepin's own are gone.
+        let kind = if self.ledger.mode() == Mode::Active { kind } else { Partitions::None };
         // Before the first Synchronize, an empty ledger does not mean that nobody is pinned.
         let Some(root) =
             self.pods_root.clone().filter(|_| self.synchronized && (self.partitioned || kind != Partitions::None))
@@ -215,7 +228,7 @@ impl Manager {
         if recheck || self.partitions.as_ref() != Some(&plan) {
             let recheck = recheck || self.partitions.is_none();
             let outcome = kernel.partition(&root, &plan, recheck);
-            self.partitioned = (kind != Partitions::None && self.ledger.mode() == Mode::Active) || outcome.is_err();
+            self.partitioned = kind != Partitions::None || outcome.is_err();
             // Only a full pass can show that an earlier failure is over.
             let before = self.partition_trouble.take().filter(|_| !recheck && self.partitioned);
             self.partition_trouble = outcome.err().or(before);

@@ -36,6 +36,14 @@ pub trait Kernel {
 
     fn write(&mut self, cgroup: &CgroupPath, change: &Change) -> Result<(), Fault>;
 
+    /// Whether some writes have yet to be repeated to systemd.
+    fn has_pending_writes(&self) -> bool {
+        false
+    }
+
+    /// The runtime is about to apply `change`, which an earlier write must not undo afterwards.
+    fn supersede(&mut self, _cgroup: &CgroupPath, _change: &Change) {}
+
     /// Lets the pods' own cgroups below `root` use `cpus`, after these have come online.
     fn widen_pods(&mut self, root: &CgroupPath, cpus: &CpuSet);
 

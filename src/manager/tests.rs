@@ -5,8 +5,8 @@ use std::time::Duration;
 use super::*;
 use crate::ledger::{Locality, MAX_CONTAINERS, Pod, Qos, Wishes};
 use crate::placement::{MemoryNeed, ORDINARY};
-use crate::policy::{Choice, Placement};
-use crate::topology::{Shape, set};
+use crate::policy::{Choice, Placement, Policy};
+use crate::topology::{CpuSet, Shape, Topology, set};
 
 struct Node {
     manager: Manager,

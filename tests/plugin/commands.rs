@@ -79,10 +79,10 @@ node 0 [0 1  2 3  4 5  6 7]
         # a  b b  . .  . .
        a pinned   . shared   # reserved   [ ] one cache
 
-exclusive 3  1-3
-shared    5  0,4-7
-reserved  1  0
-grantable 4  4-7
+exclusive  1-3 (3 CPUs)
+shared     0,4-7 (5 CPUs)
+reserved   0 (1 CPU)
+grantable  4-7 (4 CPUs)
 
    NAMESPACE/POD/CONTAINER  POOL    CPUS   NODES  ALIGN  THR  RST
 a  default/cache/app        pinned  1      0      cache  -    0

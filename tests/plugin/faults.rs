@@ -183,4 +183,35 @@ fn every_thread_gives_up_its_capabilities_until_partitions_need_one() {
     host.reconnect();
     assert_eq!((permitted(&host), host.exclusive()), (1 << 21, "2-3".into()));
     assert_eq!(host.corepin.status()["capabilities"][0], "CAP_SYS_ADMIN");
+    assert_eq!(host.corepin.process_field("Name"), "corepin");
+}
+
+#[test]
+fn a_restart_without_the_cgroups_drops_no_grant() {
+    let mut host = Host::new(W8, "");
+    host.start("web", burstable(500));
+    host.start("db", guaranteed(2000));
+    host.corepin.set("CGROUP_ROOT", "/nonexistent");
+    host.restart_corepin();
+    assert_eq!([host.exclusive(), host.cpus("web")], ["2-3", "0-1,4-7"]);
+}
+
+#[test]
+fn a_reservation_by_count_that_loses_a_cpu_waits_and_moves_nobody() {
+    let mut host = Host::new(W8, "reserved: {count: 2}");
+    assert_eq!([host.start("a", guaranteed(2000)), host.start("b", guaranteed(4000))], ["2-3", "4-7"]);
+    host.set_online("0,2-7");
+    until("only CPUs 0 are reserved, until more come free", || host.corepin.trouble("ReservationUnmet"));
+    host.delete("b");
+    assert_eq!((host.cpus("a"), host.corepin.status()["pools"]["reserved"].clone()), ("2-3".into(), "0,4".into()));
+}
+
+#[test]
+fn hotplug_in_an_unconfirmed_resize_is_survived_and_a_short_grant_may_ask_for_less() {
+    let mut host = Host::new(W8, "placement: {numa: restricted}");
+    assert_eq!(host.start("db", guaranteed(6000)), "2-7");
+    host.runtime.begin_resize("db", crate::support::stand_in::cpu_of(&guaranteed(6000))).unwrap();
+    host.set_online("0-3");
+    assert_contains(&host.resize("db", 7000).unwrap_err(), "asked for 7 exclusive CPUs, and");
+    assert_eq!(host.resize("db", 5000).unwrap(), "2-3");
 }

@@ -249,3 +249,58 @@ fn the_pods_root_cgroup_bounds_the_machine() {
     put(host.corepin.path("cgroup/kubepods/cpuset.cpus"), "0-7");
     until("0-7", || host.cpus("web"));
 }
+
+#[test]
+fn a_pod_level_request_is_never_held_twice_however_its_containers_restart() {
+    let mut host = Host::new(W8, "");
+    for name in ["pod/a", "pod/b"] {
+        host.start(name, guaranteed(2000));
+    }
+    for name in ["pod/a", "pod/b"] {
+        host.stop(name);
+    }
+    assert_eq!([host.start("pod/b", guaranteed(2000)), host.start("pod/a", guaranteed(2000))], ["2-3", "0-1,4-7"]);
+}
+
+#[test]
+fn containers_resized_to_their_pods_first_size_are_all_adopted() {
+    let mut host = Host::new(W8, "");
+    for name in ["pod/a", "pod/b"] {
+        host.start(name, guaranteed(1000).in_pod_of(2000));
+        host.resize(name, 2000).unwrap();
+    }
+    let before = host.exclusive();
+    host.crash_and_lose_state();
+    host.start_corepin();
+    assert_eq!((host.exclusive(), host.runtime.last_updates), (before, 0));
+}
+
+#[test]
+fn an_app_that_follows_its_init_container_while_corepin_is_away_is_pinned() {
+    let mut host = Host::new(W8, "");
+    host.start("pod/init", guaranteed(2000));
+    host.stop("pod/init");
+    host.stop_corepin();
+    host.start("pod/app", guaranteed(2000));
+    host.start_corepin();
+    assert_eq!(host.cpus("pod/app"), "2-3");
+}
+
+#[test]
+fn what_belongs_to_kubelet_is_left_alone_before_and_after_corepin_manages() {
+    let mut host = Host::before_corepin(CONTAINERD, D16, "memory: local\npartitions: root");
+    host.set_kubelet_policy("static");
+    let mut db = host.runtime.prepare("db", &guaranteed(2000));
+    (db.cpu.cpus, db.cpu.mems) = ("4,12".into(), "1".into());
+    host.launch("db", db).unwrap();
+    put(host.corepin.path("cgroup/kubepods/cpuset.cpus.exclusive"), "4,12");
+    host.start_corepin();
+    assert_eq!(host.file("db", "../../cpuset.cpus.exclusive"), "4,12");
+
+    host.set_kubelet_policy("none");
+    until("4,12", || host.exclusive());
+    assert_eq!(host.corepin.run(&["unpin-all"]).code, 0);
+    assert_eq!([host.cpus("db"), host.file("db", "cpuset.mems")], ["0-15", "1"]);
+    host.set_kubelet_policy("static");
+    until("standby", || host.corepin.status()["state"].clone());
+}
