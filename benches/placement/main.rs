@@ -238,6 +238,13 @@ fn main() {
             );
         }
         row("**all**", &results.iter().flat_map(|(_, contests)| contests).collect::<Vec<_>>());
+        for (name, contests) in &results {
+            let [default, best, ours] =
+                [0, 1, 2].map(|contender| contests.iter().map(|tallies| tallies[contender].misaligned).sum::<usize>());
+            if ours > best.min(default) {
+                println!("\nWorse than kubelet on {name}: {ours} misaligned grants against {}", best.min(default));
+            }
+        }
     }
     if !has("alignment") {
         timing();

@@ -98,7 +98,7 @@ impl Delivery {
 
     pub(super) fn forget(&mut self) {
         let unknown = Belief { quota_off: (!self.quota_touched).then_some(false), ..Belief::default() };
-        (self.record, self.cgroup) = (unknown.clone(), unknown);
+        (self.record, self.cgroup, self.in_doubt) = (unknown.clone(), unknown, false);
     }
 
     /// Whether the runtime would put the container back on CPUs, nodes or a quota that it has lost.
@@ -160,7 +160,9 @@ impl Ledger {
         // containerd answers any update by writing its whole record, which in mid-resize is the old one.
         let must_wait = entry.is_resizing() && change.cpus.is_none();
         let shows_quota = only_quota && self.now < delivery.quota_shown_until;
-        (!must_wait && !shows_quota).then_some(change)
+        // For the same reason every update has the cpuset: the record may have missed one.
+        let (cpus, quota) = (Some(self.wanted_cpus(entry, shared)), change.quota.filter(|_| !entry.is_resizing()));
+        (!must_wait && !shows_quota).then_some(Change { cpus, quota, ..change })
     }
 
     pub(super) fn adjustment(&mut self, id: &str) -> Option<Adjustment> {
@@ -324,6 +326,8 @@ impl Ledger {
     pub fn started(&mut self, id: &str, reported: Option<&Resources>) {
         self.reach(id, Phase::Running);
         self.edit(id, |entry| match reported {
+            // The report is about to be overwritten; the resize's confirmation settles the doubt.
+            _ if entry.is_resizing() => {}
             Some(reported) => entry.delivery.confirmed_by(reported),
             None => entry.delivery.resend |= std::mem::take(&mut entry.delivery.in_doubt),
         });

@@ -167,6 +167,10 @@ impl Ledger {
             let is_new = remembered.is_none() && !known.contains(&entry.container.id);
             entry.delivery.seen |= cgroups_readable && remembered.is_some_and(|remembered| remembered.cgroup_seen);
             self.recall_settings(&mut entry, remembered, is_new);
+            let unlimited =
+                observed.as_ref().and_then(|observed| observed.quota).is_some_and(|quota| quota.micros.is_none());
+            // It was taken from the cgroup alone, and the state file has not heard of it.
+            entry.delivery.quota_touched |= unlimited && entry.container.resources.whole_cpus().is_some();
             if is_new && !entry.restart && entry.container.resources.cpus.is_empty() && self.own_claim(&entry).is_ok() {
                 // Its first start, which corepin missed.
                 self.end_parking(&entry.container.pod.uid);
@@ -257,8 +261,10 @@ impl Ledger {
         };
         let has_cgroup = |entry: &Entry| cgroups.get(&entry.container.id).is_some_and(Option::is_some);
         let cgroups_readable = self.entries().any(has_cgroup);
-        // A report alone may be stale, or of a container that has exited.
-        let sharing = self.entries().filter(|entry| due(entry).is_none() && has_cgroup(entry) == cgroups_readable);
+        // A report alone may be stale, and so may the cgroup of a container that never started.
+        let sharing = self.entries().filter(|entry| {
+            entry.phase == Phase::Running && due(entry).is_none() && has_cgroup(entry) == cgroups_readable
+        });
         let shared_sets: BTreeSet<CpuSet> = sharing.map(actual).collect();
         let listed_as_reserved = self.policy.reserved.cpus.clone().unwrap_or_default();
 
@@ -280,7 +286,7 @@ impl Ledger {
                 let misfit = usable.len() != count || usable.intersects(&listed_as_reserved);
                 // The cgroup is where it runs, unless that looks wrong and another witness has what fits.
                 let from_cgroup = seen == Some(cpus);
-                let rank = (misfit, !from_cgroup, Reverse(votes), order, Reverse(entry.phase));
+                let rank = (misfit, !from_cgroup, Reverse(entry.phase), Reverse(votes), !vouched, order);
                 claims.push((rank, entry.container.id.clone(), usable, vouched));
             }
         }

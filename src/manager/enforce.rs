@@ -72,7 +72,7 @@ impl Manager {
         if updates.is_empty() {
             self.enforce_partitions(self.now >= self.busy_until, false, kernel);
         } else {
-            self.busy_until = self.now + UPDATE_TIME * updates.len() as u32;
+            self.busy_until = self.now + SECOND_LOOK + UPDATE_TIME * updates.len() as u32;
             if self.partitioned {
                 self.next_audit = self.next_audit.min(self.now + SECOND_LOOK);
             }

@@ -68,6 +68,18 @@ impl World {
         }
     }
 
+    /// A create that had expired can start on its old CPUs while corepin is down. Unless the state file
+    /// says whose they have become, nothing tells the two containers apart.
+    fn forgive_contested_grants(&mut self) {
+        let late = self.instances.values().filter(|other| other.stage != Stage::Exited && other.owns.is_none());
+        let late = late.filter(|other| other.spec.resources.whole_cpus() == Some(other.record.cpus.len()));
+        let contested: CpuSet = late.map(|other| &other.record.cpus).collect();
+        for (id, instance) in &mut self.instances {
+            let saved = self.saved.containers.get(id).map(|saved| &saved.cpus);
+            instance.owns.take_if(|cpus| cpus.intersects(&contested) && saved != Some(cpus));
+        }
+    }
+
     /// After every step.
     pub fn check(&mut self) {
         // Promise 3 lets a grant go only when one of its CPUs does.
@@ -81,7 +93,7 @@ impl World {
         for instance in self.instances.values_mut() {
             instance.owns.take_if(|cpus| cpus.intersects(&lost));
         }
-        let Some(ledger) = self.ledger() else { return };
+        let Some(ledger) = self.ledger() else { return self.forgive_contested_grants() };
         let mut held = CpuSet::new();
         for cpus in ledger.entries().map(|entry| entry.held()) {
             assert!(!cpus.intersects(&held), "two grants overlap on {cpus}");
@@ -162,7 +174,8 @@ impl World {
             assert_eq!(actual, grant.clone().unwrap_or_else(|| ledger.shared()), "promise 5: the cgroup of {id}");
             let due = asked.whole_cpus().filter(|_| instance.spec.pod.qos == Some(Qos::Guaranteed)).unwrap_or(0);
             let has = grant.as_ref().map_or(0, CpuSet::len);
-            let excused = has < due && ledger.free().len() < due - has && ledger.shortfall(entry).is_some();
+            let usable = grant.as_ref().map_or(0, |grant| (grant - ledger.reserved()).len());
+            let excused = has < due && ledger.free().len() < due - usable && ledger.shortfall(entry).is_some();
             assert!(has == due || excused, "promises 5 and 7: {id} has {has} of {due} CPUs");
             let quota = asked.quota.filter(|_| grant.is_none() || self.policy.quota == QuotaPolicy::Keep);
             let is_limited = self.kernel.cgroups[instance.cgroup()].quota.is_some();

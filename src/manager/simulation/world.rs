@@ -34,7 +34,7 @@ pub struct World {
     pub manager: Option<Manager>,
     pub connected: bool,
     /// What the state file holds, which may be behind.
-    saved: Recollection,
+    pub saved: Recollection,
     push: Option<Vec<Change>>,
     /// A cgroup was changed where corepin could not see it, and no audit has run since.
     pub disturbed: bool,
@@ -345,6 +345,10 @@ impl World {
                 self.saved = manager.ledger().recollection();
             }
             let notices = manager.take_notices();
+            if notices.iter().any(|notice| notice.message.contains("never started")) {
+                // For all corepin knows, the updates that rode on that create were discarded.
+                self.doubt_everyone();
+            }
             notices.iter().for_each(|notice| {
                 self.trace(|| {
                     format!("  {:?} {:?}: {}", notice.kind, notice.subject.as_ref().map(|s| &s.pod), notice.message)
