@@ -192,7 +192,8 @@ impl Ledger {
         if self.now < entry.delivery.quota_shown_until {
             change.quota = None;
         }
-        let in_shared_pool = entry.settled_grant().is_none();
+        let in_shared_pool =
+            !entry.delivery.cgroup.cpus.as_ref().is_some_and(|cpus| !cpus.is_empty() && cpus.is_subset(&entry.held()));
         let delivery = &mut self.entries.get_mut(id)?.delivery;
         delivery.record.apply(&change);
         // The runtime applies this update last, or not at all. In the shared pool that would leave the

@@ -173,6 +173,8 @@ impl Ledger {
         }
         let mut entry = Entry::new(container.clone(), phase, self.now);
         self.recall_settings(&mut entry, None, true);
+        // Its cgroup may be from an adjustment that the record no longer shows.
+        entry.delivery.quota_touched |= self.own_claim(&entry).is_ok();
         let reported = &container.resources.cpus;
         let outcome = match self.claim(&entry) {
             Ok(count) if count == reported.len() && reported.is_subset(&self.free()) => {

@@ -35,7 +35,12 @@ impl Manager {
     /// Returns the updates for the reply.
     pub(super) fn enforce(&mut self, ride: Ride, kernel: &mut dyn Kernel) -> Vec<Change> {
         self.push_overtaken = true;
+        let granted = self.ledger.exclusive().clone();
         self.ledger.settle();
+        if !self.ledger.exclusive().is_subset(&granted) {
+            // A running container gains CPUs, with no start hook to follow.
+            self.read_all(kernel);
+        }
         self.enforce_partitions(false, false, kernel);
         let subject = match &ride {
             Ride::Create(id) | Ride::Resize(id) => Some(id.clone()),
@@ -151,12 +156,17 @@ impl Manager {
         self.look(id, &self.ledger.shared(), kernel);
     }
 
+    /// Reads every cgroup, and ends the containers that have lost theirs.
     pub(super) fn look_at_all(&mut self, kernel: &mut dyn Kernel) {
+        self.read_all(kernel).iter().for_each(|id| self.ledger.retire(id, VANISHED));
+    }
+
+    /// Returns the containers whose cgroup is gone.
+    fn read_all(&mut self, kernel: &mut dyn Kernel) -> Vec<Id> {
         self.write_trouble = None;
         let shared = self.ledger.shared();
         let ids: Vec<Id> = self.ledger.entries().map(|entry| entry.container.id.clone()).collect();
-        let vanished: Vec<Id> = ids.into_iter().filter(|id| !self.look(id, &shared, kernel)).collect();
-        vanished.iter().for_each(|id| self.ledger.retire(id, VANISHED));
+        ids.into_iter().filter(|id| !self.look(id, &shared, kernel)).collect()
     }
 
     /// Reads one container's cgroup into the ledger. Returns false if it was there once and is gone.

@@ -37,7 +37,10 @@ impl Manager {
     /// Applies `policy` wholly or not at all.
     pub fn set_policy(&mut self, now: Time, policy: Policy, kernel: &mut dyn Kernel) -> Result<(), String> {
         self.advance(now);
-        self.drop_vanished_grants(kernel);
+        if self.ledger.policy().reserved != policy.reserved {
+            // Grants may move, and must not land where a neighbour still is.
+            self.look_at_all(kernel);
+        }
         let outcome = self.ledger.set_policy(policy);
         self.enforce_now(kernel);
         outcome
