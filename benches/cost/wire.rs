@@ -1,9 +1,12 @@
 //! Replies over the real wire, against the stand-in runtime: no real machine here has 512 CPUs.
 
+use std::time::Duration;
+
 use prost::Message;
 
 use crate::support::host::Host;
 use crate::support::machine::{D16, Machine};
+use crate::support::nri::{Synchronize, Synchronized};
 use crate::support::stand_in::CONTAINERD;
 use crate::support::{burstable, guaranteed};
 use crate::{Samples, resident_mib};
@@ -19,8 +22,28 @@ fn host(containers: usize, config: &str) -> Host {
             (0..30).map(|variable| format!("SERVICE_{variable}_PORT_443_TCP=tcp://10.96.0.1:443")).collect();
         host.launch(&name, instance).unwrap();
     }
-    host.start_corepin();
+    synchronize(&mut host);
     host
+}
+
+/// Starts corepin, and returns how long all parts of its Synchronize took.
+fn synchronize(host: &mut Host) -> Duration {
+    host.corepin.start();
+    host.runtime.register();
+    let (listing, mut parts) = (host.runtime.listing(), Samples::default());
+    // In parts, as a runtime sends what is past 4 MiB.
+    for containers in listing.containers.chunks(1250) {
+        exchange(
+            host,
+            &mut parts,
+            "Synchronize",
+            &Synchronize { containers: containers.into(), pods: Vec::new(), more: true },
+        );
+    }
+    let last = Synchronize { containers: Vec::new(), ..listing };
+    let reply = parts.time(|| host.runtime.wire().call::<Synchronized>("Synchronize", &last).unwrap());
+    host.runtime.apply(&reply.updates, None);
+    Duration::from_secs_f64(parts.0.iter().sum::<f64>() / 1e3)
 }
 
 /// Times only the exchange, not the stand-in's own work before and after.
@@ -55,25 +78,15 @@ pub fn run() {
     );
     for containers in [250, 1000, 2500] {
         let mut host = host(containers, "");
-        let (resident, mut synchronize) = (resident_mib(&host.corepin), Samples::default());
+        std::thread::sleep(Duration::from_secs(3));
+        let (resident, mut times) = (resident_mib(&host.corepin), Samples::default());
         for _ in 0..15 {
             host.stop_corepin();
-            host.corepin.start();
-            host.runtime.register();
-            let mut listing = host.runtime.listing();
-            // In two parts, as a runtime sends what is past 4 MiB; both count.
-            let first = crate::support::nri::Synchronize {
-                containers: listing.containers.split_off(containers / 2),
-                pods: Vec::new(),
-                more: true,
-            };
-            let mut parts = Samples::default();
-            [first, listing].iter().for_each(|part| exchange(&mut host, &mut parts, "Synchronize", part));
-            synchronize.add(std::time::Duration::from_secs_f64(parts.0.iter().sum::<f64>() / 1e3));
+            times.add(synchronize(&mut host));
         }
         println!(
-            "| {containers} | {synchronize} | {:.2}% | {} | {resident:.1} MiB |",
-            synchronize.median() / 20.0,
+            "| {containers} | {times} | {:.2}% | {} | {resident:.1} MiB |",
+            times.median() / 20.0,
             creates(&mut host).1
         );
     }

@@ -1,5 +1,6 @@
 //! The one task that owns the ledger. It takes events from the edges and hands effects back.
 
+mod footprint;
 mod options;
 mod publish;
 mod settings;
@@ -89,6 +90,7 @@ impl Daemon {
         {
             return Ok(Exit::Failed(why));
         }
+        footprint::release_start_up_code();
         let mut poll_at = self.now();
         loop {
             let deadline =
@@ -142,6 +144,9 @@ impl Daemon {
             self.publish();
         } else {
             self.review_troubles();
+        }
+        if audits {
+            footprint::release_free_heap();
         }
         // The first audit comes once the runtime has had time for the updates.
         if self.goal == Goal::UnpinAll && audits {

@@ -201,6 +201,7 @@ impl Ledger {
         delivery.cgroup.apply(&Change { cpus: change.cpus.clone().filter(|_| !in_shared_pool), ..change.clone() });
         delivery.quota_touched |= change.quota.is_some();
         delivery.unconfirmed = true;
+        delivery.resend &= change.cpus.is_none();
         (change.cpus.is_some() || change.mems.is_some() || change.quota.is_some()).then_some(change)
     }
 
@@ -330,7 +331,8 @@ impl Ledger {
             // The report is about to be overwritten; the resize's confirmation settles the doubt.
             _ if entry.is_resizing() => {}
             Some(reported) => entry.delivery.confirmed_by(reported),
-            None => entry.delivery.resend |= std::mem::take(&mut entry.delivery.in_doubt),
+            None if entry.delivery.in_doubt => entry.delivery.forget(),
+            None => {}
         });
     }
 }

@@ -279,14 +279,17 @@ impl Ledger {
                 let vouched = saved == Some(cpus);
                 // A set of the wrong size is a grant from before a resize, unless it is the shared pool.
                 let plausible = cpus.len() == count || !cpus.intersects(&self.reserved);
-                if usable.is_empty() || !(vouched || (plausible && !shared_sets.contains(cpus))) {
+                let is_pool =
+                    shared_sets.contains(cpus) && shared_sets.iter().all(|set| set.is_empty() || set.intersects(cpus));
+                if usable.is_empty() || !(vouched || (plausible && !is_pool)) {
                     continue;
                 }
                 let votes = witnesses.iter().filter(|witness| **witness == Some(cpus)).count();
                 let misfit = usable.len() != count || usable.intersects(&listed_as_reserved);
                 // The cgroup is where it runs, unless that looks wrong and another witness has what fits.
                 let from_cgroup = seen == Some(cpus);
-                let rank = (misfit, !from_cgroup, Reverse(entry.phase), Reverse(votes), !vouched, order);
+                let on_reserved = !vouched && usable.intersects(&self.reserved);
+                let rank = (misfit, !from_cgroup, on_reserved, Reverse(entry.phase), Reverse(votes), !vouched, order);
                 claims.push((rank, entry.container.id.clone(), usable, vouched));
             }
         }

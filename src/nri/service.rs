@@ -185,7 +185,7 @@ impl Plugin {
                     listed.pods.insert(pod.id.as_str().into(), convert::sandbox(&pod));
                 }
                 (2, 2) => {
-                    let container: wire::Container = input.read_message()?;
+                    let container = read_listed(&mut input)?;
                     if !container.id.is_empty() && container.state != CONTAINER_STOPPED {
                         listed.containers.push(convert::orphan(&container));
                     }
@@ -246,4 +246,25 @@ fn notification(method: &'static str, payload: &[u8]) -> Result<Option<(&'static
         _ => return Ok(None),
     };
     Ok(Some((method, event)))
+}
+
+/// A container without its environment, mounts and labels: most of its bytes, and of no use in a Synchronize.
+fn read_listed(input: &mut protobuf::CodedInputStream<'_>) -> protobuf::Result<wire::Container> {
+    let length = input.read_raw_varint64()?;
+    let outer = input.push_limit(length)?;
+    let mut container = wire::Container::new();
+    while let Some(tag) = input.read_raw_tag_or_eof()? {
+        match (tag >> 3, tag & 7) {
+            (1, 2) => container.id = input.read_string()?,
+            (2, 2) => container.pod_sandbox_id = input.read_string()?,
+            (3, 2) => container.name = input.read_bytes()?,
+            (4, 0) => container.state = input.read_int32()?,
+            (6, 2) => container.annotations.push(input.read_message()?),
+            (11, 2) => container.linux = MessageField::some(input.read_message()?),
+            (14, 0) => container.created_at = input.read_int64()?,
+            _ => protobuf::rt::skip_field_for_tag(tag, input)?,
+        }
+    }
+    input.pop_limit(outer);
+    Ok(container)
 }

@@ -170,7 +170,8 @@ impl Node {
     }
 
     pub fn delete(&self, pod: &Pod) -> Result<(), String> {
-        self.cri.on("StopPodSandbox", &pod.id)?;
+        // containerd can fail it when the sandbox exits under its hands; kubelet tries again too.
+        self.cri.on("StopPodSandbox", &pod.id).or_else(|_| self.cri.on("StopPodSandbox", &pod.id))?;
         self.cri.on("RemovePodSandbox", &pod.id)?;
         self.pods.lock().unwrap().retain(|id| *id != pod.id);
         Ok(())

@@ -68,15 +68,22 @@ impl World {
         }
     }
 
-    /// A create that had expired can start on its old CPUs while corepin is down. Unless the state file
-    /// says whose they have become, nothing tells the two containers apart.
+    /// A container that was being created can start on outdated CPUs while corepin is down. Unless the
+    /// state file says whose they have become, nothing tells the two containers apart.
     fn forgive_contested_grants(&mut self) {
         let late = self.instances.values().filter(|other| other.stage != Stage::Exited && other.owns.is_none());
-        let late = late.filter(|other| other.spec.resources.whole_cpus() == Some(other.record.cpus.len()));
-        let contested: CpuSet = late.map(|other| &other.record.cpus).collect();
+        let late: Vec<(CpuSet, bool)> = late
+            .map(|other| {
+                let cpus = self.kernel.cgroups.get(other.cgroup()).unwrap_or(&other.record).cpus.clone();
+                let looks_pinned = other.spec.resources.whole_cpus() == Some(cpus.len());
+                (cpus, looks_pinned)
+            })
+            .collect();
+        let contested =
+            |cpus: &CpuSet| late.iter().any(|(theirs, pinned)| theirs == cpus || (*pinned && theirs.intersects(cpus)));
         for (id, instance) in &mut self.instances {
             let saved = self.saved.containers.get(id).map(|saved| &saved.cpus);
-            instance.owns.take_if(|cpus| cpus.intersects(&contested) && saved != Some(cpus));
+            instance.owns.take_if(|cpus| contested(cpus) && saved != Some(cpus));
         }
     }
 

@@ -1,0 +1,30 @@
+//! Giving back memory that a long-lived process needed only once.
+#![allow(unsafe_code)]
+
+use nix::libc;
+
+/// Unmaps the program's code, so that only what runs from here on is resident. Parsing the command
+/// line and the configuration touches megabytes of it, since the kernel maps code 64 KiB at a time.
+pub fn release_start_up_code() {
+    let here = release_start_up_code as fn() as usize;
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
+    let range = |line: &str| {
+        let (start, end) = line.split_once(" r-xp ")?.0.split_once('-')?;
+        Some(usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?)
+    };
+    if let Some(code) =
+        maps.lines().filter(|line| line.contains('/')).filter_map(range).find(|range| range.contains(&here))
+    {
+        // SAFETY: the mapping is read-only and backed by a file, so its pages come back unchanged when touched.
+        unsafe { libc::madvise(code.start as *mut libc::c_void, code.len(), libc::MADV_DONTNEED) };
+    }
+}
+
+/// A Synchronize or a status of a full node passes through buffers several times the ledger's size.
+pub fn release_free_heap() {
+    // SAFETY: it takes no pointer and is thread-safe.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
