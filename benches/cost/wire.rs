@@ -41,18 +41,18 @@ fn synchronize(host: &mut Host) -> Duration {
         );
     }
     let last = Synchronize { containers: Vec::new(), ..listing };
-    let reply = parts.time(|| host.runtime.wire().call::<Synchronized>("Synchronize", &last).unwrap());
+    let reply = Synchronized::decode(&*exchange(host, &mut parts, "Synchronize", &last)).unwrap();
     host.runtime.apply(&reply.updates, None);
     Duration::from_secs_f64(parts.0.iter().sum::<f64>() / 1e3)
 }
 
 /// Times only the exchange, not the stand-in's own work before and after.
-fn exchange(host: &mut Host, samples: &mut Samples, method: &str, request: &impl Message) {
+fn exchange(host: &mut Host, samples: &mut Samples, method: &str, request: &impl Message) -> Vec<u8> {
     let (wire, payload) = (host.runtime.wire(), request.encode_to_vec());
     samples.time(|| {
         wire.begin(method, payload);
         wire.finish().unwrap()
-    });
+    })
 }
 
 /// An empty round trip, and a pinned create.
@@ -78,6 +78,8 @@ pub fn run() {
     );
     for containers in [250, 1000, 2500] {
         let mut host = host(containers, "");
+        // An event tells corepin that the updates are through, and then its first audit runs.
+        host.start("one-more", burstable(100));
         std::thread::sleep(Duration::from_secs(3));
         let (resident, mut times) = (resident_mib(&host.corepin), Samples::default());
         for _ in 0..15 {

@@ -47,8 +47,7 @@ guest_down() {
   local status=$?
   ((status == 0)) || on_node sh -c 'tail -n 25 /var/log/pods/kube-system_corepin*/corepin/*.log' >&2 || tail "$work"/{console,qemu.log} >&2 || true
   [[ -z ${COREPIN_KEEP-} ]] || { say "the files are in $work; end process $$'s sleep to clean up" && { sleep infinity || true; }; }
-  jobs -p | xargs -r kill -9 2>/dev/null || true
-  wait 2>/dev/null
+  { jobs -p | xargs -r kill -9; wait; } 2>/dev/null || true
   rm -rf "$work"
   exit "$status"
 }

@@ -1,11 +1,17 @@
 //! Giving back memory that a long-lived process needed only once.
 #![allow(unsafe_code)]
 
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use nix::libc;
 
-/// Unmaps the program's code, so that only what runs from here on is resident. Parsing the command
-/// line and the configuration touches megabytes of it, since the kernel maps code 64 KiB at a time.
+/// Unmaps the program's code, the first time it is called, so that only what runs from then on is
+/// resident. Starting and registering touch megabytes of it, since the kernel maps 64 KiB at a time.
 pub fn release_start_up_code() {
+    static RELEASED: AtomicBool = AtomicBool::new(false);
+    if RELEASED.swap(true, Ordering::Relaxed) {
+        return;
+    }
     let here = release_start_up_code as fn() as usize;
     let maps = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
     let range = |line: &str| {

@@ -90,7 +90,6 @@ impl Daemon {
         {
             return Ok(Exit::Failed(why));
         }
-        footprint::release_start_up_code();
         let mut poll_at = self.now();
         loop {
             let deadline =
@@ -147,6 +146,7 @@ impl Daemon {
         }
         if audits {
             footprint::release_free_heap();
+            footprint::release_start_up_code();
         }
         // The first audit comes once the runtime has had time for the updates.
         if self.goal == Goal::UnpinAll && audits {

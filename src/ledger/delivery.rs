@@ -209,7 +209,7 @@ impl Ledger {
     /// so that they have left a CPU before a pinned one arrives on it.
     pub fn take_updates(&mut self, mut wanted: impl FnMut(&Entry, &Change) -> bool) -> Vec<Change> {
         let shared = self.shared();
-        let most = REPLY_BYTES / (200 + 5 * shared.len().min(self.machine.len() / 2 + 1));
+        let most = REPLY_BYTES / (200 + shared.to_string().len());
         let (mut updates, mut for_pinned) = (Vec::new(), Vec::new());
         for entry in self.entries.values() {
             if let Some(change) = self.record_gap(entry, &shared).filter(|change| wanted(entry, change)) {
