@@ -289,7 +289,7 @@ impl Ledger {
                 // The cgroup is where it runs, unless that looks wrong and another witness has what fits.
                 let from_cgroup = seen == Some(cpus);
                 let on_reserved = !vouched && usable.intersects(&self.reserved);
-                let rank = (misfit, !from_cgroup, on_reserved, Reverse(entry.phase), Reverse(votes), !vouched, order);
+                let rank = (misfit, !from_cgroup, Reverse(entry.phase), on_reserved, Reverse(votes), !vouched, order);
                 claims.push((rank, entry.container.id.clone(), usable, vouched));
             }
         }
