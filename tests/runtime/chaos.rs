@@ -58,7 +58,7 @@ impl Chaos {
                 .cri
                 .call::<Pods>("ListContainers", &List { filter: Some(Filter { pod: pod.id.clone() }) })?
                 .items;
-            left.iter().try_for_each(|container| self.node.cri.on("RemoveContainer", &container.id))?;
+            left.iter().try_for_each(|container| self.node.remove(&container.id))?;
             Ok::<_, String>(left.len())
         });
     }

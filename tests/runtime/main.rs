@@ -75,7 +75,7 @@ fn a_pinned_start_amid_a_burst_of_shared_ones() {
                 assert_eq!(node.cpuset(container), &node.online - &grant, "{mode}, round {round}");
             }
             assert_runs_on(&node, &burst[0], &(&node.online - &grant));
-            burst.iter().chain([&pinned]).for_each(|container| node.cri.on("RemoveContainer", &container.id).unwrap());
+            burst.iter().chain([&pinned]).for_each(|container| node.remove(&container.id).unwrap());
         }
         println!("{mode}: {} lost updates were repaired", corepin.log().matches("lost an update").count());
     }

@@ -102,7 +102,7 @@ impl Node {
             let probe = self.create(&pod, &["true"]).unwrap();
             let seen =
                 corepin.status()["containers"].as_array().unwrap().iter().any(|container| container["id"] == *probe.id);
-            self.cri.on("RemoveContainer", &probe.id).unwrap();
+            self.remove(&probe.id).unwrap();
             seen
         });
         self.delete(&pod).unwrap();
@@ -167,6 +167,11 @@ impl Node {
 
     pub fn stop(&self, container: &Container) {
         self.cri.on("StopContainer", &container.id).unwrap();
+    }
+
+    /// Stops it first, because CRI-O's removal would wait out a grace period.
+    pub fn remove(&self, id: &str) -> Result<(), String> {
+        self.cri.on("StopContainer", id).and_then(|()| self.cri.on("RemoveContainer", id))
     }
 
     pub fn delete(&self, pod: &Pod) -> Result<(), String> {
