@@ -288,8 +288,10 @@ impl Ledger {
                 let misfit = usable.len() != count || usable.intersects(&listed_as_reserved);
                 // The cgroup is where it runs, unless that looks wrong and another witness has what fits.
                 let from_cgroup = seen == Some(cpus);
-                let on_reserved = !vouched && usable.intersects(&self.reserved);
-                let rank = (misfit, !from_cgroup, Reverse(entry.phase), on_reserved, Reverse(votes), !vouched, order);
+                // A container that waits in a shared pool of just its size looks pinned, but has its quota.
+                let doubtful =
+                    (!vouched && !entry.delivery.quota_touched, !vouched && usable.intersects(&self.reserved));
+                let rank = (misfit, !from_cgroup, Reverse(entry.phase), doubtful, Reverse(votes), !vouched, order);
                 claims.push((rank, entry.container.id.clone(), usable, vouched));
             }
         }
@@ -302,10 +304,16 @@ impl Ledger {
             !rank.1 || !occupied.get(id).map_or(cpus.clone(), |own| cpus - own).intersects(&all_occupied)
         });
 
+        let attested: CpuSet =
+            claims.iter().filter(|(rank, .., vouched)| !rank.1 && *vouched).map(|(_, _, cpus, _)| cpus).collect();
         for ((misfit, hearsay, ..), id, cpus, vouched) in claims {
             let entry = &self.entries[&id];
-            let leaves_some = !self.machine.is_subset(&(&self.exclusive | &cpus));
-            if entry.seat.grant().is_some() || cpus.intersects(&self.exclusive) || !(leaves_some || vouched) {
+            // Some CPU was in no grant, and it was not one of the attested.
+            let leaves_some = !self.machine.is_subset(&(&(&self.exclusive | &attested) | &cpus));
+            if entry.seat.grant().is_some()
+                || cpus.intersects(&self.exclusive)
+                || !(leaves_some || (vouched && !hearsay))
+            {
                 continue;
             }
             if (misfit || hearsay) && remembered(entry).is_none() && self.claim(entry).is_err() {

@@ -79,8 +79,11 @@ impl World {
                 (cpus, looks_pinned)
             })
             .collect();
-        let contested =
-            |cpus: &CpuSet| late.iter().any(|(theirs, pinned)| theirs == cpus || (*pinned && theirs.intersects(cpus)));
+        // With quotas kept, one that waits in a pool of just its size cannot be told from a pinned one either.
+        let shows_pins = self.policy.quota == QuotaPolicy::Remove;
+        let contested = |cpus: &CpuSet| {
+            late.iter().any(|(theirs, pinned)| theirs == cpus || (*pinned && (theirs.intersects(cpus) || !shows_pins)))
+        };
         for (id, instance) in &mut self.instances {
             let saved = self.saved.containers.get(id).map(|saved| &saved.cpus);
             instance.owns.take_if(|cpus| contested(cpus) && saved != Some(cpus));
