@@ -13,6 +13,12 @@ struct Slot<T> {
     error: Option<String>,
 }
 
+impl<T> Slot<T> {
+    fn has_work(&self) -> bool {
+        self.busy || self.next.is_some()
+    }
+}
+
 impl<T: Send + 'static> Mailbox<T> {
     /// A value on which `work` fails is tried again, unless a newer one comes first.
     pub fn spawn(name: &str, mut work: impl FnMut(&T) -> Result<(), String> + Send + 'static) -> std::io::Result<Self> {
@@ -59,8 +65,12 @@ impl<T: Send + 'static> Mailbox<T> {
         self.lock().error.clone()
     }
 
-    /// Waits, but not for long, until the last value has been worked on.
-    pub fn drain(&self) {
-        drop(self.0.1.wait_timeout_while(self.lock(), Duration::from_secs(2), |slot| slot.busy || slot.next.is_some()));
+    pub fn is_busy(&self) -> bool {
+        self.lock().has_work()
+    }
+
+    /// Waits, for at most `patience`, until the last value has been worked on.
+    pub fn drain(&self, patience: Duration) {
+        drop(self.0.1.wait_timeout_while(self.lock(), patience, |slot| slot.has_work()));
     }
 }

@@ -9,6 +9,7 @@ mod tests;
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::sys::statfs;
@@ -75,8 +76,8 @@ impl Cgroups {
     }
 
     /// Gives systemd a moment to hear of the last writes.
-    pub fn finish(&self) {
-        self.systemd.iter().for_each(Systemd::drain);
+    pub fn finish(&self, patience: Duration) {
+        self.systemd.iter().for_each(|systemd| systemd.drain(patience));
     }
 
     /// How many CFS periods have throttled a cgroup.

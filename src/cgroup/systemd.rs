@@ -2,43 +2,32 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use super::dbus::{Connection, Value};
 use crate::ledger::Change;
-
-const RETRY_AFTER: Duration = Duration::from_secs(5);
+use crate::mailbox::Mailbox;
 
 pub struct Systemd {
     socket: PathBuf,
-    shared: Arc<Shared>,
-    started: bool,
+    queue: Queue,
+    /// Started with the first write, which under the cgroupfs driver never comes.
+    sender: Option<Mailbox<()>>,
 }
 
-#[derive(Default)]
-struct Shared {
-    queue: Mutex<Queue>,
-    changed: Condvar,
-}
+/// Only the latest values of each unit, with its cgroup's folder.
+#[derive(Clone, Default)]
+struct Queue(Arc<Mutex<BTreeMap<String, (PathBuf, Change)>>>);
 
-#[derive(Default)]
-struct Queue {
-    /// Only the latest values of each unit, with its cgroup's folder.
-    units: BTreeMap<String, (PathBuf, Change)>,
-    busy: bool,
-    trouble: Option<String>,
-}
-
-impl Shared {
-    fn lock(&self) -> MutexGuard<'_, Queue> {
-        self.queue.lock().unwrap_or_else(PoisonError::into_inner)
+impl Queue {
+    fn lock(&self) -> MutexGuard<'_, BTreeMap<String, (PathBuf, Change)>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 /// `newer`, with what only `older` sets.
-fn merged(newer: Change, older: Option<Change>) -> Change {
-    let Some(older) = older else { return newer };
+fn merged(newer: Change, older: Change) -> Change {
     Change {
         id: newer.id,
         cpus: newer.cpus.or(older.cpus),
@@ -49,66 +38,57 @@ fn merged(newer: Change, older: Option<Change>) -> Change {
 
 impl Systemd {
     pub fn new(socket: &Path) -> Self {
-        Self { socket: socket.to_owned(), shared: Arc::default(), started: false }
+        Self { socket: socket.to_owned(), queue: Queue::default(), sender: None }
     }
 
     pub fn set(&mut self, unit: &str, dir: PathBuf, change: Change) {
-        if change.cpus.is_none() && change.mems.is_none() && change.quota.is_none() {
+        if change.is_empty() {
             return;
         }
-        if !self.started {
-            let (socket, shared) = (self.socket.clone(), self.shared.clone());
-            self.started =
-                std::thread::Builder::new().name("systemd".into()).spawn(move || work(&socket, &shared)).is_ok();
+        if self.sender.is_none() {
+            let (socket, queue) = (self.socket.clone(), self.queue.clone());
+            self.sender = Mailbox::spawn("systemd", move |()| work(&socket, &queue)).ok();
         }
-        let mut queue = self.shared.lock();
-        let older = queue.units.remove(unit).map(|(_, older)| older);
-        queue.units.insert(unit.to_owned(), (dir, merged(change, older)));
-        self.shared.changed.notify_all();
+        let mut units = self.queue.lock();
+        let change = units.remove(unit).map(|(_, older)| older).into_iter().fold(change, merged);
+        units.insert(unit.to_owned(), (dir, change));
+        self.sender.iter().for_each(|sender| sender.post(()));
     }
 
     pub fn is_busy(&self) -> bool {
-        let queue = self.shared.lock();
-        queue.busy || !queue.units.is_empty()
+        // In this order, because a unit leaves the queue while it is being sent.
+        let queued = !self.queue.lock().is_empty();
+        queued || self.sender.as_ref().is_some_and(Mailbox::is_busy)
     }
 
     pub fn trouble(&self) -> Option<String> {
-        self.shared.lock().trouble.clone()
+        self.sender.as_ref()?.error()
     }
 
-    pub fn drain(&self) {
-        let pending = |queue: &mut Queue| (queue.busy || !queue.units.is_empty()) && queue.trouble.is_none();
-        drop(self.shared.changed.wait_timeout_while(self.shared.lock(), RETRY_AFTER, pending));
+    pub fn drain(&self, patience: Duration) {
+        self.sender.iter().for_each(|sender| sender.drain(patience));
     }
 }
 
-fn work(socket: &Path, shared: &Shared) {
-    loop {
-        let waited = shared.changed.wait_while(shared.lock(), |queue| queue.units.is_empty());
-        waited.unwrap_or_else(PoisonError::into_inner).busy = true;
-        let error = send_all(socket, shared).err();
-        let mut queue = shared.lock();
-        queue.busy = false;
-        queue.units.retain(|_, (dir, _)| dir.exists());
-        queue.trouble = error.as_ref().filter(|_| !queue.units.is_empty()).map(|error| {
-            format!(
-                "cannot reach systemd at {}: {error}; a daemon-reload undoes cgroup writes until the next audit",
-                socket.display()
-            )
-        });
-        drop(queue);
-        shared.changed.notify_all();
-        if error.is_some() {
-            std::thread::sleep(RETRY_AFTER);
-        }
+fn work(socket: &Path, queue: &Queue) -> Result<(), String> {
+    let Err(error) = send_all(socket, queue) else { return Ok(()) };
+    let mut units = queue.lock();
+    units.retain(|_, (dir, _)| dir.exists());
+    if units.is_empty() {
+        return Ok(());
     }
+    let socket = socket.display();
+    Err(format!("cannot reach systemd at {socket}: {error}; a daemon-reload undoes cgroup writes until the next audit"))
 }
 
 /// Connects for each batch, because systemd sends a direct peer every signal that it emits.
-fn send_all(socket: &Path, shared: &Shared) -> std::io::Result<()> {
+fn send_all(socket: &Path, queue: &Queue) -> std::io::Result<()> {
+    if queue.lock().is_empty() {
+        return Ok(());
+    }
     let mut connection = Connection::open(socket)?;
     loop {
-        let Some((unit, (dir, change))) = shared.lock().units.pop_first() else { return Ok(()) };
+        let Some((unit, (dir, change))) = queue.lock().pop_first() else { return Ok(()) };
         // Naming a unit that is gone would bring it back as a stub.
         if !dir.exists() {
             continue;
@@ -117,12 +97,12 @@ fn send_all(socket: &Path, shared: &Shared) -> std::io::Result<()> {
             Ok(Err(why)) if dir.exists() => tracing::warn!(unit, "systemd refused a unit's new properties: {why}"),
             Ok(_) => {}
             Err(error) => {
-                let mut queue = shared.lock();
-                let change = match queue.units.remove(&unit) {
-                    Some((_, newer)) => merged(newer, Some(change)),
+                let mut units = queue.lock();
+                let change = match units.remove(&unit) {
+                    Some((_, newer)) => merged(newer, change),
                     None => change,
                 };
-                queue.units.insert(unit, (dir, change));
+                units.insert(unit, (dir, change));
                 return Err(error);
             }
         }

@@ -1,6 +1,7 @@
 //! Everything that the daemon lets out other than replies: notices, troubles, answers and the saved state.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use super::Daemon;
 use crate::interrupts::{self, Steering};
@@ -14,6 +15,9 @@ use crate::report::{History, Item, Report};
 use crate::store::State;
 use crate::telemetry::log::{self, Log};
 use crate::telemetry::metrics::{Metrics, Surroundings};
+
+/// For each kind of slow work. systemd takes some milliseconds for each of what may be hundreds of units.
+const PATIENCE_AT_EXIT: Duration = Duration::from_secs(3);
 
 /// Those who are told of each notice.
 pub struct Audience {
@@ -108,9 +112,9 @@ impl Daemon {
     /// Waits briefly for the slow work that must not be lost.
     pub(super) fn finish(&mut self) {
         self.save();
-        self.store.finish();
-        self.cgroups.finish();
-        self.steering.iter().for_each(Mailbox::drain);
+        self.store.finish(PATIENCE_AT_EXIT);
+        self.cgroups.finish(PATIENCE_AT_EXIT);
+        self.steering.iter().for_each(|steering| steering.drain(PATIENCE_AT_EXIT));
     }
 
     pub(super) fn answer(&mut self, question: Question) -> Result<String, String> {

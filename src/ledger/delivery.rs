@@ -49,6 +49,12 @@ pub struct Delivery {
     pub write_failed: bool,
 }
 
+impl Change {
+    pub fn is_empty(&self) -> bool {
+        self.cpus.is_none() && self.mems.is_none() && self.quota.is_none()
+    }
+}
+
 impl Belief {
     fn apply(&mut self, change: &Change) {
         self.cpus = change.cpus.clone().or(self.cpus.take());
@@ -202,7 +208,7 @@ impl Ledger {
         delivery.quota_touched |= change.quota.is_some();
         delivery.unconfirmed = true;
         delivery.resend &= change.cpus.is_none();
-        (change.cpus.is_some() || change.mems.is_some() || change.quota.is_some()).then_some(change)
+        (!change.is_empty()).then_some(change)
     }
 
     /// The updates that `wanted` picks, which from now on count as sent. Shared containers come first,
@@ -262,8 +268,7 @@ impl Ledger {
             let mut change = self.gap(entry, &entry.delivery.cgroup, &shared, false)?;
             // The runtime is about to write the quota.
             change.quota = change.quota.filter(|_| !entry.is_resizing());
-            let any = change.cpus.is_some() || change.mems.is_some() || change.quota.is_some();
-            any.then(|| (entry.seat.grant().is_some(), change))
+            (!change.is_empty()).then(|| (entry.seat.grant().is_some(), change))
         });
         let mut due: Vec<_> = due.collect();
         due.sort_by_key(|(pinned, _)| *pinned);

@@ -25,6 +25,10 @@ impl Decision {
         self
     }
 
+    pub fn because_of(self, reasons: &[Reason]) -> Self {
+        reasons.iter().rev().copied().fold(self, Self::because)
+    }
+
     pub fn cpus(&self) -> &CpuSet {
         &self.grant.cpus
     }

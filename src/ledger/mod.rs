@@ -3,15 +3,18 @@
 //! The ledger is level-triggered. Events change what each container should have; `delivery`
 //! works out the difference from what the runtime and the kernel are believed to hold.
 
+mod adopt;
 mod delivery;
 mod entry;
 mod grant;
 mod lifecycle;
 mod pod_quota;
 mod pools;
+mod recollection;
 mod recover;
 mod resize;
 mod settle;
+mod weight;
 mod wishes;
 mod workload;
 
@@ -22,7 +25,9 @@ pub use delivery::{Change, Delivery};
 pub use entry::{Entry, Phase, Reason, Seat, WhyShared};
 pub use lifecycle::{Adjustment, MAX_CONTAINERS, Refusal};
 pub use pools::{Reservation, check_reservation};
-pub use recover::{Found, Observed, Recollection, Remembered, RememberedPark, Weight};
+pub use recollection::{Recollection, Remembered, RememberedPark};
+pub use recover::{Found, Observed};
+pub use weight::Weight;
 pub use wishes::{ANNOTATION_DOMAIN, Wishes};
 pub use workload::{CgroupPath, Container, DEFAULT_PERIOD, Device, Id, Locality, Pod, Qos, Quota, Resources};
 

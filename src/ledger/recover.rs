@@ -3,11 +3,15 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::adopt::Evidence;
 use super::workload::MAX_SHARES;
-use super::{Container, Entry, Id, Ledger, MAX_CONTAINERS, Mode, Park, Phase, Qos, Quota, Reason, Seat, Time};
+use super::{
+    Container, Entry, Id, Ledger, MAX_CONTAINERS, Mode, Park, Phase, Qos, Quota, Recollection, Remembered,
+    RememberedPark, Seat, Weight,
+};
 use crate::notice::{Kind, Notice};
 use crate::policy::Memory;
-use crate::topology::{CpuSet, NodeSet};
+use crate::topology::CpuSet;
 
 /// A container that a Synchronize lists.
 #[derive(Clone, Debug)]
@@ -25,101 +29,7 @@ pub struct Observed {
     pub weight: Option<Weight>,
 }
 
-/// A cgroup's CPU weight, which tells the container's real size where the runtime's report is stale.
-#[derive(Clone, Copy, Debug)]
-pub enum Weight {
-    V1(u64),
-    V2(u64),
-}
-
-/// What the runtime cannot tell after a restart.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Recollection {
-    pub containers: BTreeMap<Id, Remembered>,
-    pub parks: Vec<RememberedPark>,
-    /// The quotas of pods that have them lifted, by UID.
-    pub pod_quotas: BTreeMap<Id, Quota>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Remembered {
-    /// Empty for a shared container.
-    pub cpus: CpuSet,
-    pub reasons: Vec<Reason>,
-    pub bound_mems: Option<NodeSet>,
-    pub shares: u64,
-    pub created_shares: u64,
-    pub quota: Option<u64>,
-    pub cgroup_seen: bool,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct RememberedPark {
-    pub pod_uid: Id,
-    pub container: String,
-    pub instance: Id,
-    pub sandbox: Id,
-    pub cpus: CpuSet,
-    pub since: Time,
-}
-
-impl Weight {
-    /// OCI runtimes turn shares into a v2 weight by one of two formulas, a linear and a newer quadratic one.
-    fn of_shares(shares: u64) -> [u64; 2] {
-        let shares = shares.clamp(2, MAX_SHARES);
-        let log = (shares as f64).log2();
-        let quadratic = 10f64.powf((log * log + 125.0 * log) / 612.0 - 7.0 / 34.0);
-        [1 + (shares - 2) * 9999 / 262_142, (quadratic - 1e-9).ceil() as u64]
-    }
-
-    pub fn fits(self, shares: u64) -> bool {
-        match self {
-            Self::V1(actual) => actual == shares,
-            Self::V2(weight) => Self::of_shares(shares).contains(&weight),
-        }
-    }
-}
-
 impl Ledger {
-    pub fn recollection(&self) -> Recollection {
-        let mut memory = self.restored.clone();
-        for entry in self.entries().filter(|_| self.mode != Mode::Standby) {
-            let resources = entry.resize.as_ref().map_or(&entry.container.resources, |resize| &resize.resources);
-            let (grant, delivery) = (entry.settled_grant(), &entry.delivery);
-            if grant.is_some()
-                || delivery.quota_touched
-                || entry.bound_mems.is_some()
-                || entry.created_shares != resources.shares
-            {
-                let remembered = Remembered {
-                    cpus: grant.map(|grant| grant.cpus.clone()).unwrap_or_default(),
-                    reasons: grant.map(|grant| grant.reasons.clone()).unwrap_or_default(),
-                    bound_mems: entry.bound_mems.clone(),
-                    shares: resources.shares,
-                    created_shares: entry.created_shares,
-                    quota: resources.quota,
-                    cgroup_seen: delivery.seen,
-                };
-                memory.containers.insert(entry.container.id.clone(), remembered);
-            }
-        }
-        memory.parks.extend(self.parks.iter().map(|((uid, name), park)| RememberedPark {
-            pod_uid: uid.clone(),
-            container: name.clone(),
-            instance: park.instance.clone(),
-            sandbox: park.sandbox.clone(),
-            cpus: park.cpus.clone(),
-            since: park.since,
-        }));
-        memory.pod_quotas.extend(self.pods.iter().filter_map(|(uid, pod)| Some((uid.clone(), pod.lifted_quota?))));
-        memory
-    }
-
-    /// Whether the state file names containers that no Synchronize has accounted for yet.
-    pub fn awaits_recovery(&self) -> bool {
-        !self.restored.containers.is_empty()
-    }
-
     /// The containers as a Synchronize would list them.
     pub fn as_found(&self) -> Vec<Found> {
         self.entries()
@@ -154,7 +64,7 @@ impl Ledger {
 
         // If none can be read, it is the cgroups that are missing and not the containers.
         let cgroups_readable = found.iter().any(|(_, observed)| observed.is_some());
-        let mut witnesses = BTreeMap::new();
+        let mut cgroups = BTreeMap::new();
         for (found, observed) in self.newest_instances(found) {
             let remembered = memory.containers.get(&found.container.id);
             let mut entry = Entry::new(found.container, found.phase, self.now);
@@ -179,14 +89,14 @@ impl Ledger {
                 entry.seat = Seat::Shared(why);
             }
             self.parks.remove(&(entry.container.pod.uid.clone(), entry.container.name.clone()));
-            witnesses.insert(entry.container.id.clone(), observed.map(|observed| observed.cpus));
+            cgroups.extend(observed.map(|observed| (entry.container.id.clone(), observed.cpus)));
             self.insert(entry);
         }
         for (uid, quota) in &memory.pod_quotas {
             self.pods.entry(uid.clone()).and_modify(|record| record.lifted_quota = Some(*quota));
         }
         if self.mode == Mode::Active {
-            self.adopt(&witnesses, &memory);
+            self.adopt(&Evidence { cgroups, memory: &memory });
         }
         self.resolve_reservation();
         for id in self
@@ -246,89 +156,6 @@ impl Ledger {
             entry.bound_mems = (&std::mem::take(&mut resources.mems) | &earlier).non_empty();
         }
     }
-
-    /// Gives each container the CPUs that it has, best attested first. `settle` does the rest.
-    fn adopt(&mut self, cgroups: &BTreeMap<Id, Option<CpuSet>>, memory: &Recollection) {
-        let remembered = |entry: &Entry| memory.containers.get(&entry.container.id).filter(|r| !r.cpus.is_empty());
-        let actual = |entry: &Entry| {
-            let seen = cgroups.get(&entry.container.id).cloned().flatten();
-            seen.unwrap_or_else(|| entry.container.resources.cpus.clone())
-        };
-        // A container that lost its right in a reload keeps what it has.
-        let due = |entry: &Entry| match remembered(entry) {
-            Some(_) => entry.container.resources.whole_cpus(),
-            None => self.own_claim(entry).ok(),
-        };
-        let has_cgroup = |entry: &Entry| cgroups.get(&entry.container.id).is_some_and(Option::is_some);
-        let cgroups_readable = self.entries().any(has_cgroup);
-        // A report alone may be stale, and so may the cgroup of a container that never started.
-        let sharing = self.entries().filter(|entry| {
-            entry.phase == Phase::Running && due(entry).is_none() && has_cgroup(entry) == cgroups_readable
-        });
-        let shared_sets: BTreeSet<CpuSet> = sharing.map(actual).collect();
-        let listed_as_reserved = self.policy.reserved.cpus.clone().unwrap_or_default();
-
-        let mut claims = Vec::new();
-        for entry in self.entries() {
-            let Some(count) = due(entry) else { continue };
-            let seen = cgroups.get(&entry.container.id).and_then(Option::as_ref);
-            let saved = remembered(entry).map(|remembered| &remembered.cpus);
-            let witnesses = [seen, saved, Some(&entry.container.resources.cpus)];
-            for (order, cpus) in witnesses.iter().enumerate().filter_map(|(order, cpus)| Some((order, (*cpus)?))) {
-                let usable = cpus & &self.machine;
-                let vouched = saved == Some(cpus);
-                // A set of the wrong size is a grant from before a resize, unless it is the shared pool.
-                let plausible = cpus.len() == count || !cpus.intersects(&self.reserved);
-                let is_pool =
-                    shared_sets.contains(cpus) && shared_sets.iter().all(|set| set.is_empty() || set.intersects(cpus));
-                if usable.is_empty() || !(vouched || (plausible && !is_pool)) {
-                    continue;
-                }
-                let votes = witnesses.iter().filter(|witness| **witness == Some(cpus)).count();
-                let misfit = usable.len() != count || usable.intersects(&listed_as_reserved);
-                // The cgroup is where it runs, unless that looks wrong and another witness has what fits.
-                let from_cgroup = seen == Some(cpus);
-                // A container that waits in a shared pool of just its size looks pinned, but has its quota.
-                let doubtful =
-                    (!vouched && !entry.delivery.quota_touched, !vouched && usable.intersects(&self.reserved));
-                let rank = (misfit, !from_cgroup, Reverse(entry.phase), doubtful, Reverse(votes), !vouched, order);
-                claims.push((rank, entry.container.id.clone(), usable, vouched));
-            }
-        }
-        claims.sort();
-        // Hearsay never takes CPUs that another container is seen to run on.
-        let occupied: BTreeMap<Id, CpuSet> =
-            claims.iter().filter(|(rank, ..)| !rank.1).map(|(_, id, cpus, _)| (id.clone(), cpus.clone())).collect();
-        let all_occupied: CpuSet = occupied.values().collect();
-        claims.retain(|(rank, id, cpus, _)| {
-            !rank.1 || !occupied.get(id).map_or(cpus.clone(), |own| cpus - own).intersects(&all_occupied)
-        });
-
-        let attested: CpuSet =
-            claims.iter().filter(|(rank, .., vouched)| !rank.1 && *vouched).map(|(_, _, cpus, _)| cpus).collect();
-        for ((misfit, hearsay, ..), id, cpus, vouched) in claims {
-            let entry = &self.entries[&id];
-            // Some CPU was in no grant, and it was not one of the attested.
-            let leaves_some = !self.machine.is_subset(&(&(&self.exclusive | &attested) | &cpus));
-            if entry.seat.grant().is_some()
-                || cpus.intersects(&self.exclusive)
-                || !(leaves_some || (vouched && !hearsay))
-            {
-                continue;
-            }
-            if (misfit || hearsay) && remembered(entry).is_none() && self.claim(entry).is_err() {
-                continue;
-            }
-            let decision = self.describe(entry, cpus);
-            match remembered(entry).filter(|_| vouched) {
-                Some(before) => self.pin(&id, before.reasons.iter().rev().fold(decision, |d, r| d.because(*r)), false),
-                None => {
-                    self.pin(&id, decision.because(Reason::Adopted), false);
-                    self.tell_seat(Kind::Pinned, &id, "was found");
-                }
-            }
-        }
-    }
 }
 
 /// Replaces reported shares that the cgroup or the state file shows to be from before a resize.
@@ -354,17 +181,4 @@ fn correct_shares(entry: &mut Entry, remembered: Option<&Remembered>, observed: 
         resources.quota = Quota::of_millis(resources.millis(), resources.limit().period).micros;
     }
     entry.delivery.quota_touched = had_quota;
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_weight_matches_its_shares_under_either_formula() {
-        assert_eq!(Weight::of_shares(2), [1, 1]);
-        assert_eq!(Weight::of_shares(1024), [39, 100]);
-        assert_eq!(Weight::of_shares(MAX_SHARES), [10_000, 10_000]);
-        assert!(!Weight::V2(100).fits(2048));
-    }
 }

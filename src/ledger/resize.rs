@@ -57,9 +57,7 @@ impl Ledger {
             entry.delivery.overwritten_by(asked);
         });
         match outcome {
-            Ok(decision) if unmoved => {
-                self.pin(id, earlier_reasons.into_iter().rev().fold(decision, |d, r| d.because(r)), false)
-            }
+            Ok(decision) if unmoved => self.pin(id, decision.because_of(&earlier_reasons), false),
             Ok(decision) => self.pin(id, decision, false),
             Err(Some(why)) => self.edit(id, |entry| entry.seat = Seat::Shared(why)),
             Err(None) => {}

@@ -115,8 +115,8 @@ impl Store {
         self.writer.error()
     }
 
-    pub fn finish(&self) {
-        self.writer.drain();
+    pub fn finish(&self, patience: Duration) {
+        self.writer.drain(patience);
     }
 }
 
