@@ -24,9 +24,10 @@ use crate::topology::CpuSet;
 const CRUN_LEAF: &str = "container";
 
 pub struct Cgroups {
-    /// On v2 these two are the same.
+    /// On v2 these three are the same.
     cpuset_root: PathBuf,
     cpu_root: PathBuf,
+    pids_root: PathBuf,
     unified: bool,
     obstacle: Option<String>,
     systemd: Option<Systemd>,
@@ -50,7 +51,17 @@ impl Cgroups {
             let error = access(&probe, AccessFlags::W_OK).err();
             error.map(|error| format!("the cgroups at {} cannot be written: {}", root.display(), error.desc()))
         };
-        Self { cpuset_root, cpu_root, unified, obstacle, systemd: None, exclusive: Default::default(), writes: 0 }
+        let pids_root = if unified { root.to_owned() } else { root.join("pids") };
+        Self {
+            cpuset_root,
+            cpu_root,
+            pids_root,
+            unified,
+            obstacle,
+            systemd: None,
+            exclusive: Default::default(),
+            writes: 0,
+        }
     }
 
     /// Has writes to a unit's cgroup repeated to systemd, which would otherwise undo them at a reload.
@@ -141,6 +152,13 @@ impl Kernel for Cgroups {
 
     fn exists(&mut self, cgroup: &CgroupPath) -> bool {
         self.cpuset_root.join(cgroup.as_str()).try_exists().unwrap_or(true)
+    }
+
+    /// Not by `cgroup.procs`, which leaves out child cgroups and, on v1, other PID namespaces.
+    fn is_populated(&mut self, cgroup: &CgroupPath) -> Option<bool> {
+        let (file, key) = if self.unified { ("cgroup.events", "populated ") } else { ("pids.current", "") };
+        let text = read(&self.pids_root.join(cgroup.as_str()).join(file)).ok()?;
+        text.lines().find_map(|line| line.strip_prefix(key)).map(|count| count != "0")
     }
 
     fn cpus(&mut self, cgroup: &CgroupPath) -> Result<CpuSet, Fault> {

@@ -68,6 +68,19 @@ fn a_missing_controller_is_not_a_missing_container() {
 }
 
 #[test]
+fn either_version_tells_whether_a_cgroup_has_processes() {
+    let v1 = Tree::new(&[("cpuset/tasks", ""), ("pids/a/pids.current", "10\n"), ("pids/b/pids.current", "0\n")]);
+    let v2 =
+        Tree::new(&[("a/cgroup.events", "populated 1\nfrozen 0\n"), ("b/cgroup.events", "populated 0\nfrozen 1\n")]);
+    for tree in [v1, v2] {
+        assert_eq!(
+            ["/a", "/b", "/c"].map(|name| tree.open().is_populated(&path(name))),
+            [Some(true), Some(false), None]
+        );
+    }
+}
+
+#[test]
 fn on_v1_returned_cpus_reach_pods_but_no_container() {
     let cgroups = [
         "kubepods/pod1",

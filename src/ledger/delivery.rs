@@ -46,6 +46,10 @@ pub struct Delivery {
     pub(super) quota_touched: bool,
     /// Its cgroup has been seen, so its absence means that the container is gone.
     pub seen: bool,
+    /// Its cgroup has been seen with processes, which under a sandboxing runtime it may never have.
+    pub populated: bool,
+    /// A write to its cgroup has worked.
+    pub written: bool,
     pub write_failed: bool,
 }
 
@@ -278,7 +282,7 @@ impl Ledger {
     pub fn wrote(&mut self, change: &Change, succeeded: bool) {
         let Some(entry) = self.entries.get_mut(&change.id) else { return };
         let delivery = &mut entry.delivery;
-        delivery.write_failed = !succeeded;
+        (delivery.written, delivery.write_failed) = (succeeded, !succeeded);
         if succeeded {
             delivery.cgroup.apply(change);
             delivery.quota_touched |= change.quota.is_some();
@@ -287,6 +291,15 @@ impl Ledger {
         } else {
             delivery.resend |= change.cpus.is_some();
             delivery.record.quota_off = delivery.record.quota_off.filter(|_| change.quota.is_none());
+        }
+    }
+
+    /// Takes in whether a container's cgroup has processes. One that has lost them all has exited.
+    pub fn observe_population(&mut self, id: &str, populated: bool) {
+        match self.entries.get_mut(id) {
+            Some(entry) if populated => entry.delivery.populated = true,
+            Some(entry) if entry.delivery.populated => self.retire(id, "exited: its cgroup is empty"),
+            _ => {}
         }
     }
 

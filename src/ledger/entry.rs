@@ -137,6 +137,12 @@ impl Entry {
         self.resize.as_ref().map_or(&self.seat, |resize| &resize.seat).grant()
     }
 
+    /// Whether it has exclusive CPUs, or is in line for some.
+    pub fn wants_cpus(&self) -> bool {
+        self.settled_grant().is_some()
+            || matches!(self.seat, Seat::Pinned(_) | Seat::Shared(WhyShared::Waiting(_) | WhyShared::Inherited))
+    }
+
     pub fn is_resizing(&self) -> bool {
         self.resize.is_some()
     }

@@ -2,10 +2,9 @@
 
 use std::time::Duration;
 
-use super::{Fault, Kernel, Manager, Partition, SECOND_LOOK};
+use super::{Fault, Kernel, Manager, SECOND_LOOK};
 use crate::ledger::{Change, Entry, Id, Mode, Phase};
-use crate::policy::{Enforcement, Partitions};
-use crate::topology::CpuSet;
+use crate::policy::Enforcement;
 
 /// Stale records that one reply brings up to date in `direct` mode.
 const CATCH_UP: usize = 2;
@@ -152,48 +151,6 @@ impl Manager {
         }
     }
 
-    pub(super) fn look_at(&mut self, id: &Id, kernel: &mut dyn Kernel) {
-        self.look(id, &self.ledger.shared(), kernel);
-    }
-
-    /// Reads every cgroup, and ends the containers that have lost theirs.
-    pub(super) fn look_at_all(&mut self, kernel: &mut dyn Kernel) {
-        self.read_all(kernel).iter().for_each(|id| self.ledger.retire(id, VANISHED));
-    }
-
-    /// Returns the containers whose cgroup is gone.
-    fn read_all(&mut self, kernel: &mut dyn Kernel) -> Vec<Id> {
-        self.write_trouble = None;
-        let shared = self.ledger.shared();
-        let ids: Vec<Id> = self.ledger.entries().map(|entry| entry.container.id.clone()).collect();
-        ids.into_iter().filter(|id| !self.look(id, &shared, kernel)).collect()
-    }
-
-    /// Reads one container's cgroup into the ledger. Returns false if it was there once and is gone.
-    fn look(&mut self, id: &Id, shared: &CpuSet, kernel: &mut dyn Kernel) -> bool {
-        // Before the start hook a cgroup may be half made, and no workload runs in it.
-        let Some(entry) = self.ledger.get(id).filter(|e| e.phase >= Phase::Starting || e.delivery.seen) else {
-            return true;
-        };
-        let Some(cgroup) = &entry.container.cgroup else { return true };
-        match kernel.cpus(cgroup) {
-            Ok(cpus) => {
-                let quota = self.ledger.minds_quota(entry).then(|| kernel.quota(cgroup)).flatten();
-                self.ledger.observe(id, shared, cpus, quota.map(|quota| quota.micros.is_none()));
-                true
-            }
-            Err(fault) => fault != Fault::Missing || !entry.delivery.seen,
-        }
-    }
-
-    /// A stop event can be late, and must not make a request fail or fall back.
-    pub(super) fn drop_vanished_grants(&mut self, kernel: &mut dyn Kernel) {
-        let holders = self.ledger.entries().filter(|entry| entry.delivery.seen && entry.settled_grant().is_some());
-        let is_gone = |entry: &&Entry| entry.container.cgroup.as_ref().is_some_and(|cgroup| !kernel.exists(cgroup));
-        let vanished: Vec<Id> = holders.filter(is_gone).map(|entry| entry.container.id.clone()).collect();
-        vanished.iter().for_each(|id| self.ledger.retire(id, VANISHED));
-    }
-
     pub(super) fn review_pod_quotas(&mut self, only: Option<&Id>, kernel: &mut dyn Kernel) {
         for (uid, cgroup) in self.ledger.pods_with_quota_at_stake(only) {
             let Some(quota) = kernel.quota(&cgroup).and_then(|found| self.ledger.review_pod_quota(&uid, found)) else {
@@ -206,48 +163,7 @@ impl Manager {
             }
         }
     }
-
-    /// Without `grow`, partitions only give CPUs up: that must come before anyone else gets those CPUs,
-    /// and growing must come after the others have left.
-    pub(super) fn enforce_partitions(&mut self, grow: bool, recheck: bool, kernel: &mut dyn Kernel) {
-        let kind = self.ledger.policy().partitions;
-        // On standby any partitions are another manager's, once corepin's own are gone.
-        let kind = if self.ledger.mode() == Mode::Active { kind } else { Partitions::None };
-        // Before the first Synchronize, an empty ledger does not mean that nobody is pinned.
-        let Some(root) =
-            self.pods_root.clone().filter(|_| self.synchronized && (self.partitioned || kind != Partitions::None))
-        else {
-            return;
-        };
-        let holders = self.ledger.entries().filter(|entry| kind != Partitions::None && entry.delivery.seen);
-        let partition = |entry: &Entry| {
-            let cpus = entry.settled_grant()?.cpus.clone();
-            // The kernel lets isolcpus into no other kind.
-            let isolated = kind == Partitions::Isolated || cpus.intersects(&self.ledger.topology().isolated);
-            Some(Partition { cgroup: entry.container.cgroup.clone()?, cpus, isolated })
-        };
-        let mut plan: Vec<Partition> = holders.filter_map(partition).collect();
-        plan.sort();
-        if let Some(made) = self.partitions.as_ref().filter(|_| !grow) {
-            plan.retain_mut(|partition| {
-                let index = made.binary_search_by(|other| other.cgroup.cmp(&partition.cgroup));
-                partition.cpus = index.map(|index| &made[index].cpus & &partition.cpus).unwrap_or_default();
-                !partition.cpus.is_empty()
-            });
-        }
-        if recheck || self.partitions.as_ref() != Some(&plan) {
-            let recheck = recheck || self.partitions.is_none();
-            let outcome = kernel.partition(&root, &plan, recheck);
-            self.partitioned = kind != Partitions::None || outcome.is_err();
-            // Only a full pass can show that an earlier failure is over.
-            let before = self.partition_trouble.take().filter(|_| !recheck && self.partitioned);
-            self.partition_trouble = outcome.err().or(before);
-            self.partitions = Some(plan);
-        }
-    }
 }
-
-const VANISHED: &str = "exited: its cgroup is gone";
 
 fn is_steady(entry: &Entry) -> bool {
     entry.phase == Phase::Running && !entry.is_resizing()

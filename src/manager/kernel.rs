@@ -27,6 +27,11 @@ pub trait Kernel {
         self.cpus(cgroup) != Err(Fault::Missing)
     }
 
+    /// Whether any process is in it or below it, if that can be told.
+    fn is_populated(&mut self, _cgroup: &CgroupPath) -> Option<bool> {
+        None
+    }
+
     /// The configured cpuset; empty where there is none.
     fn cpus(&mut self, cgroup: &CgroupPath) -> Result<CpuSet, Fault>;
 

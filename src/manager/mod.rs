@@ -6,7 +6,9 @@
 
 mod enforce;
 mod host;
+mod inspect;
 mod kernel;
+mod partitions;
 #[cfg(test)]
 mod simulation;
 #[cfg(test)]

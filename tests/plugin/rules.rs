@@ -304,3 +304,17 @@ fn what_belongs_to_kubelet_is_left_alone_before_and_after_corepin_manages() {
     host.set_kubelet_policy("static");
     until("standby", || host.corepin.status()["state"].clone());
 }
+
+#[test]
+fn a_cgroup_that_outlives_its_container_holds_no_cpus_unless_it_never_had_a_process() {
+    let mut host = Host::on(CRIO, W8, "");
+    for (name, populated) in [("job", 1), ("sandboxed", 0)] {
+        let instance = host.runtime.prepare(name, &guaranteed(2000));
+        put(instance.cgroup.join("cgroup.events"), format!("populated {populated}"));
+        host.launch(name, instance).unwrap();
+    }
+    assert_eq!(host.exclusive(), "2-5");
+    // The stop event is lost.
+    host.tamper("job", "cgroup.events", "populated 0");
+    assert_eq!([host.start("db", guaranteed(4000)), host.cpus("sandboxed")], ["2-3,6-7", "4-5"]);
+}

@@ -86,16 +86,19 @@ impl Chaos {
         let starting = self.starting.read().unwrap();
         let outages = self.outages.load(SeqCst);
         let pinned = self.node.run_in(pod, SLEEPER).ok()?;
-        let neighbours: Vec<_> =
-            self.shared.lock().unwrap().values().filter_map(|other| self.node.try_cpuset(other)).collect();
+        let cpuset = |other: &Container| {
+            Some((other.id.clone(), self.node.try_cpuset(other).filter(|_| other.has_processes())?))
+        };
+        let neighbours: BTreeMap<_, _> = self.shared.lock().unwrap().values().filter_map(cpuset).collect();
         let grant = self.node.try_cpuset(&pinned)?;
         if outages % 2 == 1 || self.outages.load(SeqCst) != outages {
             return Some(());
         }
         assert_eq!(grant.len(), 1, "a container started unpinned while corepin was connected");
         assert!(
-            neighbours.iter().all(|cpus| cpus.is_disjoint(&grant)),
-            "overlap at the start on {grant:?}: {neighbours:?}"
+            neighbours.values().all(|cpus| cpus.is_disjoint(&grant)),
+            "overlap at the start of {} on {grant:?}: {neighbours:?}",
+            pinned.id
         );
         self.count("pinned starts checked for overlap");
         drop(starting);

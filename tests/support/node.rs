@@ -219,6 +219,11 @@ impl Container {
         Some(pod.join(format!("crio-{}", self.id))).filter(|dir| dir.exists()).unwrap_or(pod.join(&self.id))
     }
 
+    /// CRI-O keeps the cgroup of a container that has exited until the container is removed.
+    pub fn has_processes(&self) -> bool {
+        fs::read_to_string(self.cgroup("cpuset").join("cgroup.procs")).is_ok_and(|listed| !listed.is_empty())
+    }
+
     fn quota_file(&self, of: &str) -> PathBuf {
         self.cgroup("cpu").join(of).join(if is_unified() { "cpu.max" } else { "cpu.cfs_quota_us" })
     }

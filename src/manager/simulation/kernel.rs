@@ -1,6 +1,6 @@
 //! The model's cgroups.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use crate::ledger::{CgroupPath, Change, DEFAULT_PERIOD, Quota, Weight};
 use crate::manager::{Fault, Kernel, Partition};
@@ -17,6 +17,8 @@ pub struct Cgroup {
 #[derive(Default)]
 pub struct ModelKernel {
     pub cgroups: BTreeMap<CgroupPath, Cgroup>,
+    /// Cgroups that are still there after their container's exit.
+    pub deserted: BTreeSet<CgroupPath>,
     pub partitions: Vec<Partition>,
 }
 
@@ -27,9 +29,21 @@ impl Cgroup {
     }
 }
 
+impl ModelKernel {
+    pub fn remove(&mut self, cgroup: &CgroupPath) {
+        self.cgroups.remove(cgroup);
+        self.deserted.remove(cgroup);
+        self.partitions.retain(|partition| partition.cgroup != *cgroup);
+    }
+}
+
 impl Kernel for ModelKernel {
     fn obstacle(&self) -> Option<&str> {
         None
+    }
+
+    fn is_populated(&mut self, cgroup: &CgroupPath) -> Option<bool> {
+        self.cgroups.contains_key(cgroup).then(|| !self.deserted.contains(cgroup))
     }
 
     fn cpus(&mut self, cgroup: &CgroupPath) -> Result<CpuSet, Fault> {

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::runtime::{Instance, Stage};
 use super::world::{AUDIT, World};
-use crate::ledger::{Change, Id, Ledger, Qos};
+use crate::ledger::{Change, Entry, Id, Ledger, Phase, Qos};
 use crate::policy::{Partitions, QuotaPolicy};
 use crate::topology::CpuSet;
 
@@ -156,20 +156,15 @@ impl World {
         self.check();
         self.ids(|instance| instance.resize.is_some()).iter().for_each(|id| self.finish_resize(id, true));
         self.ids(|instance| instance.stage == Stage::StartHooked).iter().for_each(|id| self.advance(id));
-        // One that was listed after its exit never had a cgroup to miss, so only an event can end it.
-        let unseen = |id: &Id| {
-            self.ledger()
-                .and_then(|ledger| ledger.get(id))
-                .is_some_and(|entry| !entry.delivery.seen && entry.phase == crate::ledger::Phase::Running)
+        // One that was listed after its exit was never seen alive, so only an event can end it.
+        let needs_an_event = |entry: &&Entry| {
+            let seen_alive = if self.keeps_cgroups { entry.delivery.populated } else { entry.delivery.seen };
+            let has_exited =
+                self.instances.get(&entry.container.id).is_none_or(|instance| instance.stage == Stage::Exited);
+            has_exited && !seen_alive && entry.phase == Phase::Running
         };
-        let known: Vec<Id> =
-            self.ledger().unwrap().entries().map(|entry| entry.container.id.clone()).filter(unseen).collect();
-        for id in known
-            .iter()
-            .filter(|id| self.instances.get(*id).is_none_or(|instance| instance.stage == Stage::Exited))
-            .cloned()
-            .collect::<Vec<_>>()
-        {
+        let ghosts = self.ledger().unwrap().entries().filter(needs_an_event);
+        for id in ghosts.map(|entry| entry.container.id.clone()).collect::<Vec<_>>() {
             self.remove(&id);
         }
         self.doubt_everyone();

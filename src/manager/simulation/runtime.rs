@@ -171,8 +171,11 @@ impl World {
         }
         let instance = self.instances.get_mut(id).unwrap();
         (instance.stage, instance.resize, instance.owns) = (Stage::Exited, None, None);
-        self.kernel.cgroups.remove(instance.cgroup());
-        self.kernel.partitions.retain(|partition| partition.cgroup != *instance.cgroup());
+        if self.keeps_cgroups {
+            self.kernel.deserted.insert(instance.cgroup().clone());
+        } else {
+            self.kernel.remove(instance.cgroup());
+        }
     }
 
     pub fn send_stop(&mut self, id: &Id) {

@@ -29,6 +29,8 @@ pub struct World {
     pub offline: CpuSet,
     pub policy: Policy,
     pub runtime: Runtime,
+    /// An exited container's cgroup stays until the container is removed.
+    pub keeps_cgroups: bool,
     pub kernel: ModelKernel,
     pub instances: BTreeMap<Id, Instance>,
     pub manager: Option<Manager>,
@@ -58,6 +60,7 @@ impl World {
         let mut world = Self {
             machine: rng.choice(SHAPES).unwrap().parse::<Shape>().unwrap().build(),
             runtime: Runtime { is_crio: rng.u8(..3) == 0, takes_pushes: rng.u8(..4) == 0 },
+            keeps_cgroups: false,
             rng,
             tracing,
             serial: 0,
@@ -74,6 +77,7 @@ impl World {
             events: 0,
             pinned_starts: 0,
         };
+        world.keeps_cgroups = world.runtime.is_crio && world.chance(50);
         world.policy = world.random_policy();
         world.trace(|| format!("{:?} on {} with {:?}", world.runtime, world.machine.online, world.policy));
         world.connect();
@@ -199,7 +203,7 @@ impl World {
     }
 
     pub fn remove(&mut self, id: &Id) {
-        self.instances.remove(id);
+        self.instances.remove(id).iter().for_each(|instance| self.kernel.remove(instance.cgroup()));
         self.hook("remove", id, Event::Remove(id.clone()));
     }
 
