@@ -157,7 +157,7 @@ impl ContainerReport {
             id: crate::text::name(&container.id),
             subject: ledger::subject(container),
             pool: if remedy.is_none() { "exclusive" } else { "shared" }.into(),
-            cpus: ledger.wanted_cpus(entry, shared),
+            cpus: ledger.wanted_cpus(entry, shared).into_owned(),
             mems: entry.bound_mems.clone(),
             request_millis: container.resources.millis(),
             restarts: container.restarts,

@@ -10,14 +10,14 @@ mod workload;
 use std::fmt;
 use std::time::{Duration, Instant};
 
-/// Milliseconds.
+/// Milliseconds, in order.
 #[derive(Default)]
 struct Samples(Vec<f64>);
 
 impl Samples {
     fn add(&mut self, time: Duration) {
-        self.0.push(time.as_secs_f64() * 1e3);
-        self.0.sort_by(f64::total_cmp);
+        let millis = time.as_secs_f64() * 1e3;
+        self.0.insert(self.0.partition_point(|other| *other < millis), millis);
     }
 
     fn time<T>(&mut self, work: impl FnOnce() -> T) -> T {

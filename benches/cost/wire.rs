@@ -1,5 +1,6 @@
 //! Replies over the real wire, against the stand-in runtime: no real machine here has 512 CPUs.
 
+use std::io::Write;
 use std::time::Duration;
 
 use prost::Message;
@@ -48,30 +49,45 @@ fn synchronize(host: &mut Host) -> Duration {
 
 /// Times only the exchange, not the stand-in's own work before and after.
 fn exchange(host: &mut Host, samples: &mut Samples, method: &str, request: &impl Message) -> Vec<u8> {
-    let (wire, payload) = (host.runtime.wire(), request.encode_to_vec());
+    let wire = host.runtime.wire();
+    let bytes = wire.request(method, request.encode_to_vec());
     samples.time(|| {
-        wire.begin(method, payload);
+        wire.socket.write_all(&bytes).unwrap();
         wire.finish().unwrap()
     })
 }
 
-/// An empty round trip, and a pinned create.
-fn creates(host: &mut Host) -> (Samples, Samples) {
-    let (mut empty, mut create) = Default::default();
+#[derive(Default)]
+struct Creates {
+    empty: Samples,
+    reply: Samples,
+    /// From the same start until the event after it is answered, and with it whatever the reply left undone.
+    and_next: Samples,
+}
+
+fn creates(host: &mut Host) -> Creates {
+    let (mut times, mut untimed) = (Creates::default(), Samples::default());
     for round in 0..300 {
         let request = host.runtime.prepare(&format!("pinned-{round}"), &guaranteed(4000)).request();
-        exchange(host, &mut empty, "StateChange", &());
-        exchange(host, &mut create, "CreateContainer", &request);
-        exchange(host, &mut Samples::default(), "StopContainer", &request);
+        // The first waits for what the last stop left undone, which would flatter the ratio.
+        exchange(host, &mut untimed, "StateChange", &());
+        exchange(host, &mut times.empty, "StateChange", &());
+        times.and_next.time(|| {
+            exchange(host, &mut times.reply, "CreateContainer", &request);
+            exchange(host, &mut untimed, "PostCreateContainer", &request);
+        });
+        exchange(host, &mut untimed, "StopContainer", &request);
     }
-    (empty, create)
+    times
 }
 
 pub fn run() {
-    println!("| 512 CPUs, 250 neighbours | Empty round trip | Pinned create | Ratio |\n|---|--:|--:|--:|");
+    println!(
+        "| 512 CPUs, 250 neighbours | Empty round trip | Pinned create | Ratio | With the event after it |\n|---|--:|--:|--:|--:|"
+    );
     for mode in ["updates", "direct"] {
-        let (empty, create) = creates(&mut host(250, &format!("enforcement: {mode}")));
-        println!("| `{mode}` | {empty} | {create} | {:.1} |", create.median() / empty.median());
+        let Creates { empty, reply, and_next } = creates(&mut host(250, &format!("enforcement: {mode}")));
+        println!("| `{mode}` | {empty} | {reply} | {:.1} | {and_next} |", reply.median() / empty.median());
     }
     println!(
         "\n| Containers | Synchronize | Share of the 2 s deadline | Pinned create | Resident |\n|--:|--:|--:|--:|--:|"
@@ -89,7 +105,7 @@ pub fn run() {
         println!(
             "| {containers} | {times} | {:.2}% | {} | {resident:.1} MiB |",
             times.median() / 20.0,
-            creates(&mut host).1
+            creates(&mut host).reply
         );
     }
 }

@@ -162,14 +162,13 @@ impl Kernel for Cgroups {
     }
 
     fn cpus(&mut self, cgroup: &CgroupPath) -> Result<CpuSet, Fault> {
-        let dir = self.cpuset_root.join(cgroup.as_str());
-        let list = |dir: &Path| {
-            let file = dir.join("cpuset.cpus");
+        let list = |level: &str| {
+            let file = file_in(&self.cpuset_root, &[cgroup.as_str(), level, "cpuset.cpus"]);
             let text = read(&file).map_err(|error| fault("read", &file, &error))?;
             text.parse::<CpuSet>().map_err(|error| Fault::Failed(format!("{}: {error}", file.display())))
         };
-        let outer = list(&dir)?;
-        let leaf = cgroup.name().ends_with(".scope").then(|| list(&dir.join(CRUN_LEAF)).ok()?.non_empty()).flatten();
+        let outer = list("")?;
+        let leaf = cgroup.name().ends_with(".scope").then(|| list(CRUN_LEAF).ok()?.non_empty()).flatten();
         Ok(leaf
             .and_then(|leaf| if outer.is_empty() { Some(leaf) } else { (&leaf & &outer).non_empty() })
             .unwrap_or(outer))
@@ -234,6 +233,14 @@ fn children(hierarchy: &Path, parent: &CgroupPath) -> Vec<CgroupPath> {
     let entries = fs::read_dir(hierarchy.join(parent.as_str())).into_iter().flatten().flatten();
     let dirs = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
     dirs.filter_map(|dir| CgroupPath::parse(&format!("/{}/{}", parent.as_str(), dir.file_name().to_str()?))).collect()
+}
+
+/// With one allocation, where `join` would make two for each part.
+fn file_in(root: &Path, parts: &[&str]) -> PathBuf {
+    let mut path = PathBuf::with_capacity(parts.iter().fold(root.as_os_str().len(), |sum, part| sum + part.len() + 1));
+    path.push(root);
+    path.extend(parts);
+    path
 }
 
 /// In one system call where the file is small: the audit reads one for every container.

@@ -95,12 +95,15 @@ impl Daemon {
             let deadline =
                 [self.manager.next_deadline(), self.publish_at].into_iter().flatten().fold(poll_at, Time::min);
             let wake = self.clock.1 + deadline.saturating_sub(self.clock.0);
-            let mut changed = true;
+            let (mut changed, mut runtime_waits) = (true, false);
             tokio::select! {
                 biased;
                 _ = terminate.recv() => self.exit = Some(Exit::Done),
                 _ = interrupt.recv() => self.exit = Some(Exit::Done),
-                Some(message) = messages.recv() => self.on_message(message),
+                Some(message) = messages.recv() => {
+                    (changed, runtime_waits) = (!matches!(message, Message::Replied), matches!(message, Message::Call(_)));
+                    self.on_message(message);
+                }
                 _ = hangup.recv() => self.reload(),
                 () = self.settings.changed() => self.reload(),
                 () = tokio::time::sleep_until(wake.into()) => {
@@ -112,13 +115,9 @@ impl Daemon {
                     let _ = answer.send(self.answer(question));
                 }
             }
-            if let Some(updates) = self.manager.take_push(&self.cgroups) {
-                self.audience.metrics.updates_sent.inc_by(updates.len() as u64);
-                if self.pushes.try_send(updates).is_err() {
-                    self.manager.push_returned(self.now(), false, &mut self.cgroups);
-                }
+            if !runtime_waits {
+                self.catch_up();
             }
-            self.pass_on_notices();
             if changed {
                 self.publish_at.get_or_insert(self.now() + PUBLISH_DELAY);
             }
@@ -127,6 +126,18 @@ impl Daemon {
                 return Ok(exit);
             }
         }
+    }
+
+    /// What must not delay a reply. If that reply never goes out, the timer for publishing leads here.
+    fn catch_up(&mut self) {
+        self.manager.replied(&mut self.cgroups);
+        if let Some(updates) = self.manager.take_push(&self.cgroups) {
+            self.audience.metrics.updates_sent.inc_by(updates.len() as u64);
+            if self.pushes.try_send(updates).is_err() {
+                self.manager.push_returned(self.now(), false, &mut self.cgroups);
+            }
+        }
+        self.pass_on_notices();
     }
 
     fn on_timer(&mut self, poll_at: &mut Time) {
@@ -157,6 +168,7 @@ impl Daemon {
     fn on_message(&mut self, message: Message) {
         match message {
             Message::Call(call) => self.on_call(*call),
+            Message::Replied => {}
             Message::Configure { peer, config, answer } => {
                 tracing::info!(runtime = %peer, "registered");
                 if let Some(fault) = peer.known_fault() {

@@ -97,8 +97,12 @@ impl Ledger {
         // A report alone may be stale, and so may the cgroup of a container that never started.
         let sharing =
             self.entries().filter(|entry| entry.phase == Phase::Running && self.cpus_due(entry, evidence).is_none());
-        let reported = |entry: &Entry| evidence.cgroups.is_empty().then(|| entry.container.resources.cpus.clone());
-        sharing.filter_map(|entry| evidence.cgroup(entry).cloned().or_else(|| reported(entry))).collect()
+        let mut pools = BTreeSet::new();
+        for entry in sharing {
+            let reported = evidence.cgroups.is_empty().then_some(&entry.container.resources.cpus);
+            pools.extend(evidence.cgroup(entry).or(reported).cloned());
+        }
+        pools
     }
 
     /// Each witness's set that could be a grant.

@@ -1,5 +1,6 @@
 //! The gap between what a container should have and what the runtime and the kernel are believed to hold.
 
+use std::borrow::Cow;
 use std::time::Duration;
 
 use super::{Adjustment, Entry, Id, Ledger, Mode, Phase, Quota, Resources, Time};
@@ -61,8 +62,11 @@ impl Change {
 
 impl Belief {
     fn apply(&mut self, change: &Change) {
-        self.cpus = change.cpus.clone().or(self.cpus.take());
-        self.mems = change.mems.clone().or(self.mems.take());
+        for (held, new) in [(&mut self.cpus, &change.cpus), (&mut self.mems, &change.mems)] {
+            if new.is_some() {
+                held.clone_from(new);
+            }
+        }
         self.quota_off = change.quota.map(|quota| quota.micros.is_none()).or(self.quota_off);
     }
 }
@@ -120,12 +124,12 @@ impl Delivery {
 }
 
 impl Ledger {
-    pub fn wanted_cpus(&self, entry: &Entry, shared: &CpuSet) -> CpuSet {
+    pub fn wanted_cpus<'a>(&self, entry: &'a Entry, shared: &'a CpuSet) -> Cow<'a, CpuSet> {
         match entry.seat.grant() {
-            Some(grant) => grant.cpus.clone(),
+            Some(grant) => Cow::Borrowed(&grant.cpus),
             // On its way out of the exclusive pool it may have what it is about to give up.
-            None if entry.is_resizing() => self.shared_without(&(&self.exclusive - &entry.held())),
-            None => shared.clone(),
+            None if entry.is_resizing() => Cow::Owned(self.shared_without(&(&self.exclusive - &entry.held()))),
+            None => Cow::Borrowed(shared),
         }
     }
 
@@ -157,7 +161,7 @@ impl Ledger {
         });
         (!cpus_right || mems.is_some() || quota.is_some()).then(|| Change {
             id: entry.container.id.clone(),
-            cpus: (!cpus_right).then_some(wanted),
+            cpus: (!cpus_right).then(|| wanted.into_owned()),
             mems: mems.cloned(),
             quota,
         })
@@ -165,14 +169,15 @@ impl Ledger {
 
     fn record_gap(&self, entry: &Entry, shared: &CpuSet) -> Option<Change> {
         let delivery = &entry.delivery;
-        let change = self.gap(entry, &delivery.record, shared, delivery.resend && entry.phase == Phase::Running)?;
+        let mut change = self.gap(entry, &delivery.record, shared, delivery.resend && entry.phase == Phase::Running)?;
         let only_quota = change.cpus.is_none() && change.mems.is_none();
         // containerd answers any update by writing its whole record, which in mid-resize is the old one.
         let must_wait = entry.is_resizing() && change.cpus.is_none();
         let shows_quota = only_quota && self.now < delivery.quota_shown_until;
         // For the same reason every update has the cpuset: the record may have missed one.
-        let (cpus, quota) = (Some(self.wanted_cpus(entry, shared)), change.quota.filter(|_| !entry.is_resizing()));
-        (!must_wait && !shows_quota).then_some(Change { cpus, quota, ..change })
+        change.cpus.get_or_insert_with(|| self.wanted_cpus(entry, shared).into_owned());
+        change.quota.take_if(|_| entry.is_resizing());
+        (!must_wait && !shows_quota).then_some(change)
     }
 
     pub(super) fn adjustment(&mut self, id: &str) -> Option<Adjustment> {
@@ -215,21 +220,34 @@ impl Ledger {
         (!change.is_empty()).then_some(change)
     }
 
-    /// The updates that `wanted` picks, which from now on count as sent. Shared containers come first,
-    /// so that they have left a CPU before a pinned one arrives on it.
-    pub fn take_updates(&mut self, mut wanted: impl FnMut(&Entry, &Change) -> bool) -> Vec<Change> {
+    /// The updates of the `chosen` containers that are `wanted`, which from now on count as sent. Shared
+    /// containers come first, so that they have left a CPU before a pinned one arrives on it.
+    pub fn take_updates(
+        &mut self,
+        chosen: impl Fn(&Entry) -> bool,
+        mut wanted: impl FnMut(&Entry, &Change) -> bool,
+    ) -> Vec<Change> {
         let shared = self.shared();
         let most = REPLY_BYTES / (200 + shared.to_string().len());
-        let (mut updates, mut for_pinned) = (Vec::new(), Vec::new());
-        for entry in self.entries.values() {
+        let (mut updates, mut for_pinned) = (Vec::with_capacity(self.entries.len()), Vec::new());
+        for entry in self.entries().filter(|entry| chosen(entry)) {
             if let Some(change) = self.record_gap(entry, &shared).filter(|change| wanted(entry, change)) {
                 if entry.seat.grant().is_some() { &mut for_pinned } else { &mut updates }.push(change);
             }
         }
-        updates.append(&mut for_pinned);
         updates.truncate(most);
-        for change in &updates {
-            let Some(entry) = self.entries.get_mut(&change.id) else { continue };
+        for_pinned.truncate(most - updates.len());
+        self.count_as_sent(&updates);
+        self.count_as_sent(&for_pinned);
+        updates.append(&mut for_pinned);
+        updates
+    }
+
+    /// `updates` are in the order of the entries, which saves looking each one up.
+    fn count_as_sent(&mut self, updates: &[Change]) {
+        let mut entries = self.entries.values_mut();
+        for change in updates {
+            let Some(entry) = entries.find(|entry| Id::ptr_eq(&entry.container.id, &change.id)) else { return };
             let may_be_lost = entry.phase < Phase::Running || entry.resize.is_some();
             let delivery = &mut entry.delivery;
             delivery.record.apply(change);
@@ -241,7 +259,6 @@ impl Ledger {
                 delivery.resend = false;
             }
         }
-        updates
     }
 
     /// Notes that `updates` rode on the create or resize of `id`.
@@ -264,19 +281,21 @@ impl Ledger {
         self.entries().filter(|entry| self.record_gap(entry, &shared).is_some()).count()
     }
 
-    /// The cgroup writes that are known to be due, shared containers first.
-    pub fn due_writes(&self) -> Vec<Change> {
+    /// The cgroup writes that are known to be due among the `chosen` containers, shared ones first.
+    pub fn due_writes(&self, chosen: impl Fn(&Entry) -> bool) -> Vec<Change> {
         let shared = self.shared();
-        let has_cgroup = |entry: &&Entry| entry.delivery.seen && !entry.delivery.write_failed;
-        let due = self.entries().filter(has_cgroup).filter_map(|entry| {
-            let mut change = self.gap(entry, &entry.delivery.cgroup, &shared, false)?;
+        let (mut due, mut for_pinned) = (Vec::new(), Vec::new());
+        for entry in self.entries().filter(|entry| entry.delivery.seen && !entry.delivery.write_failed && chosen(entry))
+        {
+            let Some(mut change) = self.gap(entry, &entry.delivery.cgroup, &shared, false) else { continue };
             // The runtime is about to write the quota.
-            change.quota = change.quota.filter(|_| !entry.is_resizing());
-            (!change.is_empty()).then(|| (entry.seat.grant().is_some(), change))
-        });
-        let mut due: Vec<_> = due.collect();
-        due.sort_by_key(|(pinned, _)| *pinned);
-        due.into_iter().map(|(_, change)| change).collect()
+            change.quota.take_if(|_| entry.is_resizing());
+            if !change.is_empty() {
+                if entry.seat.grant().is_some() { &mut for_pinned } else { &mut due }.push(change);
+            }
+        }
+        due.append(&mut for_pinned);
+        due
     }
 
     pub fn wrote(&mut self, change: &Change, succeeded: bool) {
@@ -306,7 +325,7 @@ impl Ledger {
     /// Takes in what a container's cgroup holds. A mismatch becomes a due write.
     pub fn observe(&mut self, id: &str, shared: &CpuSet, cpus: CpuSet, quota_off: Option<bool>) {
         let Some(entry) = self.entries.get(id) else { return };
-        let wanted = self.wanted_cpus(entry, shared);
+        let wanted = self.wanted_cpus(entry, shared).into_owned();
         let right = self.same_cpus(&cpus, &wanted);
         // During a resize the cgroup has either size.
         let before = || entry.settled_grant().map_or(shared, |grant| &grant.cpus);

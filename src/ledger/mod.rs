@@ -4,6 +4,7 @@
 //! works out the difference from what the runtime and the kernel are believed to hold.
 
 mod adopt;
+mod cgroup_path;
 mod delivery;
 mod entry;
 mod grant;
@@ -21,6 +22,7 @@ mod workload;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+pub use cgroup_path::CgroupPath;
 pub use delivery::{Change, Delivery};
 pub use entry::{Entry, Phase, Reason, Seat, WhyShared};
 pub use lifecycle::{Adjustment, MAX_CONTAINERS, Refusal};
@@ -29,7 +31,7 @@ pub use recollection::{Recollection, Remembered, RememberedPark};
 pub use recover::{Found, Observed};
 pub use weight::Weight;
 pub use wishes::{ANNOTATION_DOMAIN, Wishes};
-pub use workload::{CgroupPath, Container, DEFAULT_PERIOD, Device, Id, Locality, Pod, Qos, Quota, Resources};
+pub use workload::{Container, DEFAULT_PERIOD, Device, Id, Locality, Pod, Qos, Quota, Resources};
 
 use crate::notice::{Kind, Notice, Subject};
 use crate::placement::Layout;
@@ -60,7 +62,8 @@ pub struct Ledger {
     exclusive: CpuSet,
     mode: Mode,
     now: Time,
-    entries: BTreeMap<Id, Entry>,
+    /// Boxed, because a tree moves its values about and keeps room for more.
+    entries: BTreeMap<Id, Box<Entry>>,
     pods: BTreeMap<Id, PodRecord>,
     /// By pod UID and container name.
     parks: BTreeMap<(Id, String), Park>,
@@ -137,11 +140,11 @@ impl Ledger {
     }
 
     pub fn get(&self, id: &str) -> Option<&Entry> {
-        self.entries.get(id)
+        self.entries.get(id).map(Box::as_ref)
     }
 
     pub fn entries(&self) -> impl Iterator<Item = &Entry> {
-        self.entries.values()
+        self.entries.values().map(Box::as_ref)
     }
 
     /// Pods with a live container, or one that may be about to restart.
@@ -167,7 +170,7 @@ impl Ledger {
     }
 
     fn members(&self, uid: &str) -> impl Iterator<Item = &Entry> {
-        self.pods.get(uid).into_iter().flat_map(|pod| &pod.members).filter_map(|id| self.entries.get(id))
+        self.pods.get(uid).into_iter().flat_map(|pod| &pod.members).filter_map(|id| self.get(id))
     }
 
     fn insert(&mut self, entry: Entry) {
@@ -176,7 +179,7 @@ impl Ledger {
         record.pod = container.pod.clone();
         record.members.push(container.id.clone());
         self.exclusive |= &entry.held();
-        self.entries.insert(container.id.clone(), entry);
+        self.entries.insert(container.id.clone(), Box::new(entry));
     }
 
     fn take(&mut self, id: &str) -> Option<Entry> {
@@ -186,7 +189,7 @@ impl Ledger {
             record.last_seen = self.now;
         }
         self.exclusive = &self.exclusive - &entry.held();
-        Some(entry)
+        Some(*entry)
     }
 
     fn edit(&mut self, id: &str, change: impl FnOnce(&mut Entry)) {

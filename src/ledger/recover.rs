@@ -7,7 +7,7 @@ use super::adopt::Evidence;
 use super::workload::MAX_SHARES;
 use super::{
     Container, Entry, Id, Ledger, MAX_CONTAINERS, Mode, Park, Phase, Qos, Quota, Recollection, Remembered,
-    RememberedPark, Seat, Weight,
+    RememberedPark, Seat, Weight, Wishes,
 };
 use crate::notice::{Kind, Notice};
 use crate::policy::Memory;
@@ -44,8 +44,11 @@ impl Ledger {
     /// Replaces the ledger with `found`. `reports_go_stale` is for CRI-O, which reports creation
     /// values once it has restarted.
     pub fn recover(&mut self, found: Vec<(Found, Option<Observed>)>, reports_go_stale: bool) {
-        let listed: BTreeSet<Id> = found.iter().map(|(found, _)| found.container.id.clone()).collect();
-        for id in self.ids(|entry| !listed.contains(&entry.container.id)) {
+        let mut unlisted: BTreeSet<Id> = self.entries.keys().cloned().collect();
+        for (found, _) in &found {
+            unlisted.remove(&found.container.id);
+        }
+        for id in unlisted {
             if self.entries[&id].phase == Phase::Creating {
                 // A runtime without a barrier leaves out what it is still creating, so it may yet turn up.
                 self.release(&id, Kind::Stopped, "was not listed by the runtime");
@@ -64,7 +67,7 @@ impl Ledger {
 
         // If none can be read, it is the cgroups that are missing and not the containers.
         let cgroups_readable = found.iter().any(|(_, observed)| observed.is_some());
-        let mut cgroups = BTreeMap::new();
+        let (mut cgroups, mut annotated) = (Vec::new(), Vec::new());
         for (found, observed) in self.newest_instances(found) {
             let remembered = memory.containers.get(&found.container.id);
             let mut entry = Entry::new(found.container, found.phase, self.now);
@@ -89,6 +92,9 @@ impl Ledger {
                 entry.seat = Seat::Shared(why);
             }
             self.parks.remove(&(entry.container.pod.uid.clone(), entry.container.name.clone()));
+            if is_new && entry.container.wishes != Wishes::default() {
+                annotated.push(entry.container.id.clone());
+            }
             cgroups.extend(observed.map(|observed| (entry.container.id.clone(), observed.cpus)));
             self.insert(entry);
         }
@@ -96,19 +102,17 @@ impl Ledger {
             self.pods.entry(uid.clone()).and_modify(|record| record.lifted_quota = Some(*quota));
         }
         if self.mode == Mode::Active {
-            self.adopt(&Evidence { cgroups, memory: &memory });
+            self.adopt(&Evidence { cgroups: BTreeMap::from_iter(cgroups), memory: &memory });
         }
         self.resolve_reservation();
-        for id in self
-            .ids(|entry| !known.contains(&entry.container.id) && !memory.containers.contains_key(&entry.container.id))
-        {
-            self.report_ignored_annotations(&id);
-        }
+        annotated.iter().for_each(|id| self.report_ignored_annotations(id));
     }
 
     /// A Synchronize can list a container beside its own replacement.
     fn newest_instances(&mut self, mut found: Vec<(Found, Option<Observed>)>) -> Vec<(Found, Option<Observed>)> {
-        found.sort_by_key(|(found, _)| Reverse((found.container.restarts, found.created_at, Reverse(found.phase))));
+        found.sort_by_cached_key(|(found, _)| {
+            Reverse((found.container.restarts, found.created_at, Reverse(found.phase)))
+        });
         let (mut names, mut ids) = (BTreeSet::new(), BTreeSet::new());
         found.retain(|(Found { container, .. }, _)| {
             let newest = names.insert((container.pod.uid.clone(), container.name.clone()));

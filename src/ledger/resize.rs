@@ -13,7 +13,7 @@ const RESIZE_EXPIRY: Duration = Duration::from_secs(30);
 impl Ledger {
     /// Begins a resize to `asked`. The previous one must have been finished.
     pub fn resize(&mut self, id: &str, asked: &Resources) -> Result<(), Refusal> {
-        let Some(entry) = self.entries.get(id) else { return Ok(()) };
+        let Some(entry) = self.get(id) else { return Ok(()) };
         let mut resized = entry.clone();
         resized.container.resources = entry.container.resources.updated(asked);
         if self.mode == Mode::Standby {
@@ -47,7 +47,7 @@ impl Ledger {
         let resize = Resize { seat: entry.seat.clone(), resources: before.clone(), since: self.now };
         let earlier_reasons = entry.seat.grant().map(|grant| grant.reasons.clone()).unwrap_or_default();
         let unmoved = outcome.as_ref().is_ok_and(|decision| *decision.cpus() == entry.seat.cpus());
-        if !asked.cpus.is_empty() && self.mode == Mode::Active && asked.cpus != self.wanted_cpus(entry, &self.shared())
+        if !asked.cpus.is_empty() && self.mode == Mode::Active && asked.cpus != *self.wanted_cpus(entry, &self.shared())
         {
             self.report_rival(&resized.container, &asked.cpus);
         }

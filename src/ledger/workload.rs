@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::Wishes;
+use super::{CgroupPath, Wishes};
 use crate::placement::MemoryNeed;
 use crate::topology::{CpuSet, NodeSet};
 
@@ -19,10 +19,6 @@ pub enum Qos {
     Burstable,
     BestEffort,
 }
-
-/// A path below the root of a cgroup hierarchy, with no way out of it.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct CgroupPath(Arc<str>);
 
 #[derive(Clone, Debug, Default)]
 pub struct Pod {
@@ -133,103 +129,9 @@ impl Resources {
     }
 }
 
-impl CgroupPath {
-    /// Reads the runtimes' notations: a plain path, a bare systemd slice, or `slice:prefix:name`.
-    pub fn parse(raw: &str) -> Option<Self> {
-        if raw.len() > 4096 || raw.chars().any(char::is_control) {
-            return None;
-        }
-        let path = match raw.splitn(3, ':').collect::<Vec<_>>()[..] {
-            [slice, prefix, name] => format!("{}/{prefix}-{name}.scope", expand_slice(slice)),
-            _ => expand_slice(raw),
-        };
-        let parts: Vec<&str> = path.split('/').filter(|part| !part.is_empty()).collect();
-        let stays_inside = !parts.is_empty() && parts.iter().all(|part| !matches!(*part, "." | ".."));
-        stays_inside.then(|| Self(parts.join("/").into()))
-    }
-
-    pub fn as_str(&self) -> &str {
-        &self.0
-    }
-
-    pub fn name(&self) -> &str {
-        self.0.rsplit('/').next().unwrap_or_default()
-    }
-
-    pub fn parent(&self) -> Option<Self> {
-        Some(Self(self.0.rsplit_once('/')?.0.into()))
-    }
-
-    /// For a pod's cgroup made by kubelet: its class, and the cgroup that holds all pods.
-    pub fn pod_class(&self) -> Option<(Qos, Self)> {
-        let last_word = |path: &Self| match path.name().strip_suffix(".slice") {
-            Some(slice) => slice.rsplit('-').next().unwrap_or_default().to_owned(),
-            None => path.name().to_owned(),
-        };
-        last_word(self).strip_prefix("pod").filter(|uid| !uid.is_empty())?;
-        let parent = self.parent()?;
-        let (qos, root) = match last_word(&parent).as_str() {
-            "burstable" => (Qos::Burstable, parent.parent()?),
-            "besteffort" => (Qos::BestEffort, parent.parent()?),
-            _ => (Qos::Guaranteed, parent),
-        };
-        (last_word(&root) == "kubepods").then_some((qos, root))
-    }
-}
-
-/// systemd keeps `a-b.slice` at `a.slice/a-b.slice`.
-fn expand_slice(path: &str) -> String {
-    match path.strip_suffix(".slice").filter(|_| !path.contains('/')) {
-        Some(stem) => {
-            let outer = stem.match_indices('-').map(|(end, _)| format!("{}.slice/", &stem[..end]));
-            outer.chain([path.to_owned()]).collect()
-        }
-        None => path.to_owned(),
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    fn class(parent: &str) -> Option<Qos> {
-        Some(CgroupPath::parse(parent)?.pod_class()?.0)
-    }
-
-    #[test]
-    fn the_class_comes_from_every_spelling_of_the_pod_cgroup() {
-        for parent in [
-            "/kubepods/pod12-34",
-            "/custom/kubepods/pod12",
-            "kubepods-pod12_34.slice",
-            "/kubepods.slice/kubepods-pod12.slice",
-            "kubelet-kubepods-pod12.slice",
-            "/kubelet.slice/kubelet-kubepods.slice/kubelet-kubepods-pod12.slice",
-        ] {
-            assert_eq!(class(parent), Some(Qos::Guaranteed), "{parent}");
-        }
-        assert_eq!(class("/kubepods/burstable/pod1"), Some(Qos::Burstable));
-        assert_eq!(class("kubepods-besteffort-pod1.slice"), Some(Qos::BestEffort));
-        for parent in ["", "/", "/kubepods", "/kubepods/burstable", "/docker/pod1", "system.slice", "/k8s.io/x"] {
-            assert_eq!(class(parent), None, "{parent}");
-        }
-    }
-
-    #[test]
-    fn systemd_notation_becomes_a_path() {
-        let path = CgroupPath::parse("kubepods-burstable-pod1.slice:crio:abc").unwrap();
-        assert_eq!(
-            path.as_str(),
-            "kubepods.slice/kubepods-burstable.slice/kubepods-burstable-pod1.slice/crio-abc.scope"
-        );
-    }
-
-    #[test]
-    fn a_path_cannot_leave_the_hierarchy() {
-        for raw in ["/kubepods/../../etc", "a.slice:b:c/../../../x", "..", "/a\0b"] {
-            assert_eq!(CgroupPath::parse(raw), None, "{raw}");
-        }
-    }
 
     #[test]
     fn a_request_is_whole_by_its_shares_and_by_its_quota_past_the_clamp() {

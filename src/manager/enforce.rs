@@ -45,6 +45,8 @@ impl Manager {
             Ride::Create(id) | Ride::Resize(id) => Some(id.clone()),
             _ => None,
         };
+        let is_pinned = subject.as_ref().and_then(|id| self.ledger.get(id)?.seat.grant()).is_some();
+        let writes_can_wait = is_pinned && matches!(ride, Ride::Create(_)) && self.only_shared_writes_are_due();
         // Naming the container being created fails its creation, and nobody may be named twice.
         let bystander = |entry: &Entry| Some(&entry.container.id) != subject.as_ref();
         let updates = match (&ride, self.enforcement(kernel)) {
@@ -53,19 +55,23 @@ impl Manager {
                 Vec::new()
             }
             (_, Enforcement::Direct) => {
-                self.write_due(kernel);
-                let pinned_waits = subject.as_ref().and_then(|id| self.ledger.get(id)?.seat.grant()).is_some();
-                let mut budget = if self.runtime.is_crio || pinned_waits { 0 } else { CATCH_UP };
-                self.ledger.take_updates(|entry, change| {
-                    let catches_up = budget > 0 && is_steady(entry) && entry.delivery.record_is_harmful(change);
-                    let wanted = bystander(entry) && (needs_runtime(entry) || catches_up);
-                    budget -= usize::from(wanted && !needs_runtime(entry));
-                    wanted
+                // A first write may fail, and then this reply has to carry the change.
+                self.write(self.ledger.due_writes(|entry| !(writes_can_wait && entry.delivery.written)), kernel);
+                let mut budget = if self.runtime.is_crio || is_pinned { 0 } else { CATCH_UP };
+                let catching_up = budget > 0;
+                let chosen =
+                    |entry: &Entry| bystander(entry) && (needs_runtime(entry) || (catching_up && is_steady(entry)));
+                self.ledger.take_updates(chosen, |entry, change| {
+                    let catches_up = !needs_runtime(entry) && budget > 0 && entry.delivery.record_is_harmful(change);
+                    budget -= usize::from(catches_up);
+                    needs_runtime(entry) || catches_up
                 })
             }
             _ => {
-                let updates = self.ledger.take_updates(|entry, _| bystander(entry));
-                self.write_due(kernel);
+                let updates = self.ledger.take_updates(bystander, |_, _| true);
+                if !writes_can_wait {
+                    self.write_due(kernel);
+                }
                 updates
             }
         };
@@ -74,7 +80,7 @@ impl Manager {
             self.ledger.carried_by(id, &updates);
         }
         if updates.is_empty() {
-            self.enforce_partitions(self.now >= self.busy_until, false, kernel);
+            self.enforce_partitions(self.now >= self.busy_until && !writes_can_wait, false, kernel);
         } else {
             self.busy_until = self.now + SECOND_LOOK + UPDATE_TIME * updates.len() as u32;
             if self.partitioned {
@@ -82,6 +88,11 @@ impl Manager {
             }
         }
         updates
+    }
+
+    /// Otherwise a running container is moving, and the order of the writes matters.
+    fn only_shared_writes_are_due(&self) -> bool {
+        self.ledger.due_writes(|entry| entry.seat.grant().is_some()).is_empty()
     }
 
     pub(super) fn supersede(&self, updates: &[Change], kernel: &mut dyn Kernel) {
@@ -110,7 +121,8 @@ impl Manager {
             return None;
         }
         let everyone = self.enforcement(kernel) == Enforcement::Updates;
-        let updates = self.ledger.take_updates(|entry, _| is_steady(entry) && (everyone || needs_runtime(entry)));
+        let updates =
+            self.ledger.take_updates(|entry| is_steady(entry) && (everyone || needs_runtime(entry)), |_, _| true);
         self.pushed = Some(updates).filter(|updates| !updates.is_empty());
         self.push_overtaken = false;
         self.pushed.clone()
@@ -122,7 +134,8 @@ impl Manager {
         // The call may have been applied after a newer reply or write.
         let outdated = |change: &Change| {
             let wanted = self.ledger.get(&change.id).map(|entry| self.ledger.wanted_cpus(entry, &shared));
-            self.push_overtaken && (change.quota.is_some() || change.mems.is_some() || change.cpus != wanted)
+            self.push_overtaken
+                && (change.quota.is_some() || change.mems.is_some() || change.cpus.as_ref() != wanted.as_deref())
         };
         let suspect = self.pushed.iter().flatten().filter(|change| !succeeded || outdated(change));
         let suspect: Vec<Id> = suspect.map(|change| change.id.clone()).collect();
@@ -136,7 +149,11 @@ impl Manager {
     }
 
     pub(super) fn write_due(&mut self, kernel: &mut dyn Kernel) {
-        for change in self.ledger.due_writes() {
+        self.write(self.ledger.due_writes(|_| true), kernel);
+    }
+
+    fn write(&mut self, changes: Vec<Change>, kernel: &mut dyn Kernel) {
+        for change in changes {
             let Some(cgroup) = self.ledger.get(&change.id).and_then(|entry| entry.container.cgroup.clone()) else {
                 continue;
             };

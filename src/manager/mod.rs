@@ -79,6 +79,8 @@ pub struct Manager {
     pushed: Option<Vec<Change>>,
     /// Something was enforced while that call was in flight.
     push_overtaken: bool,
+    /// The pod of a create whose cgroup writes wait for `replied`.
+    unwritten: Option<Id>,
     now: Time,
 }
 
@@ -99,6 +101,7 @@ impl Manager {
             busy_until: Time::ZERO,
             pushed: None,
             push_overtaken: false,
+            unwritten: None,
             now: Time::ZERO,
         }
     }
@@ -133,6 +136,7 @@ impl Manager {
     }
 
     pub fn handle(&mut self, now: Time, event: Event, kernel: &mut dyn Kernel) -> Result<Reply, Refusal> {
+        self.replied(kernel);
         self.advance(now);
         // The runtime sends one request at a time, so it has finished with the last reply.
         self.busy_until = now;
@@ -154,7 +158,8 @@ impl Manager {
                 }
                 reply.adjustment =
                     self.ledger.create(container).inspect_err(|_| drop(self.enforce(Ride::None, kernel)))?;
-                (Ride::Create(id), Some(pod))
+                self.unwritten = Some(pod);
+                (Ride::Create(id), None)
             }
             Event::PostCreate(container) => {
                 self.ledger.ensure(&container, Phase::Created);
@@ -212,6 +217,15 @@ impl Manager {
         Ok(reply)
     }
 
+    /// Does what a create left until the runtime had its reply. The container cannot start before this
+    /// is done, because its start is an event too.
+    pub fn replied(&mut self, kernel: &mut dyn Kernel) {
+        if let Some(pod) = self.unwritten.take() {
+            self.write_due(kernel);
+            self.review_pod_quotas(Some(&pod), kernel);
+        }
+    }
+
     fn resize(
         &mut self,
         container: &Container,
@@ -267,7 +281,7 @@ impl Manager {
         let found: Vec<_> = found.into_iter().map(observe).collect();
         let disagrees = |(found, observed): &(Found, Option<Observed>)| {
             let (container, actual) = (&found.container, &observed.as_ref()?.cpus);
-            (*actual != container.resources.cpus)
+            (*actual != container.resources.cpus && !container.resources.cpus.is_empty())
                 .then(|| (container.id.clone(), container.resources.cpus.clone(), actual.clone()))
         };
         let disagreements: Vec<_> = found.iter().filter_map(disagrees).collect();
@@ -278,7 +292,7 @@ impl Manager {
         self.ledger.settle();
         let shared = self.ledger.shared();
         for (id, reported, actual) in disagreements.into_iter().filter(|_| managing) {
-            if self.ledger.get(&id).is_some_and(|entry| self.ledger.wanted_cpus(entry, &shared) == reported) {
+            if self.ledger.get(&id).is_some_and(|entry| *self.ledger.wanted_cpus(entry, &shared) == reported) {
                 self.ledger.tell(Kind::Repaired, &id, format!("its cgroup had CPUs {actual} instead of {reported}"));
             }
         }

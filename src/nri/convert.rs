@@ -1,23 +1,18 @@
-//! Between protobuf messages and the core's types. Nothing here can fail: what cannot be read counts as not given.
+//! From protobuf messages to the core's types. Nothing here can fail: what cannot be read counts as not given.
 
 use std::borrow::Cow;
 
-use protobuf::{Message, MessageField};
-
 use super::wire;
-use crate::ledger::{
-    ANNOTATION_DOMAIN, Adjustment, CgroupPath, Change, Container, Device, Found, Id, Phase, Pod, Resources, Wishes,
-};
+use crate::ledger::{ANNOTATION_DOMAIN, CgroupPath, Container, Device, Found, Id, Phase, Pod, Resources, Wishes};
 use crate::placement::{MemoryNeed, ORDINARY};
 use crate::text;
 
 /// A container with more device nodes is privileged: it has all of the host's, and they say nothing.
 const MAX_DEVICES: usize = 64;
-const CPUS_VARIABLE: &str = "COREPIN_CPUS";
-const NODES_VARIABLE: &str = "COREPIN_NUMA_NODES";
 
 fn string(bytes: &[u8]) -> Cow<'_, str> {
-    String::from_utf8_lossy(bytes)
+    // The check alone is several times as fast as the repair.
+    str::from_utf8(bytes).map_or_else(|_| String::from_utf8_lossy(bytes), Cow::Borrowed)
 }
 
 pub fn name(bytes: &[u8]) -> String {
@@ -155,47 +150,4 @@ fn is_pci_address(address: &str) -> bool {
         }
     });
     shape.eq("hhhh:hh:hh.h".chars())
-}
-
-fn linux_resources(change: &Change) -> MessageField<wire::LinuxResources> {
-    let list = |set: &Option<crate::topology::CpuSet>| {
-        set.as_ref().map(|set| set.to_string().into_bytes()).unwrap_or_default()
-    };
-    let mut cpu = wire::LinuxCPU { cpus: list(&change.cpus), mems: list(&change.mems), ..Default::default() };
-    if let Some(quota) = change.quota {
-        cpu.quota.mut_or_insert_default().value =
-            quota.micros.and_then(|micros| i64::try_from(micros).ok()).unwrap_or(-1);
-        // crun ignores a quota of -1 that comes without a period.
-        cpu.period.mut_or_insert_default().value = quota.period;
-    }
-    MessageField::some(wire::LinuxResources { cpu: MessageField::some(cpu), ..Default::default() })
-}
-
-pub fn adjustment(adjustment: &Adjustment) -> wire::ContainerAdjustment {
-    let mut converted = wire::ContainerAdjustment::new();
-    converted.linux.mut_or_insert_default().resources = linux_resources(&adjustment.change);
-    if let Some((cpus, nodes)) = adjustment.change.cpus.as_ref().zip(adjustment.pinned_nodes.as_ref()) {
-        converted.env.extend([(CPUS_VARIABLE, cpus), (NODES_VARIABLE, nodes)].map(|(key, set)| wire::KeyValue {
-            key: key.into(),
-            value: set.to_string().into_bytes(),
-            ..Default::default()
-        }));
-    }
-    converted
-}
-
-/// Only the update of `resized` may fail its request: a bystander that is exiting must not.
-pub fn updates(changes: &[Change], resized: Option<&str>) -> Vec<wire::ContainerUpdate> {
-    let mut updates = Vec::with_capacity(changes.len());
-    for alike in changes.chunk_by(|a, b| (&a.cpus, &a.mems, a.quota) == (&b.cpus, &b.mems, b.quota)) {
-        let linux = wire::LinuxContainerUpdate { resources: linux_resources(&alike[0]), ..Default::default() };
-        let linux = linux.write_to_bytes().unwrap_or_default();
-        updates.extend(alike.iter().map(|change| wire::ContainerUpdate {
-            container_id: change.id.as_ref().to_owned(),
-            linux: linux.clone(),
-            ignore_failure: Some(&*change.id) != resized,
-            ..Default::default()
-        }));
-    }
-    updates
 }

@@ -3,6 +3,7 @@
 mod convert;
 pub mod frames;
 mod peer;
+mod reply;
 mod service;
 mod session;
 include!(concat!(env!("OUT_DIR"), "/wire.rs"));
@@ -37,6 +38,8 @@ pub enum Message {
         answer: oneshot::Sender<Result<(), String>>,
     },
     Call(Box<Call>),
+    /// An answer has gone out, so the runtime no longer waits.
+    Replied,
     PushReturned {
         succeeded: bool,
     },

@@ -10,7 +10,7 @@ use ttrpc::asynchronous::{MethodHandler, Service, TtrpcContext};
 use ttrpc::{Code, Request, Response};
 
 use super::convert::{self, Orphan, Sandbox};
-use super::{Call, Message, Peer, wire};
+use super::{Call, Message, Peer, reply, wire};
 use crate::ledger::{Device, Id, MAX_CONTAINERS};
 use crate::manager::{Event, Reply};
 
@@ -109,33 +109,21 @@ impl Plugin {
     async fn serve(&self, method: &'static str, payload: Vec<u8>) -> Result<Vec<u8>, Failure> {
         let received = Instant::now();
         let ask = |method, event, devices| self.ask(method, received, event, devices);
-        let updates = |reply: Reply, resized: Option<&str>| {
-            wire::Updates { update: convert::updates(&reply.updates, resized), ..Default::default() }.write_to_bytes()
-        };
         Ok(match method {
             "Configure" => {
                 self.configure(wire::ConfigureRequest::parse_from_bytes(&payload)?).await?.write_to_bytes()?
             }
-            "Synchronize" => {
-                let mut response = wire::SynchronizeResponse::new();
-                match self.gather(payload)? {
-                    Some(event) => {
-                        response.update = convert::updates(&ask(method, event, Vec::new()).await?.updates, None)
-                    }
-                    None => response.more = true,
-                }
-                response.write_to_bytes()?
-            }
+            "Synchronize" => match self.gather(payload)? {
+                Some(event) => reply::updates(&ask(method, event, Vec::new()).await?.updates, None)?,
+                None => wire::SynchronizeResponse { more: true, ..Default::default() }.write_to_bytes()?,
+            },
             "CreateContainer" => {
                 let request = wire::LifecycleRequest::parse_from_bytes(&payload)?;
                 if request.container.id.is_empty() {
                     return Ok(Vec::new());
                 }
                 let event = Event::Create(convert::container(&request.pod, &request.container));
-                let reply = ask(method, event, convert::devices(&request.container)).await?;
-                let adjust = MessageField::from_option(reply.adjustment.as_ref().map(convert::adjustment));
-                let update = convert::updates(&reply.updates, None);
-                wire::CreateContainerResponse { adjust, update, ..Default::default() }.write_to_bytes()?
+                reply::created(&ask(method, event, convert::devices(&request.container)).await?)?
             }
             "UpdateContainer" => {
                 let request = wire::UpdateContainerRequest::parse_from_bytes(&payload)?;
@@ -144,11 +132,12 @@ impl Plugin {
                 }
                 let asked = Box::new(convert::resources(&request.linux_resources));
                 let event = Event::Resize(convert::container(&request.pod, &request.container), asked);
-                updates(ask(method, event, Vec::new()).await?, Some(&request.container.id))?
+                reply::updates(&ask(method, event, Vec::new()).await?.updates, Some(&request.container.id))?
             }
             "StopContainer" => {
                 let request = wire::LifecycleRequest::parse_from_bytes(&payload)?;
-                updates(ask(method, Event::Stop(request.container.id.as_str().into()), Vec::new()).await?, None)?
+                let event = Event::Stop(request.container.id.as_str().into());
+                reply::updates(&ask(method, event, Vec::new()).await?.updates, None)?
             }
             // An empty validation response accepts the adjustment.
             "UpdatePodSandbox" | "ValidateContainerAdjustment" | "Shutdown" => Vec::new(),

@@ -14,7 +14,7 @@ use ttrpc::asynchronous::transport::{Listener, Socket};
 use ttrpc::asynchronous::{Client, Server};
 
 use super::frames::{self, Connection, Demux, TTRPC_HEADER_BYTES};
-use super::{Identity, Message, convert, service, wire};
+use super::{Identity, Message, reply, service, wire};
 use crate::ledger::Change;
 use crate::text;
 
@@ -47,9 +47,9 @@ pub async fn run(
     let why = tokio::select! {
         biased;
         Some(why) = breaks.recv() => why,
-        Err(error) = send(Connection::Plugin, plugin_out, &to_runtime) => error.to_string(),
+        Err(error) = send(Connection::Plugin, plugin_out, &to_runtime, || drop(daemon.try_send(Message::Replied))) => error.to_string(),
         Err(error) = receive(from_runtime, plugin_in, runtime_in) => error.to_string(),
-        Err(error) = send(Connection::Runtime, runtime_out, &to_runtime) => error.to_string(),
+        Err(error) = send(Connection::Runtime, runtime_out, &to_runtime, || ()) => error.to_string(),
         why = call_runtime(&client, identity, daemon, pushes) => why,
     };
     drop((to_runtime, breaks));
@@ -80,6 +80,7 @@ async fn send(
     connection: Connection,
     mut messages: ReadHalf<DuplexStream>,
     socket: &Mutex<OwnedWriteHalf>,
+    sent: impl Fn(),
 ) -> io::Result<Infallible> {
     loop {
         let mut header = [0; TTRPC_HEADER_BYTES];
@@ -89,6 +90,7 @@ async fn send(
         bytes.resize(start + frames::body_length(&header), 0);
         messages.read_exact(&mut bytes[start..]).await?;
         socket.lock().await.write_all(&bytes).await?;
+        sent();
     }
 }
 
@@ -117,8 +119,7 @@ async fn call_runtime(
         return format!("the registration failed: {}", text::bounded(&error.to_string(), 500));
     }
     while let Some(changes) = pushes.recv().await {
-        let updates = wire::Updates { update: convert::updates(&changes, None), ..Default::default() };
-        let succeeded = call("UpdateContainers", updates.write_to_bytes()).await.is_ok();
+        let succeeded = call("UpdateContainers", reply::updates(&changes, None)).await.is_ok();
         let _ = daemon.send(Message::PushReturned { succeeded }).await;
     }
     "corepin is stopping".into()

@@ -16,8 +16,15 @@ pub const MAX_CPUS: usize = 8192;
 const MAX_LIST_BYTES: usize = 100_000;
 
 /// A bit set. The last word is never zero, so equal sets have equal words.
-#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct CpuSet(SmallVec<[u64; 8]>);
+
+/// The derived one copies word by word, and a reply clones the shared pool for every container.
+impl Clone for CpuSet {
+    fn clone(&self) -> Self {
+        Self(SmallVec::from_slice(&self.0))
+    }
+}
 
 /// NUMA node ids share the notation.
 pub type NodeSet = CpuSet;
@@ -115,12 +122,22 @@ impl CpuSet {
         }
     }
 
+    /// The first id of each range, and the id after its last.
+    fn edges(&self) -> Self {
+        let carry = |index: usize| index.checked_sub(1).map_or(0, |lower| self.word(lower) >> 63);
+        Self::of_words((0..=self.0.len()).map(|index| self.word(index) ^ (self.word(index) << 1 | carry(index))))
+    }
+
     fn word(&self, index: usize) -> u64 {
         self.0.get(index).copied().unwrap_or(0)
     }
 
     fn combine(&self, other: &Self, words: usize, op: impl Fn(u64, u64) -> u64) -> Self {
-        let mut set = Self((0..words).map(|i| op(self.word(i), other.word(i))).collect());
+        Self::of_words((0..words).map(|i| op(self.word(i), other.word(i))))
+    }
+
+    fn of_words(words: impl Iterator<Item = u64>) -> Self {
+        let mut set = Self(words.collect());
         while set.0.last() == Some(&0) {
             set.0.pop();
         }
@@ -207,13 +224,9 @@ impl FromStr for CpuSet {
 
 impl fmt::Display for CpuSet {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut ids = self.iter().peekable();
-        let mut separator = "";
-        while let Some(low) = ids.next() {
-            let mut high = low;
-            while ids.next_if_eq(&(high + 1)).is_some() {
-                high += 1;
-            }
+        let edges = self.edges();
+        let (mut edges, mut separator) = (edges.iter(), "");
+        while let Some((low, high)) = edges.next().zip(edges.next().map(|end| end - 1)) {
             write!(f, "{separator}{low}")?;
             if high > low {
                 write!(f, "-{high}")?;
@@ -297,6 +310,9 @@ mod tests {
     fn lists_are_read_as_people_type_them() {
         assert_eq!(set(" 3, 0 - 1 ,63-65\n").to_string(), "0-1,3,63-65");
         assert_eq!(set("0-8191").len(), MAX_CPUS);
+        ["0-63", "63", "64", "0,63-64,127-191", "0-8191"]
+            .iter()
+            .for_each(|list| assert_eq!(set(list).to_string(), *list));
         assert!(set("\n").is_empty());
     }
 

@@ -72,15 +72,13 @@ impl Wire {
     }
 
     /// As Go cuts it: the first 4096 bytes, then the rest.
-    fn send(&mut self, connection: u32, stream: u32, body: &[u8]) {
+    fn frames(connection: u32, stream: u32, body: &[u8]) -> Vec<u8> {
         let kind = connection as u8;
         let message = [&(body.len() as u32).to_be_bytes()[..], &stream.to_be_bytes(), &[kind, 0], body].concat();
         let (first, rest) = message.split_at(message.len().min(GO_BUFFER));
-        for payload in [first, rest].into_iter().filter(|payload| !payload.is_empty()) {
-            self.socket
-                .write_all(&[&connection.to_be_bytes()[..], &(payload.len() as u32).to_be_bytes(), payload].concat())
-                .unwrap();
-        }
+        let frame =
+            |payload: &[u8]| [&connection.to_be_bytes()[..], &(payload.len() as u32).to_be_bytes(), payload].concat();
+        [first, rest].into_iter().filter(|payload| !payload.is_empty()).map(frame).collect::<Vec<_>>().concat()
     }
 
     fn frame(&mut self) -> io::Result<(u32, Vec<u8>)> {
@@ -114,15 +112,21 @@ impl Wire {
         Ok(Some((stream, Response::decode(&bytes[10..]).unwrap())))
     }
 
-    pub fn begin(&mut self, method: &str, payload: Vec<u8>) {
+    /// The bytes of the next request, which the caller has to send.
+    pub fn request(&mut self, method: &str, payload: Vec<u8>) -> Vec<u8> {
         let request = Request {
             service: "nri.pkg.api.v1alpha1.Plugin".into(),
             method: method.into(),
             payload,
             timeout: 20_000_000_000,
         };
-        self.send(1, self.next_stream, &request.encode_to_vec());
         self.next_stream += 2;
+        Self::frames(1, self.next_stream - 2, &request.encode_to_vec())
+    }
+
+    pub fn begin(&mut self, method: &str, payload: Vec<u8>) {
+        let bytes = self.request(method, payload);
+        self.socket.write_all(&bytes).unwrap();
     }
 
     pub fn finish(&mut self) -> Result<Vec<u8>, Status> {
@@ -150,7 +154,8 @@ impl Wire {
     }
 
     pub fn answer(&mut self, stream: u32, status: Status) {
-        self.send(2, stream, &Response { status: Some(status), payload: Vec::new() }.encode_to_vec());
+        let response = Response { status: Some(status), payload: Vec::new() };
+        self.socket.write_all(&Self::frames(2, stream, &response.encode_to_vec())).unwrap();
     }
 
     pub fn has_calls(&self) -> bool {

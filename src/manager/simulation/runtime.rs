@@ -60,6 +60,7 @@ impl World {
         let manager = self.manager.as_mut().filter(|_| self.connected)?;
         self.events += 1;
         let outcome = manager.handle(self.now, event, &mut self.kernel);
+        manager.replied(&mut self.kernel);
         self.trace(|| format!("  {name} {id} -> {outcome:?}"));
         outcome.ok()
     }

@@ -1,0 +1,108 @@
+//! The runtimes' ways of naming a cgroup, and what kubelet's names say about a pod.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use super::Qos;
+
+/// A path below the root of a cgroup hierarchy, with no way out of it.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct CgroupPath(Arc<str>);
+
+impl CgroupPath {
+    /// Reads the runtimes' notations: a plain path, a bare systemd slice, or `slice:prefix:name`.
+    pub fn parse(raw: &str) -> Option<Self> {
+        if raw.len() > 4096 || raw.contains(char::is_control) {
+            return None;
+        }
+        let path = match raw.split_once(':').and_then(|(slice, rest)| Some((slice, rest.split_once(':')?))) {
+            Some((slice, (prefix, name))) => [&expand_slice(slice), "/", prefix, "-", name, ".scope"].concat().into(),
+            None => expand_slice(raw),
+        };
+        let parts: Vec<&str> = path.split('/').filter(|part| !part.is_empty()).collect();
+        let stays_inside = !parts.is_empty() && parts.iter().all(|part| !matches!(*part, "." | ".."));
+        stays_inside.then(|| Self(parts.join("/").into()))
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    pub fn name(&self) -> &str {
+        self.0.rsplit('/').next().unwrap_or_default()
+    }
+
+    pub fn parent(&self) -> Option<Self> {
+        Some(Self(self.0.rsplit_once('/')?.0.into()))
+    }
+
+    /// For a pod's cgroup made by kubelet: its class, and the cgroup that holds all pods.
+    pub fn pod_class(&self) -> Option<(Qos, Self)> {
+        let (parent, _) = self.0.rsplit_once('/')?;
+        last_word(&self.0).strip_prefix("pod").filter(|uid| !uid.is_empty())?;
+        let (qos, root) = match last_word(parent) {
+            "burstable" => (Qos::Burstable, parent.rsplit_once('/')?.0),
+            "besteffort" => (Qos::BestEffort, parent.rsplit_once('/')?.0),
+            _ => (Qos::Guaranteed, parent),
+        };
+        (last_word(root) == "kubepods").then(|| (qos, Self(root.into())))
+    }
+}
+
+/// `c`, for both `a/b/c` and `a.slice/a-b.slice/a-b-c.slice`.
+fn last_word(path: &str) -> &str {
+    let name = path.rsplit('/').next().unwrap_or_default();
+    name.strip_suffix(".slice").and_then(|slice| slice.rsplit('-').next()).unwrap_or(name)
+}
+
+/// systemd keeps `a-b.slice` at `a.slice/a-b.slice`.
+fn expand_slice(path: &str) -> Cow<'_, str> {
+    match path.strip_suffix(".slice").filter(|_| !path.contains('/')) {
+        Some(stem) => stem.match_indices('-').flat_map(|(end, _)| [&stem[..end], ".slice/"]).chain([path]).collect(),
+        None => path.into(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn class(parent: &str) -> Option<Qos> {
+        Some(CgroupPath::parse(parent)?.pod_class()?.0)
+    }
+
+    #[test]
+    fn the_class_comes_from_every_spelling_of_the_pod_cgroup() {
+        for parent in [
+            "/kubepods/pod12-34",
+            "/custom/kubepods/pod12",
+            "kubepods-pod12_34.slice",
+            "/kubepods.slice/kubepods-pod12.slice",
+            "kubelet-kubepods-pod12.slice",
+            "/kubelet.slice/kubelet-kubepods.slice/kubelet-kubepods-pod12.slice",
+        ] {
+            assert_eq!(class(parent), Some(Qos::Guaranteed), "{parent}");
+        }
+        assert_eq!(class("/kubepods/burstable/pod1"), Some(Qos::Burstable));
+        assert_eq!(class("kubepods-besteffort-pod1.slice"), Some(Qos::BestEffort));
+        for parent in ["", "/", "/kubepods", "/kubepods/burstable", "/docker/pod1", "system.slice", "/k8s.io/x"] {
+            assert_eq!(class(parent), None, "{parent}");
+        }
+    }
+
+    #[test]
+    fn systemd_notation_becomes_a_path() {
+        let path = CgroupPath::parse("kubepods-burstable-pod1.slice:crio:abc").unwrap();
+        assert_eq!(
+            path.as_str(),
+            "kubepods.slice/kubepods-burstable.slice/kubepods-burstable-pod1.slice/crio-abc.scope"
+        );
+    }
+
+    #[test]
+    fn a_path_cannot_leave_the_hierarchy() {
+        for raw in ["/kubepods/../../etc", "a.slice:b:c/../../../x", "..", "/a\0b"] {
+            assert_eq!(CgroupPath::parse(raw), None, "{raw}");
+        }
+    }
+}
