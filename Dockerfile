@@ -2,14 +2,12 @@
 FROM docker.io/library/rust:1.95-bookworm AS build
 WORKDIR /src
 COPY Cargo.toml Cargo.lock build.rs ./
+COPY .cargo .cargo
 COPY proto proto
 COPY src src
 COPY tests tests
 COPY benches benches
-# With an explicit target the flags stay off build scripts and procedural macros, which cannot be static.
-RUN target=$(rustc --print host-tuple) \
- && RUSTFLAGS='-C target-feature=+crt-static -C relocation-model=static' cargo build --locked --release --target "$target" \
- && cp "target/$target/release/corepin" /corepin
+RUN cargo build-static && cp "target/$(rustc --print host-tuple)/release/corepin" /corepin
 
 FROM scratch
 COPY --from=build /corepin /usr/bin/corepin

@@ -2,12 +2,14 @@
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, Read, Write};
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::PermissionsExt;
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use nix::sys::socket::{getsockopt, sockopt};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 
 use crate::query::{self, Asker, Question};
@@ -37,13 +39,34 @@ fn with_address<T>(dir: &Path, use_it: impl FnOnce(&Path) -> io::Result<T>) -> i
     use_it(Path::new(&format!("/proc/self/fd/{}/{SOCKET}", dir.as_raw_fd())))
 }
 
+/// For a directory on a full or read-only disk: an address that needs no file.
+fn spare_address(dir: &Path) -> io::Result<SocketAddr> {
+    let dir = fs::metadata(dir)?;
+    SocketAddr::from_abstract_name(format!("corepin/{}/{}", dir.dev(), dir.ino()))
+}
+
+/// No file guards the spare address, so each side checks the other.
+fn is_trusted(peer: &impl AsFd) -> bool {
+    getsockopt(peer, sockopt::PeerCredentials)
+        .is_ok_and(|peer| [0, nix::unistd::geteuid().as_raw()].contains(&peer.uid()))
+}
+
 /// The caller must hold the state directory's lock.
 pub fn listen(dir: &Path) -> io::Result<UnixListener> {
     let _ = fs::remove_file(dir.join(SOCKET));
-    let listener = with_address(dir, |address| UnixListener::bind(address))?;
-    fs::set_permissions(dir.join(SOCKET), Permissions::from_mode(0o600))?;
+    let listener = match with_address(dir, |address| UnixListener::bind(address)) {
+        Ok(listener) => fs::set_permissions(dir.join(SOCKET), Permissions::from_mode(0o600)).map(|()| listener)?,
+        Err(error) => spare_address(dir).and_then(|address| UnixListener::bind_addr(&address)).map_err(|_| error)?,
+    };
     listener.set_nonblocking(true)?;
     Ok(listener)
+}
+
+fn connect(dir: &Path) -> io::Result<UnixStream> {
+    with_address(dir, |address| UnixStream::connect(address)).or_else(|error| {
+        let spare = || UnixStream::connect_addr(&spare_address(dir).ok()?).ok().filter(is_trusted);
+        (error.kind() != io::ErrorKind::PermissionDenied).then(spare).flatten().ok_or(error)
+    })
 }
 
 pub async fn serve(listener: tokio::net::UnixListener, daemon: Asker) {
@@ -56,8 +79,7 @@ pub async fn serve(listener: tokio::net::UnixListener, daemon: Asker) {
 }
 
 async fn answer(mut client: tokio::net::UnixStream, daemon: Asker) -> io::Result<()> {
-    let uid = client.peer_cred()?.uid();
-    if uid != 0 && uid != nix::unistd::geteuid().as_raw() {
+    if !is_trusted(&client) {
         return Ok(());
     }
     let mut word = String::new();
@@ -72,7 +94,7 @@ async fn answer(mut client: tokio::net::UnixStream, daemon: Asker) -> io::Result
 
 pub fn ask(dir: &Path, question: Question) -> Result<String, AdminError> {
     let exchange = || {
-        let mut daemon = with_address(dir, |address| UnixStream::connect(address))?;
+        let mut daemon = connect(dir)?;
         daemon.set_read_timeout(Some(Duration::from_secs(15)))?;
         let word = WORDS.iter().find(|(_, known)| *known == question).map_or("", |(word, _)| word);
         daemon.write_all(format!("{word}\n").as_bytes())?;

@@ -48,7 +48,24 @@ pub fn documents<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, Problem> {
         let line = error.location().map(|location| location.line()).filter(|line| *line > 0);
         let message = error.to_string();
         let message = message.rsplit_once(" at line ").map_or(&*message, |(message, _)| message);
-        Problem { line, message: text::bounded(&with_suggestion(message), 600) }
+        let message = text::bounded(&with_suggestion(message), 600);
+        match line.and_then(|line| odd_space_near(text, line)) {
+            Some((line, space)) => Problem {
+                line: Some(line),
+                message: format!("YAML does not take U+{space:04X} for a space; type a plain one in its place"),
+            },
+            None => Problem { line, message },
+        }
+    })
+}
+
+/// Text copied from a web page has such spaces. The parser stumbles on their line or on the next.
+fn odd_space_near(text: &str, line: u64) -> Option<(u64, u32)> {
+    let mut near = (1..).zip(text.lines()).filter(|(number, _)| (line - 1..=line).contains(number));
+    near.find_map(|(number, text)| {
+        let before_comment_or_quote = text.chars().take_while(|c| !matches!(c, '#' | '"' | '\''));
+        let mut odd = before_comment_or_quote.filter(|c| !c.is_ascii() && c.is_whitespace());
+        Some((number, odd.next()?.into()))
     })
 }
 

@@ -4,6 +4,7 @@
 # shellcheck source=hack/lib/pods.sh
 source "$(dirname "${BASH_SOURCE[0]}")/pods.sh"
 
+# ssh_guest [OPTION...] [COMMAND]
 ssh_guest() {
   ssh -F /dev/null -p 2222 -i "$guest/key" -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null -o LogLevel=ERROR \
     -o ConnectTimeout=20 -o "ControlPath=$work/ssh" root@127.0.0.1 "$@"
@@ -73,8 +74,7 @@ guest_up() {
   control_plane_up
   retry_pause=3 retry 300 ssh_guest true 2>/dev/null || die "the guest did not boot"
   # This connection carries the later commands, and brings the API server to the guest's loopback.
-  ssh -F /dev/null -N -M -p 2222 -i "$guest/key" -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null -o LogLevel=ERROR \
-    -o "ControlPath=$work/ssh" -R 6443:127.0.0.1:6443 root@127.0.0.1 &
+  ssh_guest -N -M -R 6443:127.0.0.1:6443 &
   retry 120 test -S "$work/ssh"
   on_node sh -c 'mkdir -p /etc/kubernetes /var/lib/kubelet && cat >/etc/kubernetes/kubelet.conf' <"$KUBECONFIG"
   on_node sh -c 'cat >/var/lib/kubelet/config.yaml' <<YAML

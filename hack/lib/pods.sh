@@ -51,6 +51,13 @@ burstable() { pod_of "$1" "containers: [$(container app 1 "${2-}" | sed 's/limit
 # Waits until kubelet has stopped the containers, which a grace period of 0 would not.
 delete() { kubectl delete pod --grace-period=1 "$@" >/dev/null; }
 
+# resize POD AMOUNT [RESOURCE]
+resize() {
+  local amounts="{${3:-cpu}: '$2'}"
+  kubectl patch pod "$1" --subresource resize \
+    --patch "spec: {containers: [{name: app, resources: {requests: $amounts, limits: $amounts}}]}" >/dev/null
+}
+
 # field POD JSONPATH
 field() { kubectl get pod "$1" -o "jsonpath=$2"; }
 

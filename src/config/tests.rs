@@ -57,6 +57,11 @@ fn errors_name_the_file_the_line_and_the_remedy() {
     assert_eq!(problem("reserved:\n  cpus: 0\n  count: 1\n"), "c.yaml:3: reserved has both cpus and count; keep one");
     assert_eq!(problem("version: 2\n"), "c.yaml:1: version 2 is not known to this release; write version: 1");
     assert_eq!(problem("quota: keep\n---\nquota: remove\n"), "c.yaml: it holds 2 YAML documents; merge them into one");
+    assert_eq!(
+        problem("version: 1\nquota:\u{a0}keep\nmemory: local\n"),
+        "c.yaml:2: YAML does not take U+00A0 for a space; type a plain one in its place"
+    );
+    assert!(problem("# a\u{a0}note\nquota: kep\n").contains("did you mean"));
     assert!(problem("quota: keep\nquota: remove\n").starts_with("c.yaml:2: duplicate"));
 }
 

@@ -31,7 +31,7 @@ pub use recollection::{Recollection, Remembered, RememberedPark};
 pub use recover::{Found, Observed};
 pub use weight::Weight;
 pub use wishes::{ANNOTATION_DOMAIN, Wishes};
-pub use workload::{Container, DEFAULT_PERIOD, Device, Id, Locality, Pod, Qos, Quota, Resources};
+pub use workload::{Container, DEFAULT_PERIOD, Device, Id, Locality, Pod, Qos, Quota, Resources, shares_of_millis};
 
 use crate::notice::{Kind, Notice, Subject};
 use crate::placement::Layout;

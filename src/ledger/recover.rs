@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::adopt::Evidence;
-use super::workload::MAX_SHARES;
+use super::workload::{MAX_SHARES, shares_of_millis};
 use super::{
     Container, Entry, Id, Ledger, MAX_CONTAINERS, Mode, Park, Phase, Qos, Quota, Recollection, Remembered,
     RememberedPark, Seat, Weight, Wishes,
@@ -170,8 +170,7 @@ fn correct_shares(entry: &mut Entry, remembered: Option<&Remembered>, observed: 
         Some((_, weight)) if resources.shares == 0 || weight.fits(resources.shares) => None,
         Some((_, Weight::V1(shares))) => Some(shares),
         Some((observed, weight)) => {
-            let by_quota =
-                observed.quota.and_then(|quota| quota.millis()).map(|millis| millis.saturating_mul(1024) / 1000);
+            let by_quota = observed.quota.and_then(|quota| quota.millis()).map(shares_of_millis);
             let by_cpus = Some(observed.cpus.len() as u64 * 1024);
             [saved, by_quota, by_cpus].into_iter().flatten().find(|shares| weight.fits(*shares))
         }

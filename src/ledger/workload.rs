@@ -81,6 +81,11 @@ pub struct Locality {
     pub unknown: bool,
 }
 
+/// As kubelet turns a CPU request into shares.
+pub fn shares_of_millis(millis: u64) -> u64 {
+    (millis.saturating_mul(1024) / 1000).clamp(2, MAX_SHARES)
+}
+
 pub(super) fn millis_of_shares(shares: u64) -> u64 {
     if shares <= 2 { 0 } else { shares.saturating_mul(1000).div_ceil(1024) }
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{Fault, Kernel, Manager, SECOND_LOOK};
-use crate::ledger::{Change, Entry, Id, Mode, Phase};
+use crate::ledger::{Change, Entry, Id, Mode, Phase, Time};
 use crate::policy::Enforcement;
 
 /// Stale records that one reply brings up to date in `direct` mode.
@@ -128,7 +128,7 @@ impl Manager {
         self.pushed.clone()
     }
 
-    pub fn push_returned(&mut self, now: crate::ledger::Time, succeeded: bool, kernel: &mut dyn Kernel) {
+    pub fn push_returned(&mut self, now: Time, succeeded: bool, kernel: &mut dyn Kernel) {
         self.advance(now);
         let shared = self.ledger.shared();
         // The call may have been applied after a newer reply or write.

@@ -20,7 +20,7 @@ use enforce::Ride;
 pub use kernel::{Fault, Kernel, NoCgroups, Partition};
 
 use crate::ledger::{
-    Adjustment, CgroupPath, Change, Container, Found, Id, Ledger, Mode, Observed, Phase, Refusal, Resources, Time,
+    Adjustment, CgroupPath, Change, Container, Found, Id, Ledger, Mode, Observed, Phase, Qos, Refusal, Resources, Time,
 };
 use crate::notice::{Kind, Notice};
 
@@ -270,8 +270,7 @@ impl Manager {
             let container = &found.container;
             let observed = container.cgroup.as_ref().and_then(|cgroup| {
                 let cpus = kernel.cpus(cgroup).ok()?;
-                let may_be_pinned =
-                    container.pod.qos == Some(crate::ledger::Qos::Guaranteed) || container.wishes.pool.is_some();
+                let may_be_pinned = container.pod.qos == Some(Qos::Guaranteed) || container.wishes.pool.is_some();
                 let quota = may_be_pinned.then(|| kernel.quota(cgroup)).flatten();
                 let weight = (may_be_pinned && self.runtime.is_crio).then(|| kernel.weight(cgroup)).flatten();
                 Some(Observed { cpus, quota, weight })

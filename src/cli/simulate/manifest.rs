@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use crate::ledger::{DEFAULT_PERIOD, MAX_CONTAINERS, Qos, Quota, Resources};
+use crate::ledger::{DEFAULT_PERIOD, MAX_CONTAINERS, Qos, Quota, Resources, shares_of_millis};
 use crate::placement::{MemoryNeed, ORDINARY};
 use crate::{quantity, text};
 
@@ -60,14 +60,10 @@ impl Amount {
     }
 }
 
-pub fn shares(millis: u64) -> u64 {
-    (millis.saturating_mul(1024) / 1000).clamp(2, 262_144)
-}
-
 /// What kubelet sends for this CPU request and limit.
 pub fn cpu_resources(request: u64, limit: u64) -> Resources {
     let quota = Quota::of_millis(limit, DEFAULT_PERIOD).micros.filter(|_| limit > 0);
-    Resources { shares: shares(request), quota, period: DEFAULT_PERIOD, ..Resources::default() }
+    Resources { shares: shares_of_millis(request), quota, period: DEFAULT_PERIOD, ..Resources::default() }
 }
 
 /// The pods that `object` stands for. Kinds that make none are added to `skipped`.

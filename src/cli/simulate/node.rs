@@ -7,7 +7,7 @@ use anyhow::{Result, bail};
 
 use super::manifest::{self, PodSpec};
 use super::scenario::Action;
-use crate::ledger::{Container, Ledger, Pod, Qos, Resources, Time, Wishes};
+use crate::ledger::{Container, Ledger, Pod, Qos, Resources, Time, Wishes, shares_of_millis};
 use crate::manager::{Event, Manager, NoCgroups};
 use crate::policy::Policy;
 use crate::text;
@@ -109,7 +109,7 @@ impl Node {
         if self.pods.contains_key(&key) {
             bail!("the pod {key} is started twice; stop it first, or rename one");
         }
-        let (namespace, name, shares) = (spec.namespace.clone(), spec.name.clone(), manifest::shares(spec.millis));
+        let (namespace, name, shares) = (spec.namespace.clone(), spec.name.clone(), shares_of_millis(spec.millis));
         let pod = Pod {
             sandbox: key.as_str().into(),
             uid: key.as_str().into(),
