@@ -1,4 +1,4 @@
-//! Reading files that people wrote, and replacing files that must never be seen half-written.
+//! Reading files that people or the kernel wrote, and replacing files that must never be seen half-written.
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
@@ -25,6 +25,19 @@ pub fn read(path: &Path, limit: usize) -> io::Result<Vec<u8>> {
         return Err(io::Error::other("it is not a regular file"));
     }
     read_limited(file, limit)
+}
+
+/// A file of sysfs or of a cgroup, without its padding. Where it is small that takes one `read`, and
+/// the audit reads one for every container.
+pub fn read_value(path: &Path) -> io::Result<String> {
+    let mut file = File::open(path)?;
+    let mut start = [0; 512];
+    let length = file.read(&mut start)?;
+    let mut bytes = start[..length].to_vec();
+    if length == start.len() {
+        file.read_to_end(&mut bytes)?;
+    }
+    Ok(String::from_utf8_lossy(&bytes).trim_matches(|c: char| c == '\0' || c.is_whitespace()).to_owned())
 }
 
 /// UTF-8, or UTF-16 with a byte-order mark, as Windows tools save.

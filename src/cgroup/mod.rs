@@ -6,9 +6,10 @@ mod systemd;
 #[cfg(test)]
 mod tests;
 
-use std::fs::{self, File, OpenOptions};
-use std::io::{self, Read, Write};
+use std::fs::{self, OpenOptions};
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
+use std::thread;
 use std::time::Duration;
 
 use nix::errno::Errno;
@@ -16,6 +17,7 @@ use nix::sys::statfs;
 use nix::unistd::{AccessFlags, access};
 use systemd::Systemd;
 
+use crate::files::read_value as read;
 use crate::ledger::{CgroupPath, Change, DEFAULT_PERIOD, Quota, Weight};
 use crate::manager::{Fault, Kernel, Partition};
 use crate::topology::CpuSet;
@@ -97,6 +99,19 @@ impl Cgroups {
         stats.lines().find_map(|line| line.strip_prefix("nr_throttled ")?.parse().ok())
     }
 
+    fn read_cpus(&self, cgroup: &CgroupPath) -> Result<CpuSet, Fault> {
+        let list = |level: &str| {
+            let file = file_in(&self.cpuset_root, &[cgroup.as_str(), level, "cpuset.cpus"]);
+            let text = read(&file).map_err(|error| fault("read", &file, &error))?;
+            text.parse::<CpuSet>().map_err(|error| Fault::Failed(format!("{}: {error}", file.display())))
+        };
+        let outer = list("")?;
+        let leaf = cgroup.name().ends_with(".scope").then(|| list(CRUN_LEAF).ok()?.non_empty()).flatten();
+        Ok(leaf
+            .and_then(|leaf| if outer.is_empty() { Some(leaf) } else { (&leaf & &outer).non_empty() })
+            .unwrap_or(outer))
+    }
+
     fn read_quota(&self, dir: &Path) -> Option<Quota> {
         if self.unified {
             let max = read(&dir.join("cpu.max")).ok()?;
@@ -162,16 +177,19 @@ impl Kernel for Cgroups {
     }
 
     fn cpus(&mut self, cgroup: &CgroupPath) -> Result<CpuSet, Fault> {
-        let list = |level: &str| {
-            let file = file_in(&self.cpuset_root, &[cgroup.as_str(), level, "cpuset.cpus"]);
-            let text = read(&file).map_err(|error| fault("read", &file, &error))?;
-            text.parse::<CpuSet>().map_err(|error| Fault::Failed(format!("{}: {error}", file.display())))
-        };
-        let outer = list("")?;
-        let leaf = cgroup.name().ends_with(".scope").then(|| list(CRUN_LEAF).ok()?.non_empty()).flatten();
-        Ok(leaf
-            .and_then(|leaf| if outer.is_empty() { Some(leaf) } else { (&leaf & &outer).non_empty() })
-            .unwrap_or(outer))
+        self.read_cpus(cgroup)
+    }
+
+    /// Opening a thousand files that nobody has touched for a while is a third of a Synchronize.
+    fn cpus_of_all(&mut self, cgroups: &[&CgroupPath]) -> Vec<Result<CpuSet, Fault>> {
+        let read_all = |part: &[&CgroupPath]| part.iter().map(|cgroup| self.read_cpus(cgroup)).collect::<Vec<_>>();
+        let (first, second) = cgroups.split_at(cgroups.len() / 2);
+        thread::scope(|scope| {
+            let helper = thread::Builder::new().spawn_scoped(scope, || read_all(second));
+            let mut all = read_all(first);
+            all.extend(helper.ok().and_then(|helper| helper.join().ok()).unwrap_or_else(|| read_all(second)));
+            all
+        })
     }
 
     fn quota(&mut self, cgroup: &CgroupPath) -> Option<Quota> {
@@ -241,18 +259,6 @@ fn file_in(root: &Path, parts: &[&str]) -> PathBuf {
     path.push(root);
     path.extend(parts);
     path
-}
-
-/// In one system call where the file is small: the audit reads one for every container.
-fn read(file: &Path) -> io::Result<String> {
-    let mut file = File::open(file)?;
-    let mut start = [0; 512];
-    let length = file.read(&mut start)?;
-    let mut bytes = start[..length].to_vec();
-    if length == start.len() {
-        file.read_to_end(&mut bytes)?;
-    }
-    Ok(String::from_utf8_lossy(&bytes).trim().to_owned())
 }
 
 fn write(file: &Path, value: &str) -> Result<(), Fault> {

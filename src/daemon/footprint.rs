@@ -1,4 +1,4 @@
-//! Giving back memory that a long-lived process needed only once.
+//! Giving back memory that a long-lived process needed only once, but not while the runtime waits.
 #![allow(unsafe_code)]
 
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -23,6 +23,16 @@ pub fn release_start_up_code() {
     {
         // SAFETY: the mapping is read-only and backed by a file, so its pages come back unchanged when touched.
         unsafe { libc::madvise(code.start as *mut libc::c_void, code.len(), libc::MADV_DONTNEED) };
+    }
+}
+
+/// Leaves it to `release_free_heap`. By itself the C library gives a large buffer back as soon as it is
+/// freed, and the next one costs a page fault for every 4 KiB.
+pub fn keep_free_heap() {
+    #[cfg(target_env = "gnu")]
+    for threshold in [libc::M_MMAP_THRESHOLD, libc::M_TRIM_THRESHOLD] {
+        // SAFETY: it takes no pointer and is thread-safe.
+        unsafe { libc::mallopt(threshold, 8 << 20) };
     }
 }
 

@@ -11,7 +11,7 @@ use tokio::sync::mpsc;
 
 use super::publish::Audience;
 use super::settings::Settings;
-use super::{Daemon, Exit, Goal, Options};
+use super::{Daemon, Exit, Goal, Options, footprint};
 use crate::admin;
 use crate::cgroup::Cgroups;
 use crate::kube::Kube;
@@ -31,6 +31,7 @@ const DEFAULT_HTTP: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(std::net::
 
 /// Returns the number of containers at the end.
 pub fn run(options: Options, goal: Goal) -> Result<usize> {
+    footprint::keep_free_heap();
     let paths = &options.paths;
     let state_dir = &paths.state.state_dir;
     let endpoint = Endpoint::new(paths.socket.clone())?;

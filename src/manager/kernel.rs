@@ -35,6 +35,10 @@ pub trait Kernel {
     /// The configured cpuset; empty where there is none.
     fn cpus(&mut self, cgroup: &CgroupPath) -> Result<CpuSet, Fault>;
 
+    fn cpus_of_all(&mut self, cgroups: &[&CgroupPath]) -> Vec<Result<CpuSet, Fault>> {
+        cgroups.iter().map(|cgroup| self.cpus(cgroup)).collect()
+    }
+
     fn quota(&mut self, cgroup: &CgroupPath) -> Option<Quota>;
 
     fn weight(&mut self, cgroup: &CgroupPath) -> Option<Weight>;

@@ -266,10 +266,12 @@ impl Manager {
         if let Some(known) = found.iter().find(|found| found.container.pod.qos.is_some()) {
             self.find_pods_root(&known.container, kernel);
         }
+        let cgroups: Vec<_> = found.iter().filter_map(|found| found.container.cgroup.as_ref()).collect();
+        let mut cpusets = kernel.cpus_of_all(&cgroups).into_iter();
         let observe = |found: Found| {
             let container = &found.container;
             let observed = container.cgroup.as_ref().and_then(|cgroup| {
-                let cpus = kernel.cpus(cgroup).ok()?;
+                let cpus = cpusets.next()?.ok()?;
                 let may_be_pinned = container.pod.qos == Some(Qos::Guaranteed) || container.wishes.pool.is_some();
                 let quota = may_be_pinned.then(|| kernel.quota(cgroup)).flatten();
                 let weight = (may_be_pinned && self.runtime.is_crio).then(|| kernel.weight(cgroup)).flatten();

@@ -12,6 +12,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail};
 pub use devices::locate as locate_devices;
 
+use crate::files;
 use crate::topology::{CpuSet, MAX_CPUS, Topology};
 
 pub struct Sysfs {
@@ -139,8 +140,7 @@ fn numbered(dir: &Path, prefix: &str) -> Vec<usize> {
 }
 
 fn text(path: &Path) -> Option<String> {
-    let bytes = fs::read(path).ok()?;
-    Some(String::from_utf8_lossy(&bytes).trim_matches(|c: char| c == '\0' || c.is_whitespace()).to_owned())
+    files::read_value(path).ok()
 }
 
 fn number(path: &Path) -> Option<u64> {

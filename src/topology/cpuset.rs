@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::fmt;
 use std::ops::{BitAnd, BitOr, BitOrAssign, Sub};
 use std::str::FromStr;
+use std::sync::Arc;
 
 use serde::de::{self, Deserialize, Deserializer, SeqAccess, Visitor};
 use smallvec::SmallVec;
@@ -16,15 +17,13 @@ pub const MAX_CPUS: usize = 8192;
 const MAX_LIST_BYTES: usize = 100_000;
 
 /// A bit set. The last word is never zero, so equal sets have equal words.
-#[derive(Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct CpuSet(SmallVec<[u64; 8]>);
+/// Clones share their words, because the ledger holds the shared pool several times for every container.
+#[derive(Clone, Default, Eq, PartialOrd, Ord)]
+pub struct CpuSet(Option<Arc<[u64]>>);
 
-/// The derived one copies word by word, and a reply clones the shared pool for every container.
-impl Clone for CpuSet {
-    fn clone(&self) -> Self {
-        Self(SmallVec::from_slice(&self.0))
-    }
-}
+/// The words of a set in the making.
+#[derive(Default)]
+pub struct Draft(SmallVec<[u64; 8]>);
 
 /// NUMA node ids share the notation.
 pub type NodeSet = CpuSet;
@@ -41,16 +40,47 @@ pub enum ListError {
     TooLong,
 }
 
+impl Draft {
+    pub fn of(set: &CpuSet) -> Self {
+        Self(SmallVec::from_slice(set.words()))
+    }
+
+    /// Returns whether `id` is new.
+    pub fn insert(&mut self, id: usize) -> bool {
+        let (word, bit) = (&mut self.grow(id / 64 + 1)[id / 64], 1 << (id % 64));
+        std::mem::replace(word, *word | bit) & bit == 0
+    }
+
+    fn insert_range(&mut self, low: usize, high: usize) {
+        for (index, word) in self.grow(high / 64 + 1).iter_mut().enumerate().take(high / 64 + 1).skip(low / 64) {
+            let from = low.saturating_sub(index * 64);
+            let to = (high - index * 64).min(63);
+            *word |= (u64::MAX << from) & (u64::MAX >> (63 - to));
+        }
+    }
+
+    fn grow(&mut self, words: usize) -> &mut [u64] {
+        if self.0.len() < words {
+            self.0.resize(words, 0);
+        }
+        &mut self.0
+    }
+
+    pub fn finish(self) -> CpuSet {
+        CpuSet(self.0.iter().rposition(|word| *word != 0).map(|last| self.0[..=last].into()))
+    }
+}
+
 impl CpuSet {
     pub fn new() -> Self {
         Self::default()
     }
 
+    /// Copies the set; for many ids, collect them or use a `Draft`.
     pub fn insert(&mut self, id: usize) {
-        if self.0.len() <= id / 64 {
-            self.0.resize(id / 64 + 1, 0);
-        }
-        self.0[id / 64] |= 1 << (id % 64);
+        let mut draft = Draft::of(self);
+        draft.insert(id);
+        *self = draft.finish();
     }
 
     pub fn contains(&self, id: usize) -> bool {
@@ -58,11 +88,11 @@ impl CpuSet {
     }
 
     pub fn len(&self) -> usize {
-        self.0.iter().map(|word| word.count_ones() as usize).sum()
+        self.words().iter().map(|word| word.count_ones() as usize).sum()
     }
 
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.0.is_none()
     }
 
     pub fn first(&self) -> Option<usize> {
@@ -70,7 +100,7 @@ impl CpuSet {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = usize> + '_ {
-        self.0.iter().enumerate().flat_map(|(index, &word)| {
+        self.words().iter().enumerate().flat_map(|(index, &word)| {
             let mut rest = word;
             std::iter::from_fn(move || {
                 let bit = (rest != 0).then(|| rest.trailing_zeros() as usize)?;
@@ -81,11 +111,11 @@ impl CpuSet {
     }
 
     pub fn is_subset(&self, other: &Self) -> bool {
-        self.0.iter().enumerate().all(|(i, word)| word & !other.word(i) == 0)
+        self.words().iter().enumerate().all(|(i, word)| word & !other.word(i) == 0)
     }
 
     pub fn intersects(&self, other: &Self) -> bool {
-        self.0.iter().zip(&other.0).any(|(a, b)| a & b != 0)
+        self.words().iter().zip(other.words()).any(|(a, b)| a & b != 0)
     }
 
     /// `None` for the empty set, which to a runtime means "not set".
@@ -95,7 +125,7 @@ impl CpuSet {
 
     /// Reads a hexadecimal mask such as `00000000,0000ff00`.
     pub fn from_mask(mask: &str) -> Result<Self, ListError> {
-        let mut set = Self::new();
+        let mut set = Draft::default();
         for (position, digit) in mask.trim().chars().rev().filter(|c| *c != ',').enumerate() {
             let bits = digit.to_digit(16).ok_or_else(|| ListError::Malformed(text::excerpt(mask)))?;
             for id in (0..4).filter(|bit| bits >> bit & 1 == 1).map(|bit| position * 4 + bit) {
@@ -105,89 +135,85 @@ impl CpuSet {
                 set.insert(id);
             }
         }
-        Ok(set)
+        Ok(set.finish())
     }
 
     /// The set as little-endian bytes, as systemd takes it.
     pub fn to_bytes(&self) -> Vec<u8> {
-        self.0.iter().flat_map(|word| word.to_le_bytes()).collect()
-    }
-
-    fn insert_range(&mut self, low: usize, high: usize) {
-        self.insert(high);
-        for index in low / 64..=high / 64 {
-            let from = low.saturating_sub(index * 64);
-            let to = (high - index * 64).min(63);
-            self.0[index] |= (u64::MAX << from) & (u64::MAX >> (63 - to));
-        }
+        self.words().iter().flat_map(|word| word.to_le_bytes()).collect()
     }
 
     /// The first id of each range, and the id after its last.
     fn edges(&self) -> Self {
         let carry = |index: usize| index.checked_sub(1).map_or(0, |lower| self.word(lower) >> 63);
-        Self::of_words((0..=self.0.len()).map(|index| self.word(index) ^ (self.word(index) << 1 | carry(index))))
+        let changes = |index: usize| self.word(index) ^ (self.word(index) << 1 | carry(index));
+        Draft((0..=self.words().len()).map(changes).collect()).finish()
+    }
+
+    fn words(&self) -> &[u64] {
+        self.0.as_deref().unwrap_or_default()
     }
 
     fn word(&self, index: usize) -> u64 {
-        self.0.get(index).copied().unwrap_or(0)
+        self.words().get(index).copied().unwrap_or(0)
     }
 
     fn combine(&self, other: &Self, words: usize, op: impl Fn(u64, u64) -> u64) -> Self {
-        Self::of_words((0..words).map(|i| op(self.word(i), other.word(i))))
+        Draft((0..words).map(|i| op(self.word(i), other.word(i))).collect()).finish()
     }
+}
 
-    fn of_words(words: impl Iterator<Item = u64>) -> Self {
-        let mut set = Self(words.collect());
-        while set.0.last() == Some(&0) {
-            set.0.pop();
-        }
-        set
+impl PartialEq for CpuSet {
+    fn eq(&self, other: &Self) -> bool {
+        let (ours, theirs) = (self.words(), other.words());
+        ours.len() == theirs.len() && (std::ptr::eq(ours, theirs) || ours.iter().zip(theirs).all(|(a, b)| a == b))
     }
 }
 
 impl BitOr for &CpuSet {
     type Output = CpuSet;
     fn bitor(self, other: Self) -> CpuSet {
-        self.combine(other, self.0.len().max(other.0.len()), |a, b| a | b)
+        self.combine(other, self.words().len().max(other.words().len()), |a, b| a | b)
     }
 }
 
 impl BitAnd for &CpuSet {
     type Output = CpuSet;
     fn bitand(self, other: Self) -> CpuSet {
-        self.combine(other, self.0.len().min(other.0.len()), |a, b| a & b)
+        self.combine(other, self.words().len().min(other.words().len()), |a, b| a & b)
     }
 }
 
 impl Sub for &CpuSet {
     type Output = CpuSet;
     fn sub(self, other: Self) -> CpuSet {
-        self.combine(other, self.0.len(), |a, b| a & !b)
+        self.combine(other, self.words().len(), |a, b| a & !b)
     }
 }
 
 impl BitOrAssign<&CpuSet> for CpuSet {
     fn bitor_assign(&mut self, other: &CpuSet) {
-        if self.0.len() < other.0.len() {
-            self.0.resize(other.0.len(), 0);
-        }
-        self.0.iter_mut().zip(&other.0).for_each(|(a, b)| *a |= b);
+        *self = &*self | other;
     }
 }
 
 impl FromIterator<usize> for CpuSet {
     fn from_iter<I: IntoIterator<Item = usize>>(ids: I) -> Self {
-        let mut set = Self::new();
-        ids.into_iter().for_each(|id| set.insert(id));
-        set
+        let mut set = Draft::default();
+        for id in ids {
+            set.insert(id);
+        }
+        set.finish()
     }
 }
 
 impl<'a> FromIterator<&'a CpuSet> for CpuSet {
     fn from_iter<I: IntoIterator<Item = &'a CpuSet>>(sets: I) -> Self {
-        let mut union = Self::new();
-        sets.into_iter().for_each(|set| union |= set);
-        union
+        let mut union = Draft::default();
+        for words in sets.into_iter().map(Self::words) {
+            union.grow(words.len()).iter_mut().zip(words).for_each(|(ours, theirs)| *ours |= theirs);
+        }
+        union.finish()
     }
 }
 
@@ -198,9 +224,9 @@ impl FromStr for CpuSet {
         if list.len() > MAX_LIST_BYTES {
             return Err(ListError::TooLong);
         }
-        let mut set = Self::new();
+        let mut set = Draft::default();
         if list.trim().is_empty() {
-            return Ok(set);
+            return Ok(Self::new());
         }
         for part in list.split(',').map(str::trim) {
             let number = |digits: &str| {
@@ -218,7 +244,7 @@ impl FromStr for CpuSet {
             }
             set.insert_range(low, high);
         }
-        Ok(set)
+        Ok(set.finish())
     }
 }
 

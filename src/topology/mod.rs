@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 #[cfg(test)]
 pub use cpuset::set;
-pub use cpuset::{CpuSet, MAX_CPUS, NodeSet};
+pub use cpuset::{CpuSet, Draft, MAX_CPUS, NodeSet};
 pub use shape::Shape;
 
 /// Every set holds online CPUs only, and the groups of one list never overlap.
