@@ -49,8 +49,13 @@ impl Ledger {
         self.own_claim(&Entry::new(container.clone(), Phase::Creating, self.now)).is_ok()
     }
 
-    /// Returns no adjustment while standing by.
-    pub fn create(&mut self, container: Container) -> Result<Option<Adjustment>, Refusal> {
+    /// Returns no adjustment while standing by. `drop_exited` is called where a late stop event could
+    /// change the outcome.
+    pub fn create(
+        &mut self,
+        container: Container,
+        drop_exited: impl FnOnce(&mut Self),
+    ) -> Result<Option<Adjustment>, Refusal> {
         let id = container.id.clone();
         self.departed.remove(&id);
         if !self.entries.contains_key(&id) {
@@ -66,7 +71,7 @@ impl Ledger {
             if !entry.container.resources.cpus.is_empty() && self.mode == Mode::Active {
                 self.report_rival(&entry.container, &entry.container.resources.cpus);
             }
-            let outcome = match self.first_seat(&entry) {
+            let outcome = match self.first_seat_despite_late_stops(&entry, drop_exited) {
                 Err(WhyNot::Short(shortage)) if !entry.restart && self.policy.on_shortage == OnShortage::Refuse => {
                     return Err(self.refuse(&entry.container, Refusal::Shortage(shortage)));
                 }
@@ -108,6 +113,23 @@ impl Ledger {
              none and remove other CPU plugins"
         );
         self.announce(Notice { kind: Kind::ManagerConflict, subject: Some(subject(container)), message });
+    }
+
+    fn first_seat_despite_late_stops(
+        &mut self,
+        entry: &Entry,
+        drop_exited: impl FnOnce(&mut Self),
+    ) -> Result<Decision, WhyNot> {
+        // Another pod's CPUs would only become parked, and a first start takes those only in a shortage.
+        let is_alone = !entry.restart && self.members(&entry.container.pod.uid).next().is_none();
+        if is_alone || self.own_claim(entry).is_err() {
+            let outcome = self.first_seat(entry);
+            if !matches!(outcome, Err(WhyNot::Short(_))) {
+                return outcome;
+            }
+        }
+        drop_exited(self);
+        self.first_seat(entry)
     }
 
     fn first_seat(&self, entry: &Entry) -> Result<Decision, WhyNot> {

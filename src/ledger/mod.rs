@@ -165,7 +165,7 @@ impl Ledger {
         self.notices.push(Notice { kind, subject, message });
     }
 
-    fn ids(&self, wanted: impl Fn(&Entry) -> bool) -> Vec<Id> {
+    pub fn ids(&self, wanted: impl Fn(&Entry) -> bool) -> Vec<Id> {
         self.entries().filter(|entry| wanted(entry)).map(|entry| entry.container.id.clone()).collect()
     }
 

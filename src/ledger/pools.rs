@@ -3,7 +3,7 @@
 use super::{Ledger, Mode, Seat, WhyShared};
 use crate::notice::{Kind, Notice};
 use crate::placement::Layout;
-use crate::policy::{Policy, Reserved};
+use crate::policy::{Policy, Reserved, Scope};
 use crate::text;
 use crate::topology::{CpuSet, Topology};
 
@@ -79,7 +79,8 @@ impl Ledger {
     /// Free CPUs that a pod hopes to get; with `except`, only those of other pods.
     pub fn parked(&self, except: Option<&str>) -> CpuSet {
         let parks = self.parks.iter().map(|((uid, _), park)| (uid, &park.cpus));
-        let plans = self.pods.iter().filter_map(|(uid, pod)| Some((uid, &pod.plan.as_ref()?.cpus)));
+        let planning = (self.policy.placement.scope == Scope::Pod).then_some(&self.pods);
+        let plans = planning.into_iter().flatten().filter_map(|(uid, pod)| Some((uid, &pod.plan.as_ref()?.cpus)));
         let hoped: CpuSet = parks.chain(plans).filter(|(uid, _)| except != Some(uid)).map(|(_, cpus)| cpus).collect();
         &hoped & &self.free()
     }

@@ -27,6 +27,7 @@ pub struct Observed {
     pub cpus: CpuSet,
     pub quota: Option<Quota>,
     pub weight: Option<Weight>,
+    pub populated: Option<bool>,
 }
 
 impl Ledger {
@@ -76,6 +77,7 @@ impl Ledger {
             }
             if let Some(observed) = &observed {
                 entry.delivery.observed(&observed.cpus, observed.quota.map(|quota| quota.micros.is_none()));
+                entry.delivery.populated = observed.populated == Some(true);
             }
             let is_new = remembered.is_none() && !known.contains(&entry.container.id);
             entry.delivery.seen |= cgroups_readable && remembered.is_some_and(|remembered| remembered.cgroup_seen);

@@ -1,7 +1,9 @@
 //! Reading the cgroups into the ledger, which is how lost updates and lost events come to light.
 
-use super::{Fault, Kernel, Manager};
-use crate::ledger::{Entry, Id, Phase};
+use std::slice;
+
+use super::{Fault, Kernel, Manager, Runtime};
+use crate::ledger::{Container, Entry, Found, Id, Ledger, Observed, Phase, Qos};
 use crate::topology::CpuSet;
 
 const VANISHED: &str = "exited: its cgroup is gone";
@@ -9,20 +11,21 @@ const VANISHED: &str = "exited: its cgroup is gone";
 impl Manager {
     pub(super) fn look_at(&mut self, id: &Id, kernel: &mut dyn Kernel) {
         self.look(id, &self.ledger.shared(), kernel);
+        take_census(&mut self.ledger, slice::from_ref(id), self.runtime, kernel);
     }
 
     /// Reads every cgroup, and ends the containers that it shows to have exited.
     pub(super) fn look_at_all(&mut self, kernel: &mut dyn Kernel) {
         self.read_all(kernel).iter().for_each(|id| self.ledger.retire(id, VANISHED));
-        self.drop_deserted(kernel);
+        let claimants = self.ledger.ids(Entry::wants_cpus);
+        take_census(&mut self.ledger, &claimants, self.runtime, kernel);
     }
 
     /// Returns the containers whose cgroup is gone.
     pub(super) fn read_all(&mut self, kernel: &mut dyn Kernel) -> Vec<Id> {
         self.write_trouble = None;
         let shared = self.ledger.shared();
-        let ids: Vec<Id> = self.ledger.entries().map(|entry| entry.container.id.clone()).collect();
-        ids.into_iter().filter(|id| !self.look(id, &shared, kernel)).collect()
+        self.ledger.ids(|_| true).into_iter().filter(|id| !self.look(id, &shared, kernel)).collect()
     }
 
     /// Reads one container's cgroup into the ledger. Returns false if it was there once and is gone.
@@ -42,26 +45,47 @@ impl Manager {
         }
     }
 
-    /// A stop event can be late, and must not make a request fail or fall back.
-    pub(super) fn drop_vanished_grants(&mut self, kernel: &mut dyn Kernel) {
-        let holders = self.ledger.entries().filter(|entry| entry.delivery.seen && entry.settled_grant().is_some());
-        let is_gone = |entry: &&Entry| entry.container.cgroup.as_ref().is_some_and(|cgroup| !kernel.exists(cgroup));
-        let vanished: Vec<Id> = holders.filter(is_gone).map(|entry| entry.container.id.clone()).collect();
-        vanished.iter().for_each(|id| self.ledger.retire(id, VANISHED));
-        self.drop_deserted(kernel);
-    }
-
-    /// With the cgroupfs driver, CRI-O keeps an exited container's cgroup until the container is removed.
-    fn drop_deserted(&mut self, kernel: &mut dyn Kernel) {
-        if !self.runtime.is_crio {
-            return;
-        }
-        let census = |entry: &Entry| {
-            let cgroup = entry.container.cgroup.as_ref().filter(|_| entry.delivery.seen && entry.wants_cpus())?;
-            Some((entry.container.id.clone(), kernel.is_populated(cgroup)?))
+    /// Each listed container, with what its cgroup holds if that is any evidence.
+    pub(super) fn observe_listed(&self, found: Vec<Found>, kernel: &mut dyn Kernel) -> Vec<(Found, Option<Observed>)> {
+        let cgroups: Vec<_> = found.iter().filter_map(|found| found.container.cgroup.as_ref()).collect();
+        let mut cpusets = kernel.cpus_of_all(&cgroups).into_iter();
+        let mut observe = |container: &Container| {
+            let cgroup = container.cgroup.as_ref()?;
+            let mut observed = Observed { cpus: cpusets.next()?.ok()?, quota: None, weight: None, populated: None };
+            if container.pod.qos == Some(Qos::Guaranteed) || container.wishes.pool.is_some() {
+                observed.quota = kernel.quota(cgroup);
+                if self.runtime.is_crio {
+                    (observed.weight, observed.populated) = (kernel.weight(cgroup), kernel.is_populated(cgroup));
+                }
+            }
+            // The CPUs of one that has just exited may have gone to another.
+            Some(observed).filter(|observed| observed.populated != Some(false))
         };
-        for (id, populated) in self.ledger.entries().filter_map(census).collect::<Vec<_>>() {
-            self.ledger.observe_population(&id, populated);
+        let with_evidence = |found: Found| {
+            let observed = observe(&found.container);
+            (found, observed)
+        };
+        found.into_iter().map(with_evidence).collect()
+    }
+}
+
+/// Ends the pinned containers that have exited. A stop event can be late, and must not make a request
+/// fail or fall back.
+pub(super) fn drop_exited(ledger: &mut Ledger, runtime: Runtime, kernel: &mut dyn Kernel) {
+    let holders = ledger.entries().filter(|entry| entry.delivery.seen && entry.settled_grant().is_some());
+    let is_gone = |entry: &&Entry| entry.container.cgroup.as_ref().is_some_and(|cgroup| !kernel.exists(cgroup));
+    let vanished: Vec<Id> = holders.filter(is_gone).map(|entry| entry.container.id.clone()).collect();
+    vanished.iter().for_each(|id| ledger.retire(id, VANISHED));
+    take_census(ledger, &ledger.ids(Entry::wants_cpus), runtime, kernel);
+}
+
+/// With the cgroupfs driver, CRI-O keeps an exited container's cgroup until the container is removed.
+fn take_census(ledger: &mut Ledger, ids: &[Id], runtime: Runtime, kernel: &mut dyn Kernel) {
+    for id in ids.iter().filter(|_| runtime.is_crio) {
+        let cgroup =
+            ledger.get(id).filter(|entry| entry.delivery.seen).and_then(|entry| entry.container.cgroup.as_ref());
+        if let Some(populated) = cgroup.and_then(|cgroup| kernel.is_populated(cgroup)) {
+            ledger.observe_population(id, populated);
         }
     }
 }

@@ -20,7 +20,7 @@ use enforce::Ride;
 pub use kernel::{Fault, Kernel, NoCgroups, Partition};
 
 use crate::ledger::{
-    Adjustment, CgroupPath, Change, Container, Found, Id, Ledger, Mode, Observed, Phase, Qos, Refusal, Resources, Time,
+    Adjustment, CgroupPath, Change, Container, Found, Id, Ledger, Mode, Observed, Phase, Refusal, Resources, Time,
 };
 use crate::notice::{Kind, Notice};
 
@@ -153,21 +153,19 @@ impl Manager {
             Event::Create(container) => {
                 let (id, pod) = (container.id.clone(), container.pod.uid.clone());
                 self.find_pods_root(&container, kernel);
-                if self.ledger.would_claim(&container) {
-                    self.drop_vanished_grants(kernel);
-                }
-                reply.adjustment =
-                    self.ledger.create(container).inspect_err(|_| drop(self.enforce(Ride::None, kernel)))?;
+                let created =
+                    self.ledger.create(container, |ledger| inspect::drop_exited(ledger, self.runtime, kernel));
+                reply.adjustment = created.inspect_err(|_| drop(self.enforce(Ride::None, kernel)))?;
                 self.unwritten = Some(pod);
                 (Ride::Create(id), None)
             }
             Event::PostCreate(container) => {
-                self.ledger.ensure(&container, Phase::Created);
+                self.take_in(&container, Phase::Created, kernel);
                 self.ledger.reach(&container.id, Phase::Created);
                 (Ride::None, None)
             }
             Event::Start(container) => {
-                self.ledger.ensure(&container, Phase::Created);
+                self.take_in(&container, Phase::Created, kernel);
                 self.ledger.reach(&container.id, Phase::Starting);
                 match self.ledger.get(&container.id).is_some_and(|entry| entry.seat.grant().is_some()) {
                     // The last moment before its first instruction: trust nothing that was sent.
@@ -177,7 +175,7 @@ impl Manager {
                 (Ride::None, Some(container.pod.uid))
             }
             Event::PostStart(container) => {
-                self.ledger.ensure(&container, Phase::Running);
+                self.take_in(&container, Phase::Running, kernel);
                 self.look_at(&container.id, kernel);
                 // Repair while it still counts as in doubt, so that its update is sent again.
                 self.write_due(kernel);
@@ -190,7 +188,7 @@ impl Manager {
                 (Ride::Resize(container.id), Some(container.pod.uid))
             }
             Event::PostResize(container) => {
-                self.ledger.ensure(&container, Phase::Running);
+                self.take_in(&container, Phase::Running, kernel);
                 self.ledger.confirm_resize(&container.id, &container.resources);
                 self.look_at(&container.id, kernel);
                 self.next_audit = self.next_audit.min(now + SECOND_LOOK);
@@ -226,6 +224,14 @@ impl Manager {
         }
     }
 
+    /// For any event but a create, which may be the first that is heard of a container.
+    fn take_in(&mut self, container: &Container, phase: Phase, kernel: &mut dyn Kernel) {
+        if self.ledger.get(&container.id).is_none() {
+            self.find_pods_root(container, kernel);
+            self.ledger.ensure(container, phase);
+        }
+    }
+
     fn resize(
         &mut self,
         container: &Container,
@@ -233,7 +239,7 @@ impl Manager {
         kernel: &mut dyn Kernel,
     ) -> Result<Option<Change>, Refusal> {
         let id = &container.id;
-        self.ledger.ensure(container, Phase::Running);
+        self.take_in(container, Phase::Running, kernel);
         self.resolve_resize(id, Some(container.resources.shares), kernel);
         // Growing onto a CPU is as much a first instruction as starting on it.
         if self.ledger.mode() == Mode::Active {
@@ -266,20 +272,7 @@ impl Manager {
         if let Some(known) = found.iter().find(|found| found.container.pod.qos.is_some()) {
             self.find_pods_root(&known.container, kernel);
         }
-        let cgroups: Vec<_> = found.iter().filter_map(|found| found.container.cgroup.as_ref()).collect();
-        let mut cpusets = kernel.cpus_of_all(&cgroups).into_iter();
-        let observe = |found: Found| {
-            let container = &found.container;
-            let observed = container.cgroup.as_ref().and_then(|cgroup| {
-                let cpus = cpusets.next()?.ok()?;
-                let may_be_pinned = container.pod.qos == Some(Qos::Guaranteed) || container.wishes.pool.is_some();
-                let quota = may_be_pinned.then(|| kernel.quota(cgroup)).flatten();
-                let weight = (may_be_pinned && self.runtime.is_crio).then(|| kernel.weight(cgroup)).flatten();
-                Some(Observed { cpus, quota, weight })
-            });
-            (found, observed)
-        };
-        let found: Vec<_> = found.into_iter().map(observe).collect();
+        let found = self.observe_listed(found, kernel);
         let disagrees = |(found, observed): &(Found, Option<Observed>)| {
             let (container, actual) = (&found.container, &observed.as_ref()?.cpus);
             (*actual != container.resources.cpus && !container.resources.cpus.is_empty())
@@ -289,7 +282,7 @@ impl Manager {
         self.ledger.recover(found, self.runtime.is_crio);
         self.synchronized = true;
         let managing = self.ledger.mode() != Mode::Standby;
-        self.drop_vanished_grants(kernel);
+        inspect::drop_exited(&mut self.ledger, self.runtime, kernel);
         self.ledger.settle();
         let shared = self.ledger.shared();
         for (id, reported, actual) in disagreements.into_iter().filter(|_| managing) {

@@ -1,7 +1,11 @@
 //! Who is pinned, and what becomes of CPUs and quotas through a container's life.
 
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+
 use crate::support::host::Host;
 use crate::support::machine::{D16, S8, W8, put};
+use crate::support::nri::Created;
 use crate::support::stand_in::{CONTAINERD, CONTAINERD_2_3, CRIO, cpu_of};
 use crate::support::{assert_contains, burstable, guaranteed, until};
 
@@ -67,6 +71,14 @@ fn an_init_containers_late_stop_costs_the_app_nothing() {
     assert_eq!(host.start("pod/app", guaranteed(6000)), "2-7");
     host.runtime.report_stop(&init);
     assert_eq!(host.exclusive(), "2-7");
+}
+
+#[test]
+fn another_pods_late_stop_causes_no_refusal() {
+    let mut host = Host::new(W8, "");
+    host.start("job", guaranteed(6000));
+    host.runtime.exit("job");
+    assert_eq!(host.start("db", guaranteed(6000)), "2-7");
 }
 
 #[test]
@@ -193,6 +205,23 @@ fn direct_mode_writes_cgroups_and_lets_records_catch_up_a_few_at_a_time() {
     assert_eq!((host.runtime.last_updates, names.map(|name| host.cpus(name))), (0, ["0-1,4-7"; 5].map(String::from)));
     let carried = ["f", "g", "h", "i"].map(|name| (host.start(name, burstable(100)), host.runtime.last_updates).1);
     assert_eq!(carried, [2, 2, 1, 0]);
+}
+
+#[test]
+fn direct_mode_tries_a_first_write_before_the_reply_and_leaves_the_others_until_after_it() {
+    let mut host = Host::new(W8, "enforcement: direct");
+    host.start("known", burstable(100));
+    host.start("earlier", guaranteed(1000));
+    host.start("closed", burstable(100));
+    let file = host.runtime.instances["closed"].cgroup.join("cpuset.cpus");
+    fs::set_permissions(file, Permissions::from_mode(0o444)).unwrap();
+
+    let request = host.runtime.prepare("db", &guaranteed(2000)).request();
+    let reply: Created = host.runtime.wire().call("CreateContainer", &request).unwrap();
+    let updated: Vec<_> = reply.updates.iter().map(|update| &update.id).collect();
+    assert_eq!(updated, [&host.runtime.instances["closed"].container.id]);
+    // No further event is needed.
+    until("0,4-7", || host.cpus("known"));
 }
 
 #[test]

@@ -67,7 +67,8 @@ impl Ledger {
         let lost = delivery.unconfirmed;
         let reported_before = std::mem::take(&mut delivery.write_failed);
         delivery.seen = true;
-        delivery.resend |= surprise && lost;
+        // If the cgroup has what was sent last, that update arrived, only late.
+        delivery.resend |= surprise && lost && delivery.record.cpus.as_ref() != Some(&cpus);
         delivery.unconfirmed &= !running || resizing;
         if !resizing {
             delivery.cgroup.quota_off = quota_off.or(delivery.cgroup.quota_off);

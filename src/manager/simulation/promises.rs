@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use super::runtime::{Instance, Stage};
 use super::world::{AUDIT, World};
 use crate::ledger::{Change, Entry, Id, Ledger, Phase, Qos};
+use crate::manager::Partition;
 use crate::policy::{Partitions, QuotaPolicy};
 use crate::topology::CpuSet;
 
@@ -24,6 +25,12 @@ impl World {
 
     fn running(&self) -> impl Iterator<Item = &Instance> {
         self.instances.values().filter(|instance| instance.stage == Stage::Running)
+    }
+
+    /// Only a container tells corepin where the pods' cgroups are, and with them an earlier run's partitions.
+    fn partitions_within_reach(&self) -> impl Iterator<Item = &Partition> {
+        let knows_where = self.manager.as_ref().is_some_and(|manager| manager.pods_root.is_some());
+        self.kernel.partitions.iter().filter(move |_| knows_where)
     }
 
     fn assert_alone(&self, id: &Id, cpus: &CpuSet) {
@@ -115,7 +122,7 @@ impl World {
             "the shared pool is {:?}",
             ledger.shared()
         );
-        for partition in &self.kernel.partitions {
+        for partition in self.partitions_within_reach() {
             let owner = ledger.entries().find(|entry| entry.container.cgroup.as_ref() == Some(&partition.cgroup));
             assert!(
                 owner.is_some_and(|owner| partition.cpus.is_subset(&owner.held())),
@@ -188,7 +195,7 @@ impl World {
             exclusive |= &grant.unwrap_or_default();
         }
         assert_eq!(*ledger.exclusive(), exclusive, "promise 4: CPUs have leaked");
-        let partitioned: CpuSet = self.kernel.partitions.iter().map(|partition| &partition.cpus).collect();
+        let partitioned: CpuSet = self.partitions_within_reach().map(|partition| &partition.cpus).collect();
         assert_eq!(
             partitioned,
             if self.policy.partitions == Partitions::None { CpuSet::new() } else { exclusive },
