@@ -10,7 +10,9 @@ node=$cluster-control-plane
 on_node() { "$engine" exec -i "$node" "$@"; }
 
 # choose_engine ARGUMENTS...: with our own image, runs the script again as root in namespaces of its own.
+# Those have no network, so call `use_tools` before this.
 choose_engine() {
+  use_tools kind kubectl helm
   if [[ -n ${COREPIN_KIND_PRIVATE-} ]]; then
     engine=podman node_image=$own_node_image
     return
@@ -24,6 +26,7 @@ choose_engine() {
   say "$stock_node_image cannot be pulled, so a node image is built from Debian's packages"
   install_packages podman:podman runc:runc catatonit:catatonit iptables:iptables ip:iproute2 \
     /usr/lib/podman/netavark:netavark /usr/lib/podman/aardvark-dns:aardvark-dns
+  as_root bash -c "source '$repo/hack/lib/node-image.sh' && busybox_archive && kind_node_archive" >/dev/null
   as_root env COREPIN_KIND_PRIVATE=1 unshare --net --mount "$0" "$@"
   exit
 }
@@ -88,7 +91,6 @@ kind_down() {
 
 # kind_up IMAGE_ARCHIVE
 kind_up() {
-  use_tools kind kubectl helm
   work=$(mktemp -d -p "$cache")
   had_podman_cgroup=$(find /sys/fs/cgroup -maxdepth 2 -name libpod_parent)
   export KUBECONFIG=$work/kubeconfig KIND_EXPERIMENTAL_PROVIDER=$engine
