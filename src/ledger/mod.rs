@@ -3,6 +3,7 @@
 //! The ledger is level-triggered. Events change what each container should have; `delivery`
 //! works out the difference from what the runtime and the kernel are believed to hold.
 
+mod admission;
 mod adopt;
 mod cgroup_path;
 mod delivery;
@@ -22,10 +23,10 @@ mod workload;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+pub use admission::{Adjustment, MAX_CONTAINERS, Refusal};
 pub use cgroup_path::CgroupPath;
 pub use delivery::{Change, Delivery};
 pub use entry::{Entry, Phase, Reason, Seat, WhyShared};
-pub use lifecycle::{Adjustment, MAX_CONTAINERS, Refusal};
 pub use pools::{Reservation, check_reservation};
 pub use recollection::{Recollection, Remembered, RememberedPark};
 pub use recover::{Found, Observed};

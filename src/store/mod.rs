@@ -30,12 +30,14 @@ pub struct State {
 }
 
 /// Held for as long as it lives. It locks the directory itself, which works on a full or read-only disk.
-pub struct Lock(#[allow(dead_code)] Option<File>);
+pub struct Lock {
+    _handle: Option<File>,
+}
 
 pub fn lock(dir: &Path) -> Result<Lock> {
     let _ = DirBuilder::new().recursive(true).mode(0o700).create(dir);
     // Without the directory corepin still works, and says so when it cannot save.
-    let Ok(handle) = File::open(dir) else { return Ok(Lock(None)) };
+    let Ok(handle) = File::open(dir) else { return Ok(Lock { _handle: None }) };
     let deadline = Instant::now() + LOCK_WAIT;
     while let Err(TryLockError::WouldBlock) = handle.try_lock() {
         if Instant::now() >= deadline {
@@ -46,7 +48,7 @@ pub fn lock(dir: &Path) -> Result<Lock> {
         }
         std::thread::sleep(Duration::from_millis(50));
     }
-    Ok(Lock(Some(handle)))
+    Ok(Lock { _handle: Some(handle) })
 }
 
 /// The stored state, or an empty one and what became of the file.
