@@ -3,11 +3,14 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::dbus::{Connection, Value};
 use crate::ledger::Change;
 use crate::mailbox::Mailbox;
+
+/// Without it, every write would set off another attempt.
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(1);
 
 pub struct Systemd {
     socket: PathBuf,
@@ -47,7 +50,12 @@ impl Systemd {
         }
         if self.sender.is_none() {
             let (socket, queue) = (self.socket.clone(), self.queue.clone());
-            self.sender = Mailbox::spawn("systemd", move |()| work(&socket, &queue)).ok();
+            let mut not_before = Instant::now();
+            let paced = move |(): &()| {
+                std::thread::sleep(not_before.saturating_duration_since(Instant::now()));
+                work(&socket, &queue).inspect_err(|_| not_before = Instant::now() + PAUSE_AFTER_FAILURE)
+            };
+            self.sender = Mailbox::spawn("systemd", paced).ok();
         }
         let mut units = self.queue.lock();
         let change = units.remove(unit).map(|(_, older)| older).into_iter().fold(change, merged);
@@ -72,9 +80,10 @@ impl Systemd {
 
 fn work(socket: &Path, queue: &Queue) -> Result<(), String> {
     let Err(error) = send_all(socket, queue) else { return Ok(()) };
-    let mut units = queue.lock();
-    units.retain(|_, (dir, _)| dir.exists());
-    if units.is_empty() {
+    // Outside the lock, which a reply may be waiting for.
+    let queued: Vec<_> = queue.lock().iter().map(|(unit, (dir, _))| (unit.clone(), dir.clone())).collect();
+    queued.iter().filter(|(_, dir)| !dir.exists()).for_each(|(unit, _)| drop(queue.lock().remove(unit)));
+    if queue.lock().is_empty() {
         return Ok(());
     }
     let socket = socket.display();

@@ -4,7 +4,7 @@ use super::grant::Decision;
 use super::{Change, Container, Entry, Id, Ledger, Mode, Phase, Reason, Seat, WhyShared, subject};
 use crate::notice::{Kind, Notice};
 use crate::placement::Shortage;
-use crate::policy::OnShortage;
+use crate::policy::{OnShortage, Scope};
 use crate::topology::{CpuSet, NodeSet};
 
 /// Forty times what kubelet allows by default, at two containers a pod.
@@ -114,12 +114,15 @@ impl Ledger {
         entry: &Entry,
         drop_exited: impl FnOnce(&mut Self),
     ) -> Result<Decision, WhyNot> {
-        // Another pod's CPUs would only become parked, and a first start takes those only in a shortage.
-        let is_alone = !entry.restart && self.members(&entry.container.pod.uid).next().is_none();
+        // Another pod's CPUs would only become parked, and a first start takes those only as a last resort.
+        let is_alone = !entry.restart
+            && self.policy.placement.scope == Scope::Container
+            && self.members(&entry.container.pod.uid).next().is_none();
         if is_alone || self.own_claim(entry).is_err() {
-            let outcome = self.first_seat(entry);
-            if !matches!(outcome, Err(WhyNot::Short(_))) {
-                return outcome;
+            match self.first_seat(entry) {
+                Err(WhyNot::Short(_)) => {}
+                Ok(decision) if decision.may_be_a_fallback() => {}
+                outcome => return outcome,
             }
         }
         drop_exited(self);

@@ -29,6 +29,14 @@ impl Decision {
         reasons.iter().rev().copied().fold(self, Self::because)
     }
 
+    /// Whether more free CPUs or memory might have led to a better one.
+    pub fn may_be_a_fallback(&self) -> bool {
+        self.grant
+            .reasons
+            .iter()
+            .any(|reason| !matches!(reason, Reason::BestFit | Reason::NearDevice | Reason::DeviceUnknown))
+    }
+
     pub fn cpus(&self) -> &CpuSet {
         &self.grant.cpus
     }

@@ -59,6 +59,7 @@ impl Ledger {
         }
         let memory = self.recollection();
         self.restored = Recollection::default();
+        let seen_alive: BTreeSet<Id> = self.ids(|entry| entry.delivery.populated).into_iter().collect();
         let known: BTreeSet<Id> = self.ids(|_| true).into_iter().collect();
         known.iter().for_each(|id| drop(self.take(id)));
         for park in &memory.parks {
@@ -79,6 +80,7 @@ impl Ledger {
                 entry.delivery.observed(&observed.cpus, observed.quota.map(|quota| quota.micros.is_none()));
                 entry.delivery.populated = observed.populated == Some(true);
             }
+            entry.delivery.populated |= seen_alive.contains(&entry.container.id);
             let is_new = remembered.is_none() && !known.contains(&entry.container.id);
             entry.delivery.seen |= cgroups_readable && remembered.is_some_and(|remembered| remembered.cgroup_seen);
             self.recall_settings(&mut entry, remembered, is_new);

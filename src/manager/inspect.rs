@@ -82,8 +82,8 @@ pub(super) fn drop_exited(ledger: &mut Ledger, runtime: Runtime, kernel: &mut dy
 /// With the cgroupfs driver, CRI-O keeps an exited container's cgroup until the container is removed.
 fn take_census(ledger: &mut Ledger, ids: &[Id], runtime: Runtime, kernel: &mut dyn Kernel) {
     for id in ids.iter().filter(|_| runtime.is_crio) {
-        let cgroup =
-            ledger.get(id).filter(|entry| entry.delivery.seen).and_then(|entry| entry.container.cgroup.as_ref());
+        let entry = ledger.get(id).filter(|entry| entry.delivery.seen || entry.delivery.populated);
+        let cgroup = entry.and_then(|entry| entry.container.cgroup.as_ref());
         if let Some(populated) = cgroup.and_then(|cgroup| kernel.is_populated(cgroup)) {
             ledger.observe_population(id, populated);
         }

@@ -4,7 +4,7 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 
 use crate::support::host::Host;
-use crate::support::machine::{D16, S8, W8, put};
+use crate::support::machine::{D16, Machine, S8, W8, put};
 use crate::support::nri::Created;
 use crate::support::stand_in::{CONTAINERD, CONTAINERD_2_3, CRIO, cpu_of};
 use crate::support::{assert_contains, burstable, guaranteed, until};
@@ -79,6 +79,21 @@ fn another_pods_late_stop_causes_no_refusal() {
     host.start("job", guaranteed(6000));
     host.runtime.exit("job");
     assert_eq!(host.start("db", guaranteed(6000)), "2-7");
+}
+
+#[test]
+fn another_pods_late_stop_causes_no_fallback() {
+    let mut host = Host::new(Machine { cores: 8, threads: 1, isolated: "6-7", ..W8 }, "");
+    assert_eq!(host.start("job", guaranteed(4000)), "1-4");
+    host.runtime.exit("job");
+    assert_eq!(host.start("db", guaranteed(3000)), "1-3", "it must not be mixed with isolated CPUs");
+
+    let mut host = Host::new(D16, "memory: local");
+    let large = || guaranteed(2000).with_memory(12 << 30);
+    ["job", "other"].iter().for_each(|name| drop(host.start(name, large())));
+    host.runtime.exit("job");
+    host.start("db", large());
+    assert_eq!(host.file("db", "cpuset.mems"), "0");
 }
 
 #[test]
@@ -345,5 +360,7 @@ fn a_cgroup_that_outlives_its_container_holds_no_cpus_unless_it_never_had_a_proc
     assert_eq!(host.exclusive(), "2-5");
     // The stop event is lost.
     host.tamper("job", "cgroup.events", "populated 0");
+    // A Synchronize that still lists it changes nothing about that.
+    host.reconnect();
     assert_eq!([host.start("db", guaranteed(4000)), host.cpus("sandboxed")], ["2-3,6-7", "4-5"]);
 }
