@@ -5,6 +5,8 @@ source "$(dirname "${BASH_SOURCE[0]}")/node-image.sh"
 
 chart=$repo/deploy/helm/corepin
 PATH=$repo/deploy:$PATH
+# Over WebSockets, `kubectl exec` now and then logs a race of its own into a check's output.
+export KUBECTL_REMOTE_COMMAND_WEBSOCKETS=false
 # Seconds that a check may wait for its value.
 patience=90
 passed=0
