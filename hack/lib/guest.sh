@@ -64,13 +64,14 @@ guest_up() {
   ip link set lo up
   say "booting ${kernel##*/}; under emulation this takes a minute or two"
   find_qemu
+  # No default devices: the kernel can hang at boot while it probes the emulated CD-ROM drive.
   TMPDIR=$work "${qemu[@]}" -accel tcg,thread=multi -cpu Nehalem -m 4G -smp 8,sockets=2,cores=2,threads=2 \
     -object memory-backend-ram,id=m0,size=2G -numa node,nodeid=0,cpus=0-3,memdev=m0 \
     -object memory-backend-ram,id=m1,size=2G -numa node,nodeid=1,cpus=4-7,memdev=m1 \
     -kernel "$kernel" -initrd "${kernel/vmlinuz/initrd.img}" -append 'root=/dev/vda rw console=ttyS0 quiet mitigations=off nokaslr' \
     -drive "file=$guest/disk.img,format=raw,if=virtio,snapshot=on" -device virtio-rng-pci \
     -device virtio-net-pci,netdev=net,romfile= -netdev user,id=net,restrict=on,hostfwd=tcp:127.0.0.1:2222-10.0.2.15:22 \
-    -display none -monitor none -serial "file:$work/console" 2>"$work/qemu.log" &
+    -nodefaults -display none -serial "file:$work/console" 2>"$work/qemu.log" &
   control_plane_up
   retry_pause=3 retry 300 ssh_guest true 2>/dev/null || die "the guest did not boot"
   # This connection carries the later commands, and brings the API server to the guest's loopback.
