@@ -1,7 +1,5 @@
 //! Reading the cgroups into the ledger, which is how lost updates and lost events come to light.
 
-use std::slice;
-
 use super::{Fault, Kernel, Manager, Runtime};
 use crate::ledger::{Container, Entry, Found, Id, Ledger, Observed, Phase, Qos};
 use crate::topology::CpuSet;
@@ -11,14 +9,13 @@ const VANISHED: &str = "exited: its cgroup is gone";
 impl Manager {
     pub(super) fn look_at(&mut self, id: &Id, kernel: &mut dyn Kernel) {
         self.look(id, &self.ledger.shared(), kernel);
-        take_census(&mut self.ledger, slice::from_ref(id), self.runtime, kernel);
+        take_census(&mut self.ledger, |_| vec![id.clone()], self.runtime, kernel);
     }
 
     /// Reads every cgroup, and ends the containers that it shows to have exited.
     pub(super) fn look_at_all(&mut self, kernel: &mut dyn Kernel) {
         self.read_all(kernel).iter().for_each(|id| self.ledger.retire(id, VANISHED));
-        let claimants = self.ledger.ids(Entry::wants_cpus);
-        take_census(&mut self.ledger, &claimants, self.runtime, kernel);
+        take_census(&mut self.ledger, claimants, self.runtime, kernel);
     }
 
     /// Returns the containers whose cgroup is gone.
@@ -76,12 +73,19 @@ pub(super) fn drop_exited(ledger: &mut Ledger, runtime: Runtime, kernel: &mut dy
     let is_gone = |entry: &&Entry| entry.container.cgroup.as_ref().is_some_and(|cgroup| !kernel.exists(cgroup));
     let vanished: Vec<Id> = holders.filter(is_gone).map(|entry| entry.container.id.clone()).collect();
     vanished.iter().for_each(|id| ledger.retire(id, VANISHED));
-    take_census(ledger, &ledger.ids(Entry::wants_cpus), runtime, kernel);
+    take_census(ledger, claimants, runtime, kernel);
+}
+
+fn claimants(ledger: &Ledger) -> Vec<Id> {
+    ledger.ids(Entry::wants_cpus)
 }
 
 /// With the cgroupfs driver, CRI-O keeps an exited container's cgroup until the container is removed.
-fn take_census(ledger: &mut Ledger, ids: &[Id], runtime: Runtime, kernel: &mut dyn Kernel) {
-    for id in ids.iter().filter(|_| runtime.is_crio) {
+fn take_census(ledger: &mut Ledger, whom: impl FnOnce(&Ledger) -> Vec<Id>, runtime: Runtime, kernel: &mut dyn Kernel) {
+    if !runtime.is_crio {
+        return;
+    }
+    for id in &whom(ledger) {
         let entry = ledger.get(id).filter(|entry| entry.delivery.seen || entry.delivery.populated);
         let cgroup = entry.and_then(|entry| entry.container.cgroup.as_ref());
         if let Some(populated) = cgroup.and_then(|cgroup| kernel.is_populated(cgroup)) {
