@@ -5,11 +5,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, anyhow};
 
 use crate::daemon::SysfsRoot;
-use crate::policy::Policy;
-use crate::sysfs::Sysfs;
-use crate::topology::CpuSet;
-use crate::yaml::Problem;
-use crate::{config, files, kubelet};
+use crate::edge::sysfs::Sysfs;
+use crate::edge::{config, kubelet};
+use crate::engine::model::CpuSet;
+use crate::engine::model::policy::Policy;
+use crate::util::files;
+use crate::util::yaml::Problem;
 
 #[derive(clap::Subcommand)]
 pub enum Command {

@@ -10,16 +10,16 @@ use tokio::sync::mpsc;
 
 use super::screen::{self, BAD, BOLD, DIM, GOOD, WARN, paint, wrap};
 use super::{Output, processes};
-use crate::cgroup::Cgroups;
 use crate::daemon::Paths;
-use crate::kubelet::{Kubelet, KubeletFiles};
-use crate::ledger::Ledger;
-use crate::manager::Kernel;
-use crate::nri::{self, Endpoint, Identity, Message, Peer};
-use crate::policy::{Interrupts, Isolcpus, Partitions, Policy};
-use crate::sysfs::Sysfs;
-use crate::text::count;
-use crate::topology::Topology;
+use crate::edge::cgroup::Cgroups;
+use crate::edge::kubelet::{Kubelet, KubeletFiles};
+use crate::edge::nri::{self, Endpoint, Identity, Message, Peer};
+use crate::edge::sysfs::Sysfs;
+use crate::engine::ledger::Ledger;
+use crate::engine::manager::Kernel;
+use crate::engine::model::Topology;
+use crate::engine::model::policy::{Interrupts, Isolcpus, Partitions, Policy};
+use crate::util::text::count;
 
 /// By the start of their process names.
 const RIVALS: [(&str, &str); 5] = [

@@ -6,9 +6,9 @@ use serde::Serialize;
 use super::screen::{self, BOLD, DIM, GOOD, WARN, paint, wrap};
 use super::{Output, status};
 use crate::daemon::StateDir;
-use crate::notice::Subject;
-use crate::report::{ContainerReport, Item};
-use crate::text::{self, count};
+use crate::engine::model::Subject;
+use crate::engine::report::{ContainerReport, Item};
+use crate::util::text::{self, count};
 
 const HISTORY_SHOWN: usize = 20;
 

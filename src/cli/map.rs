@@ -3,8 +3,8 @@
 use anstyle::AnsiColor;
 
 use super::screen::{BOLD, DIM, WARN, flow, length, pad, paint};
-use crate::report::{MapNode, Report};
-use crate::topology::CpuSet;
+use crate::engine::model::CpuSet;
+use crate::engine::report::{MapNode, Report};
 
 /// Up to this many CPUs, each is shown with its number.
 const NUMBERED: usize = 64;

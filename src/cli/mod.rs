@@ -17,11 +17,12 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::admin::{self, AdminError};
 use crate::daemon::{self, Goal};
-use crate::query::Question;
-use crate::report::Report;
-use crate::{nri, text};
+use crate::edge::admin::{self, AdminError};
+use crate::edge::nri;
+use crate::engine::report::Report;
+use crate::util::query::Question;
+use crate::util::text;
 
 /// A CPU manager for Kubernetes: exclusive, NUMA-aligned CPUs, changed in place.
 #[derive(Parser)]
@@ -167,7 +168,7 @@ fn run(command: Command) -> Result<bool> {
 fn unpin_all(options: daemon::Options) -> Result<()> {
     let (containers, stale) = match admin::ask(&options.paths.state.state_dir, Question::UnpinAll) {
         Err(AdminError::NotRunning(_)) => {
-            let http_listen = Some(crate::telemetry::http::Listen::Off);
+            let http_listen = Some(crate::edge::http::Listen::Off);
             let quiet =
                 daemon::Options { http_listen, node_name: None, log_level: tracing::Level::ERROR.into(), ..options };
             (daemon::run(quiet, Goal::UnpinAll)?, 0)

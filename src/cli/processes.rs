@@ -3,8 +3,8 @@
 use std::fs;
 use std::path::Path;
 
-use crate::text;
-use crate::topology::CpuSet;
+use crate::engine::model::CpuSet;
+use crate::util::text;
 
 /// In the flags of `/proc/PID/stat`.
 const KERNEL_THREAD: u64 = 0x0020_0000;

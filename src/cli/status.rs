@@ -7,11 +7,11 @@ use anyhow::Result;
 
 use super::screen::{self, BAD, BOLD, DIM, GOOD, WARN, paint, shorten, wrap};
 use super::{Format, Output, map};
-use crate::cgroup::Cgroups;
 use crate::daemon::StateDir;
-use crate::ledger::CgroupPath;
-use crate::report::{ContainerReport, Report};
-use crate::text;
+use crate::edge::cgroup::Cgroups;
+use crate::engine::model::CgroupPath;
+use crate::engine::report::{ContainerReport, Report};
+use crate::util::text;
 
 const SHARED_LISTED: usize = 12;
 const WARNINGS_LISTED: usize = 5;
@@ -139,7 +139,7 @@ pub fn pools(report: &Report, width: usize) -> String {
         ("reserved", &pools.reserved),
         ("grantable", &pools.free),
     ];
-    let line = |(name, cpus): (&str, &crate::topology::CpuSet)| {
+    let line = |(name, cpus): (&str, &crate::engine::model::CpuSet)| {
         let size = paint(DIM, format!("({})", text::count(cpus.len(), "CPU")));
         let list = if cpus.is_empty() { "none".into() } else { format!("{cpus} {size}") };
         wrap(&paint(BOLD, format!("{name:11}")), &list, width)

@@ -6,9 +6,9 @@ use serde_json::{Map, Value, json};
 use super::Output;
 use super::screen::{self, BOLD, paint, wrap};
 use crate::daemon::SysfsRoot;
-use crate::sysfs::Sysfs;
-use crate::text::count;
-use crate::topology::{CpuSet, Node, Topology};
+use crate::edge::sysfs::Sysfs;
+use crate::engine::model::{CpuSet, Node, Topology};
+use crate::util::text::count;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -8,13 +8,12 @@ use serde::Serialize;
 
 use super::screen::{self, BAD, GOOD, WARN, paint, wrap};
 use super::{Output, processes};
-use crate::cgroup::Cgroups;
 use crate::daemon::{ProcRoot, StateDir};
-use crate::ledger::CgroupPath;
-use crate::manager::Kernel;
-use crate::report::Report;
-use crate::text::count;
-use crate::topology::CpuSet;
+use crate::edge::cgroup::Cgroups;
+use crate::engine::manager::Kernel;
+use crate::engine::model::{CgroupPath, CpuSet};
+use crate::engine::report::Report;
+use crate::util::text::count;
 
 const OTHERS_NAMED: usize = 30;
 

@@ -15,19 +15,21 @@ pub use start::run;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 
-use crate::cgroup::Cgroups;
-use crate::kubelet::KubeletFiles;
-use crate::ledger::{Change, Mode, Seat, Time, WhyShared};
-use crate::mailbox::Mailbox;
-use crate::manager::{Event, Manager};
-use crate::notice::{Kind, Notice};
-use crate::nri::{self, Call, Message, Peer};
-use crate::policy::Partitions;
-use crate::privileges::Privileges;
-use crate::query::Query;
-use crate::store::Store;
-use crate::sysfs::{self, Sysfs};
-use crate::{config, files, interrupts};
+use crate::edge::cgroup::Cgroups;
+use crate::edge::config;
+use crate::edge::host::interrupts;
+use crate::edge::host::privileges::Privileges;
+use crate::edge::kubelet::KubeletFiles;
+use crate::edge::nri::{self, Call, Message, Peer};
+use crate::edge::store::Store;
+use crate::edge::sysfs::{self, Sysfs};
+use crate::engine::ledger::{Change, Mode, Seat, WhyShared};
+use crate::engine::manager::{Event, Manager};
+use crate::engine::model::policy::Partitions;
+use crate::engine::model::{Kind, Notice, Time};
+use crate::util::files;
+use crate::util::mailbox::Mailbox;
+use crate::util::query::Query;
 
 /// How often the online CPUs and kubelet's files are looked at.
 const POLL_INTERVAL: Duration = Duration::from_secs(2);

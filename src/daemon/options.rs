@@ -6,8 +6,8 @@ use std::time::Duration;
 use clap::Args;
 use tracing::level_filters::LevelFilter;
 
-use crate::telemetry::http::Listen;
-use crate::telemetry::log;
+use crate::edge::http::Listen;
+use crate::edge::log;
 
 #[derive(Clone, Debug, Args)]
 pub struct StateDir {

@@ -4,17 +4,17 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::Daemon;
-use crate::interrupts::{self, Steering};
-use crate::kube::Kube;
-use crate::ledger::{Mode, Time};
-use crate::mailbox::Mailbox;
-use crate::notice::{Kind, Notice};
-use crate::policy::Interrupts;
-use crate::query::Question;
-use crate::report::{History, Item, Report};
-use crate::store::State;
-use crate::telemetry::log::{self, Log};
-use crate::telemetry::metrics::{Metrics, Surroundings};
+use crate::edge::host::interrupts::{self, Steering};
+use crate::edge::kube::Kube;
+use crate::edge::log::{self, Log};
+use crate::edge::metrics::{Metrics, Surroundings};
+use crate::edge::store::State;
+use crate::engine::ledger::Mode;
+use crate::engine::model::policy::Interrupts;
+use crate::engine::model::{Kind, Notice, Time};
+use crate::engine::report::{History, Item, Report};
+use crate::util::mailbox::Mailbox;
+use crate::util::query::Question;
 
 /// For each kind of slow work. systemd takes some milliseconds for each of what may be hundreds of units.
 const PATIENCE_AT_EXIT: Duration = Duration::from_secs(3);
@@ -159,7 +159,7 @@ impl Daemon {
         };
         let hostname = || {
             nix::sys::utsname::uname()
-                .map(|names| crate::text::name(&names.nodename().to_string_lossy()))
+                .map(|names| crate::util::text::name(&names.nodename().to_string_lossy()))
                 .unwrap_or_default()
         };
         let printable = |path: &std::path::Path| {

@@ -5,11 +5,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 
-use crate::config::{self, Watch};
-use crate::policy::Policy;
-use crate::store::State;
-use crate::topology::CpuSet;
-use crate::yaml::Problem;
+use crate::edge::config::{self, Watch};
+use crate::edge::store::State;
+use crate::engine::model::CpuSet;
+use crate::engine::model::policy::Policy;
+use crate::util::yaml::Problem;
 
 /// Editors remove or truncate a file for a moment while they save it.
 const ABSENCE_TOLERATED: Duration = Duration::from_secs(2);

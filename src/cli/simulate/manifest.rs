@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use crate::ledger::{DEFAULT_PERIOD, MAX_CONTAINERS, Qos, Quota, Resources, shares_of_millis};
-use crate::placement::{MemoryNeed, ORDINARY};
-use crate::{quantity, text};
+use crate::engine::ledger::MAX_CONTAINERS;
+use crate::engine::model::{DEFAULT_PERIOD, MemoryNeed, ORDINARY, Qos, Quota, Resources, shares_of_millis};
+use crate::util::{quantity, text};
 
 #[derive(Clone, Debug)]
 pub struct PodSpec {

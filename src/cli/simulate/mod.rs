@@ -13,10 +13,10 @@ use serde::Serialize;
 
 use super::screen::{self, BOLD, WARN, paint, wrap};
 use super::{Output, map, status};
-use crate::report::{Item, Report};
-use crate::sysfs::Sysfs;
-use crate::topology::Shape;
-use crate::yaml::Problem;
+use crate::edge::sysfs::Sysfs;
+use crate::engine::model::Shape;
+use crate::engine::report::{Item, Report};
+use crate::util::yaml::Problem;
 
 /// Each step keeps a whole report.
 const MAX_STEPS: usize = 1000;
@@ -70,7 +70,7 @@ pub fn run(args: &Args) -> Result<()> {
         (None, Some((text, file))) => {
             let located =
                 |problem: Problem| anyhow!(Problem::new(format!("under config: {}", problem.message)).in_file(file));
-            crate::config::parse(text, Some(&machine.online)).map_err(located)?.unwrap_or_default()
+            crate::edge::config::parse(text, Some(&machine.online)).map_err(located)?.unwrap_or_default()
         }
         (None, None) => Default::default(),
     };

@@ -7,11 +7,11 @@ use anyhow::{Result, bail};
 
 use super::manifest::{self, PodSpec};
 use super::scenario::Action;
-use crate::ledger::{Container, Ledger, Pod, Qos, Resources, Time, Wishes, shares_of_millis};
-use crate::manager::{Event, Manager, NoCgroups};
-use crate::policy::Policy;
-use crate::text;
-use crate::topology::{CpuSet, Topology};
+use crate::engine::ledger::Ledger;
+use crate::engine::manager::{Event, Manager, NoCgroups};
+use crate::engine::model::policy::Policy;
+use crate::engine::model::{Container, CpuSet, Pod, Qos, Resources, Time, Topology, Wishes, shares_of_millis};
+use crate::util::text;
 
 pub struct Node {
     pub manager: Manager,

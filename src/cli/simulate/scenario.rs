@@ -10,9 +10,9 @@ use serde_json::{Value, json};
 
 use super::manifest::{self, PodSpec};
 use crate::cli::config::read_text;
-use crate::topology::CpuSet;
-use crate::yaml::{self, Problem};
-use crate::{quantity, text};
+use crate::engine::model::CpuSet;
+use crate::util::yaml::{self, Problem};
+use crate::util::{quantity, text};
 
 const MAX_INPUT_BYTES: usize = 16 << 20;
 

@@ -1,0 +1,281 @@
+//! The edge that reads and writes cgroups, v1 and v2.
+
+mod dbus;
+mod partitions;
+mod systemd;
+#[cfg(test)]
+mod tests;
+
+use std::fs::{self, OpenOptions};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::thread;
+use std::time::Duration;
+
+use nix::errno::Errno;
+use nix::sys::statfs;
+use nix::unistd::{AccessFlags, access};
+use systemd::Systemd;
+
+use crate::engine::ledger::Change;
+use crate::engine::manager::{Fault, Kernel, Partition};
+use crate::engine::model::{CgroupPath, CpuSet, DEFAULT_PERIOD, Quota, Weight};
+use crate::util::files::read_value as read;
+
+/// Under systemd, crun puts the processes in a child of the container's scope, and limits both.
+const CRUN_LEAF: &str = "container";
+
+pub struct Cgroups {
+    /// On v2 these three are the same.
+    cpuset_root: PathBuf,
+    cpu_root: PathBuf,
+    pids_root: PathBuf,
+    unified: bool,
+    obstacle: Option<String>,
+    systemd: Option<Systemd>,
+    exclusive: partitions::Chain,
+    writes: u64,
+}
+
+impl Cgroups {
+    pub fn new(root: &Path) -> Self {
+        let unified = !root.join("cpuset").is_dir();
+        let v1_cpu = ["cpu", "cpu,cpuacct"].iter().map(|name| root.join(name)).find(|dir| dir.is_dir());
+        let (cpuset_root, cpu_root) = match unified {
+            true => (root.to_owned(), root.to_owned()),
+            false => (root.join("cpuset"), v1_cpu.unwrap_or_else(|| root.join("cpu"))),
+        };
+        // Not the hierarchy's own folder: that is mode 555, and corepin cannot override permissions.
+        let probe = Some(cpuset_root.join("cgroup.procs")).filter(|file| file.exists()).unwrap_or(cpuset_root.clone());
+        let obstacle = if unified && !root.join("cgroup.controllers").exists() {
+            Some(format!("no cgroups are mounted at {} (see --cgroup-root)", root.display()))
+        } else {
+            let error = access(&probe, AccessFlags::W_OK).err();
+            error.map(|error| format!("the cgroups at {} cannot be written: {}", root.display(), error.desc()))
+        };
+        let pids_root = if unified { root.to_owned() } else { root.join("pids") };
+        Self {
+            cpuset_root,
+            cpu_root,
+            pids_root,
+            unified,
+            obstacle,
+            systemd: None,
+            exclusive: Default::default(),
+            writes: 0,
+        }
+    }
+
+    /// Has writes to a unit's cgroup repeated to systemd, which would otherwise undo them at a reload.
+    pub fn with_systemd(mut self, socket: &Path) -> Self {
+        let kind = statfs::statfs(&self.cpuset_root).map(|stats| stats.filesystem_type());
+        // A copy of a cgroup tree has no systemd behind it.
+        if kind.is_ok_and(|kind| kind == statfs::CGROUP_SUPER_MAGIC || kind == statfs::CGROUP2_SUPER_MAGIC) {
+            self.systemd = Some(Systemd::new(socket));
+        }
+        self
+    }
+
+    pub fn is_unified(&self) -> bool {
+        self.unified
+    }
+
+    pub fn writes(&self) -> u64 {
+        self.writes
+    }
+
+    pub fn systemd_trouble(&self) -> Option<String> {
+        self.systemd.as_ref()?.trouble()
+    }
+
+    /// Gives systemd a moment to hear of the last writes.
+    pub fn finish(&self, patience: Duration) {
+        self.systemd.iter().for_each(|systemd| systemd.drain(patience));
+    }
+
+    /// How many CFS periods have throttled a cgroup.
+    pub fn throttled_periods(&self, cgroup: &CgroupPath) -> Option<u64> {
+        let stats = read(&self.cpu_root.join(cgroup.as_str()).join("cpu.stat")).ok()?;
+        stats.lines().find_map(|line| line.strip_prefix("nr_throttled ")?.parse().ok())
+    }
+
+    fn read_cpus(&self, cgroup: &CgroupPath) -> Result<CpuSet, Fault> {
+        let list = |level: &str| {
+            let file = file_in(&self.cpuset_root, &[cgroup.as_str(), level, "cpuset.cpus"]);
+            let text = read(&file).map_err(|error| fault("read", &file, &error))?;
+            text.parse::<CpuSet>().map_err(|error| Fault::Failed(format!("{}: {error}", file.display())))
+        };
+        let outer = list("")?;
+        let leaf = cgroup.name().ends_with(".scope").then(|| list(CRUN_LEAF).ok()?.non_empty()).flatten();
+        Ok(leaf
+            .and_then(|leaf| if outer.is_empty() { Some(leaf) } else { (&leaf & &outer).non_empty() })
+            .unwrap_or(outer))
+    }
+
+    fn read_quota(&self, dir: &Path) -> Option<Quota> {
+        if self.unified {
+            let max = read(&dir.join("cpu.max")).ok()?;
+            let mut words = max.split_whitespace();
+            let micros = words.next()?.parse().ok();
+            return Some(Quota {
+                micros,
+                period: words.next().and_then(|word| word.parse().ok()).unwrap_or(DEFAULT_PERIOD),
+            });
+        }
+        let micros = read(&dir.join("cpu.cfs_quota_us")).ok()?.parse().ok();
+        let period = read(&dir.join("cpu.cfs_period_us")).ok().and_then(|period| period.parse().ok());
+        Some(Quota { micros, period: period.unwrap_or(DEFAULT_PERIOD) })
+    }
+
+    fn tell_systemd(&mut self, cgroup: &CgroupPath, change: &Change) {
+        let is_unit = [".scope", ".slice"].iter().any(|end| cgroup.name().ends_with(end));
+        if let Some(systemd) = self.systemd.as_mut().filter(|_| is_unit) {
+            // On v1 systemd leaves cpusets alone.
+            let (cpus, mems) = if self.unified { (change.cpus.clone(), change.mems.clone()) } else { (None, None) };
+            systemd.set(cgroup.name(), self.cpu_root.join(cgroup.as_str()), Change { cpus, mems, ..change.clone() });
+        }
+    }
+
+    fn write_list(&mut self, dir: &Path, file: &str, set: &CpuSet) -> Result<(), Fault> {
+        let leaf = dir.join(CRUN_LEAF).join(file);
+        if let Ok(old) = read(&leaf) {
+            // On v1 a child must stay within its parent at every step.
+            write(&dir.join(file), &(&old.parse().unwrap_or_default() | set).to_string())?;
+            write(&leaf, &set.to_string())?;
+        }
+        self.writes += 1;
+        write(&dir.join(file), &set.to_string())
+    }
+
+    fn write_quota(&mut self, dir: &Path, quota: Quota) -> Result<(), Fault> {
+        let micros = |unlimited: &str| quota.micros.map_or(unlimited.to_owned(), |micros| micros.to_string());
+        let (file, value) = match self.unified {
+            true => ("cpu.max", format!("{} {}", micros("max"), quota.period)),
+            false => ("cpu.cfs_quota_us", micros("-1")),
+        };
+        self.writes += 1;
+        write(&dir.join(file), &value)?;
+        let leaf = dir.join(CRUN_LEAF).join(file);
+        if leaf.exists() { write(&leaf, &value) } else { Ok(()) }
+    }
+}
+
+impl Kernel for Cgroups {
+    fn obstacle(&self) -> Option<&str> {
+        self.obstacle.as_deref()
+    }
+
+    fn exists(&mut self, cgroup: &CgroupPath) -> bool {
+        self.cpuset_root.join(cgroup.as_str()).try_exists().unwrap_or(true)
+    }
+
+    /// Not by `cgroup.procs`, which leaves out child cgroups and, on v1, other PID namespaces.
+    fn is_populated(&mut self, cgroup: &CgroupPath) -> Option<bool> {
+        let (file, key) = if self.unified { ("cgroup.events", "populated ") } else { ("pids.current", "") };
+        let text = read(&self.pids_root.join(cgroup.as_str()).join(file)).ok()?;
+        text.lines().find_map(|line| line.strip_prefix(key)).map(|count| count != "0")
+    }
+
+    fn cpus(&mut self, cgroup: &CgroupPath) -> Result<CpuSet, Fault> {
+        self.read_cpus(cgroup)
+    }
+
+    /// Opening a thousand files that nobody has touched for a while is a third of a Synchronize.
+    fn cpus_of_all(&mut self, cgroups: &[&CgroupPath]) -> Vec<Result<CpuSet, Fault>> {
+        let read_all = |part: &[&CgroupPath]| part.iter().map(|cgroup| self.read_cpus(cgroup)).collect::<Vec<_>>();
+        let (first, second) = cgroups.split_at(cgroups.len() / 2);
+        thread::scope(|scope| {
+            let helper = thread::Builder::new().spawn_scoped(scope, || read_all(second));
+            let mut all = read_all(first);
+            all.extend(helper.ok().and_then(|helper| helper.join().ok()).unwrap_or_else(|| read_all(second)));
+            all
+        })
+    }
+
+    fn quota(&mut self, cgroup: &CgroupPath) -> Option<Quota> {
+        let dir = self.cpu_root.join(cgroup.as_str());
+        let outer = self.read_quota(&dir)?;
+        Some(self.read_quota(&dir.join(CRUN_LEAF)).filter(|_| outer.micros.is_none()).unwrap_or(outer))
+    }
+
+    fn weight(&mut self, cgroup: &CgroupPath) -> Option<Weight> {
+        let dir = self.cpu_root.join(cgroup.as_str());
+        let number = |file: &str| read(&dir.join(file)).ok()?.parse().ok();
+        if self.unified { number("cpu.weight").map(Weight::V2) } else { number("cpu.shares").map(Weight::V1) }
+    }
+
+    fn write(&mut self, cgroup: &CgroupPath, change: &Change) -> Result<(), Fault> {
+        let dir = self.cpuset_root.join(cgroup.as_str());
+        for (file, set) in [("cpuset.mems", &change.mems), ("cpuset.cpus", &change.cpus)] {
+            set.iter().try_for_each(|set| self.write_list(&dir, file, set))?;
+        }
+        let cpu_dir = self.cpu_root.join(cgroup.as_str());
+        change.quota.iter().try_for_each(|quota| self.write_quota(&cpu_dir, *quota))?;
+        self.tell_systemd(cgroup, change);
+        Ok(())
+    }
+
+    fn has_pending_writes(&self) -> bool {
+        self.systemd.as_ref().is_some_and(Systemd::is_busy)
+    }
+
+    fn supersede(&mut self, cgroup: &CgroupPath, change: &Change) {
+        self.tell_systemd(cgroup, change);
+    }
+
+    /// v1 takes an offline CPU out of every cpuset for good, and a container cannot have what its pod lacks.
+    fn widen_pods(&mut self, root: &CgroupPath, cpus: &CpuSet) {
+        let mut pending = if self.unified { Vec::new() } else { children(&self.cpuset_root, root) };
+        while let Some(cgroup) = pending.pop() {
+            let is_pod = cgroup.pod_class().is_some();
+            if is_pod || cgroup.parent().as_ref() == Some(root) {
+                let _ = write(&self.cpuset_root.join(cgroup.as_str()).join("cpuset.cpus"), &cpus.to_string());
+                pending.extend(if is_pod { Vec::new() } else { children(&self.cpuset_root, &cgroup) });
+            }
+        }
+    }
+
+    fn partition(&mut self, root: &CgroupPath, plan: &[Partition], recheck: bool) -> Result<(), String> {
+        if !self.unified {
+            return if plan.is_empty() {
+                Ok(())
+            } else {
+                Err("partitions need cgroup v2, and this node has v1".into())
+            };
+        }
+        self.exclusive.apply(&self.cpuset_root, root, plan, recheck)
+    }
+}
+
+fn children(hierarchy: &Path, parent: &CgroupPath) -> Vec<CgroupPath> {
+    let entries = fs::read_dir(hierarchy.join(parent.as_str())).into_iter().flatten().flatten();
+    let dirs = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+    dirs.filter_map(|dir| CgroupPath::parse(&format!("/{}/{}", parent.as_str(), dir.file_name().to_str()?))).collect()
+}
+
+/// With one allocation, where `join` would make two for each part.
+fn file_in(root: &Path, parts: &[&str]) -> PathBuf {
+    let mut path = PathBuf::with_capacity(parts.iter().fold(root.as_os_str().len(), |sum, part| sum + part.len() + 1));
+    path.push(root);
+    path.extend(parts);
+    path
+}
+
+fn write(file: &Path, value: &str) -> Result<(), Fault> {
+    // The newline also makes an empty value a write.
+    let written = OpenOptions::new()
+        .write(true)
+        .truncate(true)
+        .open(file)
+        .and_then(|mut f| f.write_all(format!("{value}\n").as_bytes()));
+    written.map_err(|error| fault(&format!("write \"{value}\" to"), file, &error))
+}
+
+fn fault(action: &str, file: &Path, error: &io::Error) -> Fault {
+    let removed = error.raw_os_error() == Some(Errno::ENODEV as i32);
+    // A missing file in a cgroup that exists is a controller that is not enabled.
+    if removed || (error.kind() == io::ErrorKind::NotFound && file.parent().is_some_and(|dir| !dir.exists())) {
+        return Fault::Missing;
+    }
+    Fault::Failed(format!("cannot {action} {}: {error}", file.display()))
+}

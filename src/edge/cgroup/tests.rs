@@ -1,0 +1,120 @@
+use super::*;
+use crate::engine::model::set;
+
+struct Tree(tempfile::TempDir);
+
+impl Tree {
+    fn new(files: &[(&str, &str)]) -> Self {
+        let tree = Self(tempfile::tempdir().unwrap());
+        files.iter().for_each(|(path, text)| tree.put(path, text));
+        tree
+    }
+
+    fn put(&self, path: &str, text: &str) {
+        let path = self.0.path().join(path);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, text).unwrap();
+    }
+
+    fn get(&self, path: &str) -> String {
+        read(&self.0.path().join(path)).unwrap()
+    }
+
+    fn open(&self) -> Cgroups {
+        Cgroups::new(self.0.path())
+    }
+}
+
+fn path(path: &str) -> CgroupPath {
+    CgroupPath::parse(path).unwrap()
+}
+
+fn change(cpus: &str) -> Change {
+    Change { id: "c".into(), cpus: Some(set(cpus)), mems: None, quota: Some(Quota { micros: None, period: 100_000 }) }
+}
+
+#[test]
+fn v1_has_a_hierarchy_for_each_controller() {
+    let tree = Tree::new(&[("cpuset/p/c/cpuset.cpus", "0-7\n"), ("cpu,cpuacct/p/c/cpu.cfs_quota_us", "50000\n")]);
+    let (mut cgroups, cgroup) = (tree.open(), path("/p/c"));
+    assert_eq!((cgroups.cpus(&cgroup), cgroups.quota(&cgroup).unwrap().millis()), (Ok(set("0-7")), Some(500)));
+    cgroups.write(&cgroup, &change("2")).unwrap();
+    assert_eq!([tree.get("cpuset/p/c/cpuset.cpus"), tree.get("cpu,cpuacct/p/c/cpu.cfs_quota_us")], ["2", "-1"]);
+}
+
+/// Reported against crun: "no quota" became 1% on the scope, while the leaf looked right.
+#[test]
+fn under_crun_both_levels_are_read_and_written() {
+    let files = [
+        ("cpuset.cpus", "0-7"),
+        ("cpu.max", "1000 100000"),
+        ("container/cpuset.cpus", "2-3"),
+        ("container/cpu.max", "max 100000"),
+    ];
+    let tree = Tree::new(&[]);
+    files.iter().for_each(|(file, text)| tree.put(&format!("c.scope/{file}"), text));
+    let (mut cgroups, cgroup) = (tree.open(), path("/c.scope"));
+    assert_eq!((cgroups.cpus(&cgroup), cgroups.quota(&cgroup).unwrap().micros), (Ok(set("2-3")), Some(1000)));
+    cgroups.write(&cgroup, &change("4")).unwrap();
+    assert_eq!(files.map(|(file, _)| tree.get(&format!("c.scope/{file}"))), ["4", "max 100000", "4", "max 100000"]);
+}
+
+#[test]
+fn a_missing_controller_is_not_a_missing_container() {
+    let tree = Tree::new(&[("c/cpu.max", "")]);
+    assert!(matches!(tree.open().cpus(&path("/c")), Err(Fault::Failed(_))));
+    assert_eq!(tree.open().cpus(&path("/gone")), Err(Fault::Missing));
+    assert!(tree.open().obstacle().unwrap().contains("--cgroup-root"));
+}
+
+#[test]
+fn either_version_tells_whether_a_cgroup_has_processes() {
+    let v1 = Tree::new(&[("cpuset/tasks", ""), ("pids/a/pids.current", "10\n"), ("pids/b/pids.current", "0\n")]);
+    let v2 =
+        Tree::new(&[("a/cgroup.events", "populated 1\nfrozen 0\n"), ("b/cgroup.events", "populated 0\nfrozen 1\n")]);
+    for tree in [v1, v2] {
+        assert_eq!(
+            ["/a", "/b", "/c"].map(|name| tree.open().is_populated(&path(name))),
+            [Some(true), Some(false), None]
+        );
+    }
+}
+
+#[test]
+fn on_v1_returned_cpus_reach_pods_but_no_container() {
+    let cgroups = [
+        "kubepods/pod1",
+        "kubepods/burstable",
+        "kubepods/burstable/pod2",
+        "kubepods/pod1/c",
+        "kubepods/burstable/pod2/c",
+    ];
+    let tree = Tree::new(&[]);
+    cgroups.iter().for_each(|cgroup| tree.put(&format!("cpuset/{cgroup}/cpuset.cpus"), "0"));
+    tree.open().widen_pods(&path("/kubepods"), &set("0-1"));
+    assert_eq!(
+        cgroups.map(|cgroup| tree.get(&format!("cpuset/{cgroup}/cpuset.cpus"))),
+        ["0-1", "0-1", "0-1", "0", "0"]
+    );
+}
+
+#[test]
+fn a_new_process_clears_the_whole_chain_that_a_crashed_one_left() {
+    let cgroups = ["k", "k/pod1", "k/pod1/a", "k/pod2", "k/pod2/b"];
+    let tree = Tree::new(&[]);
+    for cgroup in cgroups {
+        tree.put(&format!("{cgroup}/cpuset.cpus.exclusive"), "");
+        tree.put(&format!("{cgroup}/cpuset.cpus.partition"), "member");
+    }
+    let all = |file: &str| cgroups.map(|cgroup| tree.get(&format!("{cgroup}/cpuset.cpus.{file}")));
+    let partition = |cgroup, cpus, isolated| Partition { cgroup: path(cgroup), cpus: set(cpus), isolated };
+
+    tree.open()
+        .partition(&path("/k"), &[partition("/k/pod1/a", "2-3", false), partition("/k/pod2/b", "5", true)], true)
+        .unwrap();
+    assert_eq!(all("exclusive"), ["2-3,5", "2-3", "2-3", "5", "5"]);
+    assert_eq!(all("partition"), ["member", "member", "root", "member", "isolated"]);
+    tree.open().partition(&path("/k"), &[partition("/k/pod2/b", "3,5", false)], true).unwrap();
+    assert_eq!(all("exclusive"), ["3,5", "", "", "3,5", "3,5"]);
+    assert_eq!(all("partition"), ["member", "member", "member", "member", "root"]);
+}

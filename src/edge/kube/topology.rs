@@ -1,0 +1,109 @@
+//! The NodeResourceTopology object, which tells a topology-aware scheduler what each NUMA node has left.
+
+use std::time::Duration;
+
+use kube::Client;
+use kube::api::{Patch, PatchParams};
+use serde_json::{Value, json};
+use tokio::sync::watch;
+use xxhash_rust::xxh64::xxh64;
+
+use super::Complaints;
+use crate::engine::ledger::Ledger;
+use crate::engine::model::ORDINARY;
+use crate::engine::placement::MemoryRoom;
+
+const SHORTEST_GAP: Duration = Duration::from_secs(1);
+const RETRY_AFTER: Duration = Duration::from_secs(15);
+
+pub fn describe(node_name: &str, ledger: &Ledger) -> Value {
+    let topology = ledger.topology();
+    let (grantable, free, room, empty) =
+        (ledger.grantable(), ledger.free(), ledger.memory_room(None), MemoryRoom::default());
+    let resource = |name: &str, amounts: [u64; 3]| {
+        let [capacity, allocatable, available] = amounts.map(|amount| amount.to_string());
+        json!({ "name": name, "capacity": capacity, "allocatable": allocatable, "available": available })
+    };
+    let zones = topology.nodes.iter().enumerate().map(|(position, node)| {
+        let mut resources = vec![resource("cpu", [&node.cpus, &grantable, &free].map(|cpus| (cpus & &node.cpus).len() as u64))];
+        if let Some(total) = node.memory_bytes {
+            resources.push(resource("memory", [total, empty.left(node, ORDINARY), room.left(node, ORDINARY)]));
+            let huge = node.hugepage_bytes.iter();
+            resources.extend(huge.map(|(&page, &bytes)| resource(&hugepages(page), [bytes, bytes, room.left(node, page)])));
+        }
+        let costs = topology.nodes.iter().enumerate();
+        let costs = costs.map(|(other, to)| json!({ "name": format!("node-{}", to.id), "value": topology.distance(position, other) }));
+        json!({ "name": format!("node-{}", node.id), "type": "Node", "resources": resources, "costs": costs.collect::<Value>() })
+    });
+    let placement = ledger.policy().placement;
+    let attributes = [
+        ("topologyManagerPolicy", placement.numa.to_string()),
+        ("topologyManagerScope", placement.scope.to_string()),
+        ("topologyManagerMaxNUMANodes", topology.nodes.len().max(8).to_string()),
+        (
+            "nodeTopologyPodsFingerprint",
+            fingerprint(ledger.pods().map(|pod| (pod.namespace.as_str(), pod.name.as_str()))),
+        ),
+        ("nodeTopologyPodsFingerprintMethod", "all".to_owned()),
+    ];
+    json!({
+        "apiVersion": "topology.node.k8s.io/v1alpha2",
+        "kind": "NodeResourceTopology",
+        "metadata": { "name": node_name, "labels": { "app.kubernetes.io/managed-by": "corepin" } },
+        "attributes": attributes.map(|(name, value)| json!({ "name": name, "value": value })),
+        "zones": zones.collect::<Value>(),
+    })
+}
+
+fn hugepages(page_bytes: u64) -> String {
+    let (shift, unit) =
+        [(30, "Gi"), (20, "Mi")].into_iter().find(|(shift, _)| page_bytes >> shift > 0).unwrap_or((10, "Ki"));
+    format!("hugepages-{}{unit}", page_bytes >> shift)
+}
+
+/// The scheduler computes the same over the pods that it has bound here, to know when the object is current.
+fn fingerprint<'a>(pods: impl Iterator<Item = (&'a str, &'a str)>) -> String {
+    let mut hashes: Vec<u64> =
+        pods.map(|(namespace, name)| xxh64(name.as_bytes(), xxh64(namespace.as_bytes(), 0))).collect();
+    hashes.sort_unstable();
+    hashes.dedup();
+    let bytes: Vec<u8> = hashes.into_iter().flat_map(u64::to_le_bytes).collect();
+    format!("pfp0v001{:016x}", xxh64(&bytes, 0))
+}
+
+pub async fn publish(client: &Client, node: &str, mut latest: watch::Receiver<Value>) {
+    let objects = kube::core::Request::new("/apis/topology.node.k8s.io/v1alpha2/noderesourcetopologies");
+    let mut complaints = Complaints::new("publish the NodeResourceTopology (is its CRD installed?)");
+    while latest.changed().await.is_ok() {
+        let object = Patch::Apply(latest.borrow_and_update().clone());
+        let outcome =
+            super::request(client, objects.patch(node, &PatchParams::apply("corepin").force(), &object)).await;
+        if complaints.check(outcome).is_none() {
+            latest.mark_changed();
+            tokio::time::sleep(RETRY_AFTER).await;
+        }
+        tokio::time::sleep(SHORTEST_GAP).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_fingerprint_depends_on_the_pods_and_not_on_their_order() {
+        // XXH64 of nothing.
+        assert_eq!(fingerprint([].into_iter()), "pfp0v001ef46db3751d8e999");
+        // As the scheduler's own library computes it.
+        let pods = [("ns1", "n1"), ("ns1", "n2"), ("ns2", "n1"), ("ns3", "n1"), ("ns3", "n2")];
+        assert_eq!(fingerprint(pods.into_iter()), "pfp0v001b92008c14168b3a6");
+        let (a, b) = (("default", "a"), ("kube-system", "b"));
+        assert_eq!(fingerprint([a, b].into_iter()), fingerprint([b, a].into_iter()));
+        assert_ne!(fingerprint([a, b].into_iter()), fingerprint([a].into_iter()));
+    }
+
+    #[test]
+    fn huge_pages_have_their_kubernetes_names() {
+        assert_eq!([64 << 10, 2 << 20, 1 << 30].map(hugepages), ["hugepages-64Ki", "hugepages-2Mi", "hugepages-1Gi"]);
+    }
+}

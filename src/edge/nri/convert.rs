@@ -1,0 +1,155 @@
+//! From protobuf messages to the core's types. Nothing here can fail: what cannot be read counts as not given.
+
+use std::borrow::Cow;
+
+use super::wire;
+use crate::engine::ledger::{Found, Phase};
+use crate::engine::model::{
+    ANNOTATION_DOMAIN, CgroupPath, Container, Device, Id, MemoryNeed, ORDINARY, Pod, Resources, Wishes,
+};
+use crate::util::text;
+
+/// A container with more device nodes is privileged: it has all of the host's, and they say nothing.
+const MAX_DEVICES: usize = 64;
+
+fn string(bytes: &[u8]) -> Cow<'_, str> {
+    // The check alone is several times as fast as the repair.
+    str::from_utf8(bytes).map_or_else(|_| String::from_utf8_lossy(bytes), Cow::Borrowed)
+}
+
+pub fn name(bytes: &[u8]) -> String {
+    text::name(&string(bytes))
+}
+
+/// A pod with those of its annotations that are meant for corepin.
+#[derive(Default)]
+pub struct Sandbox {
+    pod: Pod,
+    annotations: Vec<(String, String)>,
+}
+
+pub fn sandbox(pod: &wire::PodSandbox) -> Sandbox {
+    let cgroup = CgroupPath::parse(&string(&pod.linux.cgroup_parent));
+    let ours = pod.annotations.iter().filter(|annotation| string(&annotation.key).contains(ANNOTATION_DOMAIN));
+    Sandbox {
+        annotations: ours
+            .map(|annotation| (string(&annotation.key).into(), string(&annotation.value).into()))
+            .collect(),
+        pod: Pod {
+            sandbox: pod.id.as_str().into(),
+            uid: name(if pod.uid.is_empty() { pod.id.as_bytes() } else { &pod.uid }).into(),
+            namespace: name(&pod.namespace),
+            name: name(&pod.name),
+            qos: cgroup.as_ref().and_then(CgroupPath::pod_class).map(|(qos, _)| qos),
+            cgroup,
+            shares: pod.linux.pod_resources.cpu.shares.value,
+        },
+    }
+}
+
+/// A container that has yet to meet its pod: in a Synchronize the pod may come in a later part.
+pub struct Orphan {
+    pub sandbox: Id,
+    found: Found,
+}
+
+pub fn orphan(container: &wire::Container) -> Orphan {
+    let restarts =
+        container.annotations.iter().find(|annotation| annotation.key == b"io.kubernetes.container.restartCount");
+    let converted = Container {
+        id: container.id.as_str().into(),
+        name: name(if container.name.is_empty() { container.id.as_bytes() } else { &container.name }),
+        cgroup: CgroupPath::parse(&string(&container.linux.cgroups_path)),
+        resources: resources(&container.linux.resources),
+        restarts: restarts.and_then(|annotation| string(&annotation.value).parse().ok()).unwrap_or(0),
+        ..Container::default()
+    };
+    let phase = if container.state == 1 { Phase::Created } else { Phase::Running };
+    Orphan {
+        sandbox: container.pod_sandbox_id.as_str().into(),
+        found: Found { container: converted, phase, created_at: container.created_at },
+    }
+}
+
+impl Orphan {
+    pub fn adopted_by(self, sandbox: Option<&Sandbox>) -> Found {
+        let mut found = self.found;
+        let container = &mut found.container;
+        match sandbox.filter(|sandbox| !sandbox.pod.uid.is_empty()) {
+            Some(sandbox) => {
+                let annotations = sandbox.annotations.iter().map(|(key, value)| (key.as_str(), value.as_str()));
+                container.wishes = Wishes::parse(annotations, &container.name);
+                container.pod = sandbox.pod.clone();
+            }
+            None => {
+                let uid = if self.sandbox.is_empty() { &container.id } else { &self.sandbox };
+                container.pod = Pod { uid: text::name(uid).into(), sandbox: self.sandbox, ..Pod::default() };
+            }
+        }
+        found
+    }
+}
+
+pub fn container(pod: &wire::PodSandbox, container: &wire::Container) -> Container {
+    orphan(container).adopted_by(Some(&sandbox(pod))).container
+}
+
+pub fn resources(resources: &wire::LinuxResources) -> Resources {
+    let cpu = &resources.cpu;
+    let ordinary = MemoryNeed { page_bytes: ORDINARY, bytes: u64::try_from(resources.memory.limit.value).unwrap_or(0) };
+    let huge = resources.hugepage_limits.iter().take(16).filter_map(|limit| {
+        Some(MemoryNeed { page_bytes: page_bytes(&string(&limit.page_size))?, bytes: limit.limit })
+    });
+    Resources {
+        shares: cpu.shares.value,
+        quota: u64::try_from(cpu.quota.value).ok().filter(|quota| *quota > 0),
+        quota_removed: cpu.quota.value < 0,
+        period: cpu.period.value,
+        memory: [ordinary].into_iter().chain(huge).filter(|need| need.bytes > 0).collect(),
+        cpus: string(&cpu.cpus).parse().unwrap_or_default(),
+        mems: string(&cpu.mems).parse().unwrap_or_default(),
+    }
+}
+
+/// cgroups spell page sizes as `2MB`, and mean powers of two.
+fn page_bytes(size: &str) -> Option<u64> {
+    let units = [("KB", 1 << 10), ("MB", 1 << 20), ("GB", 1 << 30)];
+    units.into_iter().find_map(|(unit, bytes)| size.strip_suffix(unit)?.parse::<u64>().ok()?.checked_mul(bytes))
+}
+
+pub fn devices(container: &wire::Container) -> Vec<Device> {
+    let nodes = &container.linux.devices;
+    let privileged = nodes.len() > MAX_DEVICES || nodes.iter().any(|node| node.path == b"/dev/loop-control");
+    let from_nodes = nodes.iter().filter(|_| !privileged).map(|node| {
+        let (major, minor) = (node.major, node.minor);
+        match string(&node.path).strip_prefix("/dev/vfio/").and_then(|group| group.parse().ok()) {
+            Some(group) => Device::IommuGroup(group),
+            None if node.kind == b"b" => Device::Block { major, minor },
+            None => Device::Char { major, minor },
+        }
+    });
+    // An SR-IOV function that is used as a network interface has no device node, only this variable.
+    let variables = container.env.iter().filter(|variable| variable.starts_with(b"PCIDEVICE_"));
+    let from_env = variables.flat_map(|variable| {
+        let variable = string(variable);
+        let addresses = variable.split_once('=').map_or("", |(_, addresses)| addresses).split(',');
+        addresses
+            .filter(|address| is_pci_address(address))
+            .map(|address| Device::Pci(address.into()))
+            .collect::<Vec<_>>()
+    });
+    from_nodes.chain(from_env).take(MAX_DEVICES).collect()
+}
+
+fn is_pci_address(address: &str) -> bool {
+    let shape = address.chars().map(|c| {
+        if c.is_ascii_hexdigit() {
+            'h'
+        } else if c == 'h' {
+            '?'
+        } else {
+            c
+        }
+    });
+    shape.eq("hhhh:hh:hh.h".chars())
+}

@@ -1,0 +1,260 @@
+//! NRI's Plugin service: decodes each request, asks the daemon, and encodes its answer.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Instant;
+
+use protobuf::{Message as _, MessageField};
+use tokio::sync::{mpsc, oneshot};
+use ttrpc::asynchronous::{MethodHandler, Service, TtrpcContext};
+use ttrpc::{Code, Request, Response};
+
+use super::convert::{self, Orphan, Sandbox};
+use super::{Call, Message, Peer, reply, wire};
+use crate::engine::ledger::MAX_CONTAINERS;
+use crate::engine::manager::{Event, Reply};
+use crate::engine::model::{Device, Id};
+
+const SERVICE: &str = "nri.pkg.api.v1alpha1.Plugin";
+/// Pods and containers in one Synchronize, all parts together. Stopped pods are listed too.
+const MAX_LISTED: usize = 10 * MAX_CONTAINERS;
+const CONTAINER_STOPPED: i32 = 4;
+
+/// Events that arrive through StateChange, by their number there, or since NRI 0.12 as RPCs of their own.
+const NOTIFICATIONS: [(i32, &str); 9] = [
+    (1, "RunPodSandbox"),
+    (2, "StopPodSandbox"),
+    (3, "RemovePodSandbox"),
+    (5, "PostCreateContainer"),
+    (6, "StartContainer"),
+    (7, "PostStartContainer"),
+    (9, "PostUpdateContainer"),
+    (11, "RemoveContainer"),
+    (13, "PostUpdatePodSandbox"),
+];
+const REQUESTS: [&str; 9] = [
+    "Configure",
+    "Synchronize",
+    "CreateContainer",
+    "UpdateContainer",
+    "StopContainer",
+    "StateChange",
+    "UpdatePodSandbox",
+    "ValidateContainerAdjustment",
+    "Shutdown",
+];
+
+enum Failure {
+    /// The runtime is told, and fails the operation.
+    Refused(String),
+    /// The connection is dropped, and the runtime carries on without corepin.
+    Broken(String),
+}
+
+impl From<protobuf::Error> for Failure {
+    fn from(error: protobuf::Error) -> Self {
+        Self::Broken(format!("cannot decode a request: {error}"))
+    }
+}
+
+struct Plugin {
+    daemon: mpsc::Sender<Message>,
+    broken: mpsc::Sender<String>,
+    listed: Mutex<Listed>,
+}
+
+/// The parts of a Synchronize so far.
+#[derive(Default)]
+struct Listed {
+    pods: HashMap<Id, Sandbox>,
+    containers: Vec<Orphan>,
+}
+
+struct Method {
+    name: &'static str,
+    plugin: Arc<Plugin>,
+}
+
+/// Methods that are not in the map answer UNIMPLEMENTED, which runtimes depend on.
+pub fn services(daemon: mpsc::Sender<Message>, broken: mpsc::Sender<String>) -> HashMap<String, Service> {
+    let plugin = Arc::new(Plugin { daemon, broken, listed: Mutex::default() });
+    let method = |name: &'static str| -> (String, Box<dyn MethodHandler + Send + Sync>) {
+        (name.to_owned(), Box::new(Method { name, plugin: plugin.clone() }))
+    };
+    let methods = REQUESTS.into_iter().chain(NOTIFICATIONS.map(|(_, name)| name)).map(method).collect();
+    HashMap::from([(SERVICE.to_owned(), Service { methods, streams: HashMap::new() })])
+}
+
+#[async_trait::async_trait]
+impl MethodHandler for Method {
+    async fn handler(&self, _: TtrpcContext, request: Request) -> ttrpc::Result<Response> {
+        let mut response = Response::new();
+        match self.plugin.serve(self.name, request.payload).await {
+            Ok(payload) => {
+                response.set_status(ttrpc::get_status(Code::OK, ""));
+                response.payload = payload;
+            }
+            Err(Failure::Refused(why)) => response.set_status(ttrpc::get_status(Code::RESOURCE_EXHAUSTED, why)),
+            Err(Failure::Broken(why)) => {
+                // An error status would fail somebody's container, so say nothing until the connection is gone.
+                let _ = self.plugin.broken.try_send(why);
+                self.plugin.broken.closed().await;
+                return Err(ttrpc::Error::LocalClosed);
+            }
+        }
+        Ok(response)
+    }
+}
+
+impl Plugin {
+    async fn serve(&self, method: &'static str, payload: Vec<u8>) -> Result<Vec<u8>, Failure> {
+        let received = Instant::now();
+        let ask = |method, event, devices| self.ask(method, received, event, devices);
+        Ok(match method {
+            "Configure" => {
+                self.configure(wire::ConfigureRequest::parse_from_bytes(&payload)?).await?.write_to_bytes()?
+            }
+            "Synchronize" => match self.gather(payload)? {
+                Some(event) => reply::updates(&ask(method, event, Vec::new()).await?.updates, None)?,
+                None => wire::SynchronizeResponse { more: true, ..Default::default() }.write_to_bytes()?,
+            },
+            "CreateContainer" => {
+                let request = wire::LifecycleRequest::parse_from_bytes(&payload)?;
+                if request.container.id.is_empty() {
+                    return Ok(Vec::new());
+                }
+                let event = Event::Create(convert::container(&request.pod, &request.container));
+                reply::created(&ask(method, event, convert::devices(&request.container)).await?)?
+            }
+            "UpdateContainer" => {
+                let request = wire::UpdateContainerRequest::parse_from_bytes(&payload)?;
+                if request.container.id.is_empty() {
+                    return Ok(Vec::new());
+                }
+                let asked = Box::new(convert::resources(&request.linux_resources));
+                let event = Event::Resize(convert::container(&request.pod, &request.container), asked);
+                reply::updates(&ask(method, event, Vec::new()).await?.updates, Some(&request.container.id))?
+            }
+            "StopContainer" => {
+                let request = wire::LifecycleRequest::parse_from_bytes(&payload)?;
+                let event = Event::Stop(request.container.id.as_str().into());
+                reply::updates(&ask(method, event, Vec::new()).await?.updates, None)?
+            }
+            // An empty validation response accepts the adjustment.
+            "UpdatePodSandbox" | "ValidateContainerAdjustment" | "Shutdown" => Vec::new(),
+            _ => {
+                if let Some((method, event)) = notification(method, &payload)? {
+                    ask(method, event, Vec::new()).await?;
+                }
+                Vec::new()
+            }
+        })
+    }
+
+    async fn configure(&self, request: wire::ConfigureRequest) -> Result<wire::ConfigureResponse, Failure> {
+        let peer = Peer {
+            name: convert::name(&request.runtime_name),
+            version: convert::name(&request.runtime_version),
+            nri_version: convert::name(&request.nri_version),
+        };
+        let events = peer.event_mask();
+        self.send(|answer| Message::Configure { peer, config: request.config, answer }).await?;
+        Ok(wire::ConfigureResponse { events, ..Default::default() })
+    }
+
+    /// Returns the event once the last part has come.
+    fn gather(&self, payload: Vec<u8>) -> Result<Option<Event>, Failure> {
+        let mut listed = self.listed.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut more = false;
+        // Field by field, because a whole decoded part is several times its 4 MiB.
+        let mut input = protobuf::CodedInputStream::from_bytes(&payload);
+        while let Some(tag) = input.read_raw_tag_or_eof()? {
+            match (tag >> 3, tag & 7) {
+                (1, 2) => {
+                    let pod: wire::PodSandbox = input.read_message()?;
+                    listed.pods.insert(pod.id.as_str().into(), convert::sandbox(&pod));
+                }
+                (2, 2) => {
+                    let container = read_listed(&mut input)?;
+                    if !container.id.is_empty() && container.state != CONTAINER_STOPPED {
+                        listed.containers.push(convert::orphan(&container));
+                    }
+                }
+                (3, 0) => more = input.read_bool()?,
+                _ => protobuf::rt::skip_field_for_tag(tag, &mut input)?,
+            }
+            if listed.pods.len() + listed.containers.len() > MAX_LISTED {
+                return Err(Failure::Broken(format!("the runtime lists more than {MAX_LISTED} pods and containers")));
+            }
+        }
+        if more {
+            return Ok(None);
+        }
+        let Listed { pods, containers } = std::mem::take(&mut *listed);
+        let found = containers.into_iter().map(|orphan| {
+            let pod = pods.get(&orphan.sandbox);
+            orphan.adopted_by(pod)
+        });
+        Ok(Some(Event::Synchronize(found.collect())))
+    }
+
+    async fn ask(
+        &self,
+        method: &'static str,
+        received: Instant,
+        event: Event,
+        devices: Vec<Device>,
+    ) -> Result<Reply, Failure> {
+        self.send(|answer| Message::Call(Box::new(Call { method, received, event, devices, answer }))).await
+    }
+
+    async fn send<T>(&self, message: impl FnOnce(oneshot::Sender<Result<T, String>>) -> Message) -> Result<T, Failure> {
+        let (answer, answered) = oneshot::channel();
+        let _ = self.daemon.send(message(answer)).await;
+        answered.await.map_err(|_| Failure::Broken("corepin is stopping".into()))?.map_err(Failure::Refused)
+    }
+}
+
+fn notification(method: &'static str, payload: &[u8]) -> Result<Option<(&'static str, Event)>, Failure> {
+    let (method, pod, container) = if method == "StateChange" {
+        let change = wire::StateChangeEvent::parse_from_bytes(payload)?;
+        let method = NOTIFICATIONS.iter().find(|(number, _)| *number == change.event).map_or("", |(_, name)| name);
+        (method, change.pod, change.container)
+    } else {
+        let request = wire::LifecycleRequest::parse_from_bytes(payload)?;
+        (method, request.pod, request.container)
+    };
+    let converted = || convert::container(&pod, &container);
+    let event = match method {
+        "StopPodSandbox" | "RemovePodSandbox" if !pod.id.is_empty() => Event::StopPod(pod.id.as_str().into()),
+        _ if container.id.is_empty() => return Ok(None),
+        "PostCreateContainer" => Event::PostCreate(converted()),
+        "StartContainer" => Event::Start(converted()),
+        "PostStartContainer" => Event::PostStart(converted()),
+        "PostUpdateContainer" => Event::PostResize(converted()),
+        "RemoveContainer" => Event::Remove(container.id.as_str().into()),
+        _ => return Ok(None),
+    };
+    Ok(Some((method, event)))
+}
+
+/// A container without its environment, mounts and labels: most of its bytes, and of no use in a Synchronize.
+fn read_listed(input: &mut protobuf::CodedInputStream<'_>) -> protobuf::Result<wire::Container> {
+    let length = input.read_raw_varint64()?;
+    let outer = input.push_limit(length)?;
+    let mut container = wire::Container::new();
+    while let Some(tag) = input.read_raw_tag_or_eof()? {
+        match (tag >> 3, tag & 7) {
+            (1, 2) => container.id = input.read_string()?,
+            (2, 2) => container.pod_sandbox_id = input.read_string()?,
+            (3, 2) => container.name = input.read_bytes()?,
+            (4, 0) => container.state = input.read_int32()?,
+            (6, 2) => container.annotations.push(input.read_message()?),
+            (11, 2) => container.linux = MessageField::some(input.read_message()?),
+            (14, 0) => container.created_at = input.read_int64()?,
+            _ => protobuf::rt::skip_field_for_tag(tag, input)?,
+        }
+    }
+    input.pop_limit(outer);
+    Ok(container)
+}

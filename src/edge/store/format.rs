@@ -1,0 +1,166 @@
+//! The state file's format. A released version is never changed: later ones are added beside it.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::State;
+use crate::engine::ledger::{Reason, Recollection, Remembered, RememberedPark};
+use crate::engine::model::{CpuSet, Id, NodeSet, Quota};
+
+const VERSION: u64 = 1;
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum Unreadable {
+    #[error("it is damaged ({0})")]
+    Damaged(String),
+    #[error("it has version {0}, from a newer release")]
+    Newer(u64),
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct V1 {
+    version: u64,
+    containers: BTreeMap<Id, ContainerV1>,
+    parked: Vec<ParkV1>,
+    pod_quotas: BTreeMap<Id, QuotaV1>,
+    kubelet_static: Option<bool>,
+    partitioned: bool,
+    last_good_config: Option<String>,
+    rejected_config: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct ContainerV1 {
+    cpus: CpuSet,
+    /// Names, so that one from a later release costs only itself.
+    reasons: Vec<serde_json::Value>,
+    bound_mems: Option<NodeSet>,
+    shares: u64,
+    created_shares: u64,
+    quota_micros: Option<u64>,
+    cgroup_seen: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct ParkV1 {
+    pod_uid: Id,
+    container: String,
+    instance: Id,
+    sandbox: Id,
+    cpus: CpuSet,
+    since_unix_seconds: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct QuotaV1 {
+    quota_micros: Option<u64>,
+    period_micros: u64,
+}
+
+pub fn encode(state: &State) -> Vec<u8> {
+    let State { ledger, kubelet_static, partitioned, last_good_config, rejected_config } = state.clone();
+    let container = |saved: Remembered| ContainerV1 {
+        cpus: saved.cpus,
+        reasons: saved.reasons.iter().filter_map(|reason| serde_json::to_value(reason).ok()).collect(),
+        bound_mems: saved.bound_mems,
+        shares: saved.shares,
+        created_shares: saved.created_shares,
+        quota_micros: saved.quota,
+        cgroup_seen: saved.cgroup_seen,
+    };
+    let park = |RememberedPark { pod_uid, container, instance, sandbox, cpus, since }| {
+        let since_unix_seconds = Duration::as_secs(&since);
+        ParkV1 { pod_uid, container, instance, sandbox, cpus, since_unix_seconds }
+    };
+    let quota = |quota: Quota| QuotaV1 { quota_micros: quota.micros, period_micros: quota.period };
+    let file = V1 {
+        version: VERSION,
+        containers: ledger.containers.into_iter().map(|(id, saved)| (id, container(saved))).collect(),
+        parked: ledger.parks.into_iter().map(park).collect(),
+        pod_quotas: ledger.pod_quotas.into_iter().map(|(uid, saved)| (uid, quota(saved))).collect(),
+        kubelet_static,
+        partitioned,
+        last_good_config,
+        rejected_config,
+    };
+    let mut bytes = serde_json::to_vec_pretty(&file).unwrap_or_default();
+    bytes.push(b'\n');
+    bytes
+}
+
+pub fn decode(bytes: &[u8]) -> Result<State, Unreadable> {
+    #[derive(Deserialize)]
+    struct Versioned {
+        version: u64,
+    }
+    let damaged = |error: serde_json::Error| Unreadable::Damaged(crate::util::text::bounded(&error.to_string(), 200));
+    let file: V1 = match serde_json::from_slice::<Versioned>(bytes).map_err(damaged)?.version {
+        VERSION => serde_json::from_slice(bytes).map_err(damaged)?,
+        0 => return Err(Unreadable::Damaged("there is no version 0".into())),
+        newer => return Err(Unreadable::Newer(newer)),
+    };
+    let container = |saved: ContainerV1| Remembered {
+        cpus: saved.cpus,
+        reasons: saved.reasons.iter().filter_map(|name| Reason::deserialize(name).ok()).collect(),
+        bound_mems: saved.bound_mems,
+        shares: saved.shares,
+        created_shares: saved.created_shares,
+        quota: saved.quota_micros,
+        cgroup_seen: saved.cgroup_seen,
+    };
+    let park = |ParkV1 { pod_uid, container, instance, sandbox, cpus, since_unix_seconds }| {
+        let since = Duration::from_secs(since_unix_seconds);
+        RememberedPark { pod_uid, container, instance, sandbox, cpus, since }
+    };
+    let quota = |saved: QuotaV1| Quota { micros: saved.quota_micros, period: saved.period_micros };
+    Ok(State {
+        ledger: Recollection {
+            containers: file.containers.into_iter().map(|(id, saved)| (id, container(saved))).collect(),
+            parks: file.parked.into_iter().map(park).collect(),
+            pod_quotas: file.pod_quotas.into_iter().map(|(uid, saved)| (uid, quota(saved))).collect(),
+        },
+        kubelet_static: file.kubelet_static,
+        partitioned: file.partitioned,
+        last_good_config: file.last_good_config,
+        rejected_config: file.rejected_config,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::engine::model::set;
+
+    /// As released. Never edit it: every later release must open it whole.
+    const RELEASED_V1: &[u8] = include_bytes!("../../../tests/data/state-v1.json");
+
+    #[test]
+    fn version_1_opens_whole() {
+        let state = decode(RELEASED_V1).unwrap();
+        let container = &state.ledger.containers["4f1c"];
+        assert_eq!((&container.cpus, &container.bound_mems), (&set("2-5"), &Some(set("0"))));
+        assert_eq!((container.shares, container.created_shares, container.quota), (4096, 2048, Some(400_000)));
+        assert_eq!(container.reasons, [Reason::Resized, Reason::NearDevice]);
+        assert_eq!((&state.ledger.parks[0].cpus, state.ledger.parks[0].since.as_secs()), (&set("1"), 1_798_000_000));
+        assert_eq!(state.ledger.pod_quotas["uid-1"], Quota { micros: Some(450_000), period: 100_000 });
+        assert_eq!(encode(&state), RELEASED_V1);
+    }
+
+    #[test]
+    fn every_truncation_is_damage() {
+        for length in 0..RELEASED_V1.len() - 1 {
+            assert!(matches!(decode(&RELEASED_V1[..length]), Err(Unreadable::Damaged(_))), "{length}");
+        }
+    }
+
+    #[test]
+    fn a_later_version_is_told_from_damage() {
+        assert_eq!(decode(br#"{"version": 2, "anything": []}"#), Err(Unreadable::Newer(2)));
+    }
+}

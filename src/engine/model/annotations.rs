@@ -1,0 +1,187 @@
+//! What a pod's annotations ask for, and how much of it the policy allows.
+
+use std::collections::BTreeMap;
+
+use crate::engine::model::policy::{Choice, CoreKind, Isolcpus, Memory, Numa, Placement, Policy, Pool, Smt};
+use crate::util::text;
+
+pub const ANNOTATION_DOMAIN: &str = ".corepin.nri";
+const KEYS: [&str; 7] = ["pool", "numa", "distribute", "smt", "core-kind", "isolcpus", "memory"];
+/// Each complaint becomes an Event, and a pod may carry thousands of annotations.
+const MAX_COMPLAINTS: usize = 8;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Wishes {
+    pub pool: Option<Pool>,
+    numa: Option<Numa>,
+    distribute: Option<bool>,
+    smt: Option<Smt>,
+    core_kind: Option<CoreKind>,
+    isolcpus: Option<Isolcpus>,
+    memory: Option<Memory>,
+    malformed: Vec<String>,
+}
+
+/// The policy as it applies to one container.
+pub struct Rules {
+    pub placement: Placement,
+    pub memory: Memory,
+    /// Why each annotation that has no effect was ignored.
+    pub ignored: Vec<String>,
+}
+
+impl Wishes {
+    pub fn parse<'a>(annotations: impl IntoIterator<Item = (&'a str, &'a str)>, container: &str) -> Self {
+        let mut wishes = Self::default();
+        let mut applicable = BTreeMap::new();
+        for (name, value) in annotations {
+            let (prefix, scope) = name.split_once('/').map_or((name, None), |(prefix, scope)| (prefix, Some(scope)));
+            let Some(key) = prefix.strip_suffix(ANNOTATION_DOMAIN) else { continue };
+            let specificity = match scope.map(|scope| (scope, scope.strip_prefix("container."))) {
+                None => 0,
+                Some(("pod", _)) => 1,
+                Some((_, Some(named))) if named == container => 2,
+                Some((_, Some(_))) => continue,
+                Some(_) => {
+                    wishes.complain(name, value, "it may end only in /pod or /container.NAME");
+                    continue;
+                }
+            };
+            applicable.insert((specificity, key), (name, value));
+        }
+        // The most specific comes last and so wins.
+        for ((_, key), (name, value)) in applicable {
+            let outcome = match key {
+                "pool" => choose(&mut wishes.pool, value),
+                "numa" => choose(&mut wishes.numa, value),
+                "distribute" => choose(&mut wishes.distribute, value),
+                "smt" => choose(&mut wishes.smt, value),
+                "core-kind" => choose(&mut wishes.core_kind, value),
+                "isolcpus" => choose(&mut wishes.isolcpus, value),
+                "memory" => choose(&mut wishes.memory, value),
+                _ => Err(format!("the valid keys are {}", KEYS.join(", "))),
+            };
+            if let Err(why) = outcome {
+                wishes.complain(name, value, &why);
+            }
+        }
+        wishes
+    }
+
+    fn complain(&mut self, name: &str, value: &str, why: &str) {
+        if self.malformed.len() < MAX_COMPLAINTS {
+            let (name, value) = (text::name(name), text::excerpt(value));
+            self.malformed.push(format!("annotation {name}: \"{value}\" is ignored: {why}"));
+        }
+    }
+
+    pub fn rules(&self, policy: &Policy, trusted: bool) -> Rules {
+        const UNTRUSTED: &str = "the namespace is not in trustedNamespaces";
+        const LOOSER: &str = "it would loosen the node's rule";
+        let node = policy.placement;
+        let mut ignored = self.malformed.clone();
+        let placement = Placement {
+            numa: allowed("numa", self.numa, node.numa, &mut ignored, |numa| (numa < node.numa).then_some(LOOSER)),
+            distribute: allowed("distribute", self.distribute, node.distribute, &mut ignored, |distribute| {
+                (distribute && !trusted).then_some(UNTRUSTED)
+            }),
+            smt: allowed("smt", self.smt, node.smt, &mut ignored, |smt| match smt {
+                _ if node.smt == Smt::WholeCores => Some(LOOSER),
+                Smt::Spread if !trusted => Some(UNTRUSTED),
+                _ => None,
+            }),
+            isolcpus: allowed("isolcpus", self.isolcpus, node.isolcpus, &mut ignored, |isolcpus| {
+                (isolcpus > node.isolcpus && !trusted).then_some(UNTRUSTED)
+            }),
+            core_kind: self.core_kind.unwrap_or(node.core_kind),
+            ..node
+        };
+        Rules { placement, memory: self.memory.unwrap_or(policy.memory), ignored }
+    }
+}
+
+fn choose<T: Choice>(wish: &mut Option<T>, value: &str) -> Result<(), String> {
+    let found = T::WORDS.iter().find(|(word, _)| *word == value.trim());
+    *wish = Some(found.ok_or_else(|| valid_values::<T>(|_| true))?.1);
+    Ok(())
+}
+
+fn valid_values<T: Choice>(keep: impl Fn(T) -> bool) -> String {
+    let words: Vec<&str> = T::WORDS.iter().filter(|(_, value)| keep(*value)).map(|(word, _)| *word).collect();
+    format!("the valid values are {}", words.join(", "))
+}
+
+/// The wish, unless `objection` has one. Wishing for the node's own setting is always allowed.
+fn allowed<T: Choice + PartialEq + std::fmt::Display>(
+    key: &str,
+    wish: Option<T>,
+    default: T,
+    ignored: &mut Vec<String>,
+    objection: impl Fn(T) -> Option<&'static str>,
+) -> T {
+    let objection = |value: T| objection(value).filter(|_| value != default);
+    let wish = wish.unwrap_or(default);
+    let Some(why) = objection(wish) else { return wish };
+    let valid = valid_values(|value| objection(value).is_none());
+    ignored.push(format!("annotation {key}{ANNOTATION_DOMAIN}: \"{wish}\" is ignored: {why}; here {valid}"));
+    default
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn rules(annotations: &[(&str, &str)], policy: &Policy, trusted: bool) -> Rules {
+        Wishes::parse(annotations.iter().copied(), "app").rules(policy, trusted)
+    }
+
+    #[test]
+    fn the_most_specific_valid_annotation_wins() {
+        let mut annotations = vec![
+            ("core-kind.corepin.nri/container.app", "any"),
+            ("core-kind.corepin.nri/pod", "efficiency"),
+            ("core-kind.corepin.nri", "performance"),
+            ("core-kind.corepin.nri/container.other", "nonsense"),
+        ];
+        let kind = |annotations: &[_]| rules(annotations, &Policy::default(), false).placement.core_kind;
+        assert_eq!(kind(&annotations), CoreKind::Any);
+        annotations[0].1 = "fast";
+        assert_eq!(kind(&annotations), CoreKind::Efficiency);
+    }
+
+    #[test]
+    fn malformed_annotations_are_named_with_the_valid_values() {
+        let annotations =
+            [("smt.corepin.nri", "on\x1b"), ("nmua.corepin.nri", "x"), ("pool.corepin.nri/app", "shared")];
+        assert_eq!(
+            rules(&annotations, &Policy::default(), true).ignored,
+            [
+                "annotation pool.corepin.nri/app: \"shared\" is ignored: it may end only in /pod or /container.NAME",
+                "annotation nmua.corepin.nri: \"x\" is ignored: the valid keys are pool, numa, distribute, smt, \
+                 core-kind, isolcpus, memory",
+                "annotation smt.corepin.nri: \"on\\u{1b}\" is ignored: the valid values are pack, whole-cores, spread",
+            ]
+        );
+    }
+
+    #[test]
+    fn only_trusted_pods_spread_distribute_or_ask_for_isolcpus() {
+        let greedy =
+            [("smt.corepin.nri", "spread"), ("distribute.corepin.nri", "true"), ("isolcpus.corepin.nri", "prefer")];
+        let refused = rules(&greedy, &Policy::default(), false);
+        assert_eq!((refused.placement, refused.ignored.len()), (Placement::default(), 3));
+        let granted = rules(&greedy, &Policy::default(), true).placement;
+        assert_eq!((granted.smt, granted.distribute, granted.isolcpus), (Smt::Spread, true, Isolcpus::Prefer));
+    }
+
+    #[test]
+    fn a_hard_rule_can_be_tightened_but_not_loosened() {
+        let mut policy = Policy::default();
+        policy.placement.numa = Numa::Restricted;
+        policy.placement.smt = Smt::WholeCores;
+        let loose = rules(&[("numa.corepin.nri", "best-effort"), ("smt.corepin.nri", "pack")], &policy, true);
+        assert_eq!(loose.placement, policy.placement);
+        assert!(loose.ignored[0].ends_with("here the valid values are restricted, single-numa-node"));
+        assert_eq!(rules(&[("numa.corepin.nri", "single-numa-node")], &policy, false).placement.numa, Numa::SingleNode);
+    }
+}

@@ -1,0 +1,186 @@
+//! Sets as text: the kernel's lists and masks, and what people write in a configuration.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::str::FromStr;
+
+use serde::de::{self, Deserialize, Deserializer, SeqAccess, Visitor};
+
+use super::{CpuSet, Draft, MAX_CPUS};
+use crate::util::text;
+
+/// Twice the longest list of distinct ids.
+const MAX_LIST_BYTES: usize = 100_000;
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum ListError {
+    #[error("\"{0}\" is not a CPU number or range; write a list such as \"0-3,8\"")]
+    Malformed(String),
+    #[error("the range \"{0}\" runs backwards; put the lower number first")]
+    Backwards(String),
+    #[error("\"{0}\" is past the highest supported CPU, {max}", max = MAX_CPUS - 1)]
+    TooHigh(String),
+    #[error("the CPU list is longer than {MAX_LIST_BYTES} bytes; use ranges such as \"0-3\"")]
+    TooLong,
+}
+
+impl CpuSet {
+    /// Reads a hexadecimal mask such as `00000000,0000ff00`.
+    pub fn from_mask(mask: &str) -> Result<Self, ListError> {
+        let mut set = Draft::default();
+        for (position, digit) in mask.trim().chars().rev().filter(|c| *c != ',').enumerate() {
+            let bits = digit.to_digit(16).ok_or_else(|| ListError::Malformed(text::excerpt(mask)))?;
+            for id in (0..4).filter(|bit| bits >> bit & 1 == 1).map(|bit| position * 4 + bit) {
+                if id >= MAX_CPUS {
+                    return Err(ListError::TooHigh(id.to_string()));
+                }
+                set.insert(id);
+            }
+        }
+        Ok(set.finish())
+    }
+
+    /// The first id of each range, and the id after its last.
+    fn edges(&self) -> Self {
+        let carry = |index: usize| index.checked_sub(1).map_or(0, |lower| self.word(lower) >> 63);
+        let changes = |index: usize| self.word(index) ^ (self.word(index) << 1 | carry(index));
+        Draft((0..=self.words().len()).map(changes).collect()).finish()
+    }
+}
+
+impl FromStr for CpuSet {
+    type Err = ListError;
+
+    fn from_str(list: &str) -> Result<Self, ListError> {
+        if list.len() > MAX_LIST_BYTES {
+            return Err(ListError::TooLong);
+        }
+        let mut set = Draft::default();
+        if list.trim().is_empty() {
+            return Ok(Self::new());
+        }
+        for part in list.split(',').map(str::trim) {
+            let number = |digits: &str| {
+                let digits = digits.trim();
+                if digits.is_empty() || !digits.bytes().all(|b| b.is_ascii_digit()) {
+                    return Err(ListError::Malformed(text::excerpt(part)));
+                }
+                let id = digits.parse().ok().filter(|id| *id < MAX_CPUS);
+                id.ok_or_else(|| ListError::TooHigh(text::excerpt(digits)))
+            };
+            let (low, high) = part.split_once('-').unwrap_or((part, part));
+            let (low, high) = (number(low)?, number(high)?);
+            if low > high {
+                return Err(ListError::Backwards(text::excerpt(part)));
+            }
+            set.insert_range(low, high);
+        }
+        Ok(set.finish())
+    }
+}
+
+impl fmt::Display for CpuSet {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let edges = self.edges();
+        let (mut edges, mut separator) = (edges.iter(), "");
+        while let Some((low, high)) = edges.next().zip(edges.next().map(|end| end - 1)) {
+            write!(f, "{separator}{low}")?;
+            if high > low {
+                write!(f, "-{high}")?;
+            }
+            separator = ",";
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for CpuSet {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{{{self}}}")
+    }
+}
+
+impl serde::Serialize for CpuSet {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+/// People write `0`, `"0-3"` and `[0, 1]`; all are taken.
+impl<'de> Deserialize<'de> for CpuSet {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct List;
+        impl<'de> Visitor<'de> for List {
+            type Value = CpuSet;
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("a CPU list such as \"0-3,8\"")
+            }
+            fn visit_str<E: de::Error>(self, list: &str) -> Result<CpuSet, E> {
+                list.parse().map_err(E::custom)
+            }
+            fn visit_u64<E: de::Error>(self, id: u64) -> Result<CpuSet, E> {
+                self.visit_str(&id.to_string())
+            }
+            fn visit_i64<E: de::Error>(self, id: i64) -> Result<CpuSet, E> {
+                self.visit_str(&id.to_string())
+            }
+            fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<CpuSet, A::Error> {
+                let mut set = CpuSet::new();
+                while let Some(item) = items.next_element::<CpuSet>()? {
+                    set |= &item;
+                }
+                Ok(set)
+            }
+        }
+        deserializer.deserialize_any(List)
+    }
+}
+
+impl schemars::JsonSchema for CpuSet {
+    fn schema_name() -> Cow<'static, str> {
+        "CpuList".into()
+    }
+
+    fn json_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+        schemars::json_schema!({
+            "type": ["string", "integer", "array"],
+            "pattern": "^[0-9, -]+$",
+            "minimum": 0,
+            "items": { "type": ["string", "integer"] },
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::engine::model::set;
+
+    #[test]
+    fn lists_are_read_as_people_type_them() {
+        assert_eq!(set(" 3, 0 - 1 ,63-65\n").to_string(), "0-1,3,63-65");
+        assert_eq!(set("0-8191").len(), MAX_CPUS);
+        ["0-63", "63", "64", "0,63-64,127-191", "0-8191"]
+            .iter()
+            .for_each(|list| assert_eq!(set(list).to_string(), *list));
+        assert!(set("\n").is_empty());
+    }
+
+    #[test]
+    fn bad_lists_name_the_bad_part() {
+        let error = |list: &str| list.parse::<CpuSet>().unwrap_err();
+        assert_eq!(error("0,,1"), ListError::Malformed(String::new()));
+        assert_eq!(error("0 1"), ListError::Malformed("0 1".into()));
+        assert_eq!(error("0,+1"), ListError::Malformed("+1".into()));
+        assert_eq!(error("1-"), ListError::Malformed("1-".into()));
+        assert_eq!(error("3-1"), ListError::Backwards("3-1".into()));
+        assert_eq!(error("0-8192"), ListError::TooHigh("8192".into()));
+        assert_eq!(error(&"0,".repeat(60_000)), ListError::TooLong);
+    }
+
+    #[test]
+    fn masks_are_read_from_the_right() {
+        assert_eq!(CpuSet::from_mask("1,0000000a\n"), Ok(set("1,3,32")));
+        assert!(CpuSet::from_mask("(null)").is_err());
+    }
+}

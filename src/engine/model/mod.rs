@@ -1,0 +1,28 @@
+//! Plain data that every other part shares: the machine, pods and containers, the policy and notices.
+
+mod annotations;
+mod cgroup_path;
+mod cpuset;
+mod notice;
+pub mod policy;
+mod shape;
+mod topology;
+mod weight;
+mod workload;
+
+pub use annotations::{ANNOTATION_DOMAIN, Rules, Wishes};
+pub use cgroup_path::CgroupPath;
+#[cfg(test)]
+pub use cpuset::set;
+pub use cpuset::{CpuSet, Draft, MAX_CPUS, NodeSet};
+pub use notice::{Kind, Notice, Subject};
+pub use shape::Shape;
+pub use topology::{Node, Topology};
+pub use weight::Weight;
+pub use workload::{
+    Container, DEFAULT_PERIOD, Device, Id, Locality, MAX_SHARES, MemoryNeed, ORDINARY, Pod, Qos, Quota, Resources,
+    millis_of_shares, shares_of_millis,
+};
+
+/// The time since the Unix epoch. Within one process it never runs backwards.
+pub type Time = std::time::Duration;

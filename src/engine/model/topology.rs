@@ -1,0 +1,84 @@
+//! What the machine looks like. Plain data: `sysfs` reads it, `Shape` makes it up.
+
+use std::collections::BTreeMap;
+
+use super::{CpuSet, NodeSet};
+
+/// Every set holds online CPUs only, and the groups of one list never overlap.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Topology {
+    pub online: CpuSet,
+    pub offline: CpuSet,
+    /// The kernel's `isolcpus`.
+    pub isolated: CpuSet,
+    pub cores: Vec<CpuSet>,
+    /// Last-level caches; empty where the kernel describes none.
+    pub llcs: Vec<CpuSet>,
+    pub packages: Vec<CpuSet>,
+    /// Kinds of core, fastest first; empty unless the processor is hybrid.
+    pub kinds: Vec<CpuSet>,
+    /// In order of id. An online CPU may belong to none.
+    pub nodes: Vec<Node>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Node {
+    pub id: usize,
+    pub cpus: CpuSet,
+    /// `None` where the kernel does not say.
+    pub has_memory: Option<bool>,
+    /// All of the node's memory, huge pages included.
+    pub memory_bytes: Option<u64>,
+    /// Bytes set aside as huge pages, by page size in bytes.
+    pub hugepage_bytes: BTreeMap<u64, u64>,
+    /// Distances to the nodes, in the order of `Topology::nodes`; empty if unknown.
+    pub distances: Vec<u32>,
+}
+
+impl Topology {
+    /// The nodes that may be named in `cpuset.mems`.
+    pub fn memory_nodes(&self) -> NodeSet {
+        let with_memory = self.nodes.iter().filter(|node| node.has_memory == Some(true));
+        with_memory.map(|node| node.id).collect()
+    }
+
+    /// The nodes that hold any of `cpus`.
+    pub fn nodes_of(&self, cpus: &CpuSet) -> NodeSet {
+        let touched = self.nodes.iter().filter(|node| node.cpus.intersects(cpus));
+        touched.map(|node| node.id).collect()
+    }
+
+    pub fn cpus_of(&self, nodes: &NodeSet) -> CpuSet {
+        let named = self.nodes.iter().filter(|node| nodes.contains(node.id));
+        named.map(|node| &node.cpus).collect()
+    }
+
+    /// The CPUs of each node that has any, and last those that belong to none.
+    pub fn cpus_by_node(&self) -> Vec<(Option<usize>, CpuSet)> {
+        let in_nodes: CpuSet = self.nodes.iter().map(|node| &node.cpus).collect();
+        let nodes = self.nodes.iter().map(|node| (Some(node.id), node.cpus.clone()));
+        nodes.chain([(None, &self.online - &in_nodes)]).filter(|(_, cpus)| !cpus.is_empty()).collect()
+    }
+
+    /// Between two positions in `nodes`; the kernel's defaults where it gave none.
+    pub fn distance(&self, from: usize, to: usize) -> u32 {
+        let known = self.nodes[from].distances.get(to).copied();
+        known.unwrap_or(if from == to { 10 } else { 20 })
+    }
+
+    /// The same machine with `cpus` taken offline.
+    pub fn without(&self, cpus: &CpuSet) -> Self {
+        let cut = |groups: &[CpuSet]| groups.iter().filter_map(|group| (group - cpus).non_empty()).collect();
+        let nodes = self.nodes.iter().map(|node| Node { cpus: &node.cpus - cpus, ..node.clone() });
+        Self {
+            online: &self.online - cpus,
+            offline: &self.offline | &(&self.online & cpus),
+            isolated: &self.isolated - cpus,
+            cores: cut(&self.cores),
+            llcs: cut(&self.llcs),
+            packages: cut(&self.packages),
+            kinds: cut(&self.kinds),
+            nodes: nodes.collect(),
+        }
+    }
+}

@@ -1,0 +1,164 @@
+//! Pods and containers as the runtime describes them, in corepin's own terms.
+
+use std::sync::Arc;
+
+use super::{CgroupPath, Wishes};
+use crate::engine::model::{CpuSet, NodeSet};
+
+/// The runtime's id of a container or sandbox.
+pub type Id = Arc<str>;
+
+pub const DEFAULT_PERIOD: u64 = 100_000;
+/// kubelet gives this many shares to 256 CPUs and to anything larger.
+pub const MAX_SHARES: u64 = 262_144;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Qos {
+    Guaranteed,
+    Burstable,
+    BestEffort,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Pod {
+    pub sandbox: Id,
+    pub uid: Id,
+    pub namespace: String,
+    pub name: String,
+    pub qos: Option<Qos>,
+    pub cgroup: Option<CgroupPath>,
+    /// The whole pod's CPU shares when the sandbox was created; 0 if unknown.
+    pub shares: u64,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Container {
+    pub id: Id,
+    pub name: String,
+    pub pod: Pod,
+    pub cgroup: Option<CgroupPath>,
+    pub resources: Resources,
+    pub restarts: u32,
+    pub wishes: Wishes,
+    pub locality: Locality,
+}
+
+/// Zero, `None` and empty mean "not given".
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Resources {
+    pub shares: u64,
+    /// Microseconds of CPU time in each period.
+    pub quota: Option<u64>,
+    /// The quota was given as -1.
+    pub quota_removed: bool,
+    pub period: u64,
+    pub memory: Vec<MemoryNeed>,
+    pub cpus: CpuSet,
+    pub mems: NodeSet,
+}
+
+/// A CFS bandwidth setting; no `micros` means no limit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Quota {
+    pub micros: Option<u64>,
+    pub period: u64,
+}
+
+/// The page size that stands for ordinary memory.
+pub const ORDINARY: u64 = 0;
+
+/// A container's limit for one size of page.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MemoryNeed {
+    pub page_bytes: u64,
+    pub bytes: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Device {
+    Char { major: i64, minor: i64 },
+    Block { major: i64, minor: i64 },
+    IommuGroup(u32),
+    Pci(String),
+}
+
+/// Where a container's devices are.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Locality {
+    pub nodes: NodeSet,
+    /// It has a device whose node the kernel does not know.
+    pub unknown: bool,
+}
+
+/// As kubelet turns a CPU request into shares.
+pub fn shares_of_millis(millis: u64) -> u64 {
+    (millis.saturating_mul(1024) / 1000).clamp(2, MAX_SHARES)
+}
+
+pub fn millis_of_shares(shares: u64) -> u64 {
+    if shares <= 2 { 0 } else { shares.saturating_mul(1000).div_ceil(1024) }
+}
+
+impl Quota {
+    pub fn of_millis(millis: u64, period: u64) -> Self {
+        Self { micros: Some((millis.saturating_mul(period) / 1000).max(1000)), period }
+    }
+
+    pub fn millis(&self) -> Option<u64> {
+        Some(self.micros?.saturating_mul(1000) / self.period.max(1))
+    }
+}
+
+impl Resources {
+    pub fn limit(&self) -> Quota {
+        Quota { micros: self.quota, period: if self.period == 0 { DEFAULT_PERIOD } else { self.period } }
+    }
+
+    /// The CPU request in thousandths of a CPU.
+    pub fn millis(&self) -> u64 {
+        let from_shares = millis_of_shares(self.shares);
+        match self.limit().millis() {
+            Some(limit) if self.shares == MAX_SHARES => limit.max(from_shares),
+            _ => from_shares,
+        }
+    }
+
+    pub fn whole_cpus(&self) -> Option<usize> {
+        let millis = self.millis();
+        let whole = millis > 0 && self.shares.is_multiple_of(1024) && millis.is_multiple_of(1000);
+        whole.then(|| usize::try_from(millis / 1000).unwrap_or(usize::MAX))
+    }
+
+    /// These resources after an update that leaves alone what it does not give.
+    pub fn updated(&self, asked: &Self) -> Self {
+        let given = |new: u64, old: u64| if new == 0 { old } else { new };
+        Self {
+            shares: given(asked.shares, self.shares),
+            quota: asked.quota.or(self.quota),
+            period: given(asked.period, self.period),
+            memory: if asked.memory.is_empty() { &self.memory } else { &asked.memory }.clone(),
+            cpus: asked.cpus.clone().non_empty().unwrap_or_else(|| self.cpus.clone()),
+            ..self.clone()
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_request_is_whole_by_its_shares_and_by_its_quota_past_the_clamp() {
+        let whole = |shares, quota| Resources { shares, quota, ..Resources::default() }.whole_cpus();
+        assert_eq!(whole(2048, None), Some(2));
+        assert_eq!(whole(1536, Some(200_000)), None);
+        assert_eq!(whole(2, None), None);
+        assert_eq!(whole(0, Some(100_000)), None);
+        assert_eq!(whole(MAX_SHARES, None), Some(256));
+        assert_eq!(whole(MAX_SHARES, Some(30_000_000)), Some(300));
+        assert_eq!(whole(MAX_SHARES, Some(30_050_000)), None);
+        for millis in 3..256_000 {
+            assert_eq!(millis_of_shares(millis * 1024 / 1000), millis);
+        }
+    }
+}

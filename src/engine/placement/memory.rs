@@ -1,0 +1,93 @@
+//! How much of each NUMA node's memory and huge pages pinned containers have claimed.
+
+use std::collections::BTreeMap;
+
+use super::layout::Layout;
+use crate::engine::model::{CpuSet, MemoryNeed, Node, NodeSet, ORDINARY};
+
+/// The part of a need that is counted against one node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Charge {
+    node: usize,
+    need: MemoryNeed,
+}
+
+/// Bytes claimed, by node id and page size.
+#[derive(Clone, Debug, Default)]
+pub struct MemoryRoom(BTreeMap<(usize, u64), u64>);
+
+/// For each need, its bytes and what each domain has left.
+pub(super) struct DomainRoom(Vec<(u64, Vec<u64>)>);
+
+impl DomainRoom {
+    pub fn fits(&self, domains: &[usize]) -> bool {
+        let sum = |left: &[u64]| domains.iter().map(|&domain| left[domain]).fold(0, u64::saturating_add);
+        self.0.iter().all(|(bytes, left)| sum(left) >= *bytes)
+    }
+}
+
+impl MemoryRoom {
+    pub fn claim(&mut self, charges: &[Charge]) {
+        for charge in charges {
+            let claimed = self.0.entry((charge.node, charge.need.page_bytes)).or_default();
+            *claimed = claimed.saturating_add(charge.need.bytes);
+        }
+    }
+
+    /// A node of unknown size has room for anything.
+    pub fn left(&self, node: &Node, page_bytes: u64) -> u64 {
+        let Some(total) = node.memory_bytes else { return u64::MAX };
+        let size = match page_bytes {
+            ORDINARY => node.hugepage_bytes.values().fold(total, |left, huge| left.saturating_sub(*huge)),
+            _ => node.hugepage_bytes.get(&page_bytes).copied().unwrap_or(0),
+        };
+        size.saturating_sub(self.0.get(&(node.id, page_bytes)).copied().unwrap_or(0))
+    }
+
+    pub(super) fn by_domain(&self, layout: &Layout, needs: &[MemoryNeed]) -> DomainRoom {
+        let left = |need: &MemoryNeed| {
+            let of = |node: usize| self.left(&layout.topology.nodes[node], need.page_bytes);
+            layout.domains.iter().map(|domain| domain.memory_node.map_or(u64::MAX, of)).collect()
+        };
+        DomainRoom(needs.iter().map(|need| (need.bytes, left(need))).collect())
+    }
+
+    /// Counts `needs` against the nodes of `cpus`, and what does not fit there against the nearest others.
+    /// Returns the charges and the nodes to bind to, all of which have memory.
+    pub fn charge(&self, layout: &Layout, cpus: &CpuSet, needs: &[MemoryNeed]) -> (Vec<Charge>, NodeSet) {
+        let topology = &layout.topology;
+        let touched = layout.domains.iter().filter(|domain| domain.cpus.intersects(cpus));
+        let home: NodeSet = touched.filter_map(|domain| domain.memory_node).collect();
+        let mut order: Vec<usize> = (0..topology.nodes.len()).collect();
+        order.retain(|&node| !home.is_empty() && topology.nodes[node].has_memory == Some(true));
+        order.sort_by_cached_key(|&to| {
+            // At equal distance, memory beside CPUs goes before persistent and device memory.
+            let distance = home.iter().map(|from| topology.distance(from, to)).min();
+            (!home.contains(to), distance, topology.nodes[to].cpus.is_empty())
+        });
+
+        let mut charges = Vec::new();
+        let mut nodes: NodeSet = home.iter().map(|node| topology.nodes[node].id).collect();
+        for need in needs {
+            let mut left: Vec<u64> = order.iter().map(|&n| self.left(&topology.nodes[n], need.page_bytes)).collect();
+            let mut rest = need.bytes;
+            let even = need.bytes.div_ceil(home.len().max(1) as u64);
+            let even_shares = (0..home.len()).map(|position| (position, even));
+            for (position, most) in even_shares.chain((0..order.len()).map(|position| (position, u64::MAX))) {
+                let bytes = rest.min(most).min(left[position]);
+                if bytes > 0 {
+                    let node = topology.nodes[order[position]].id;
+                    charges.push(Charge { node, need: MemoryNeed { bytes, ..*need } });
+                    nodes.insert(node);
+                    left[position] -= bytes;
+                    rest -= bytes;
+                }
+            }
+            if rest > 0 && !home.is_empty() {
+                // Nothing holds it all, and a binding that is too tight kills the container.
+                nodes = topology.memory_nodes();
+            }
+        }
+        (charges, nodes)
+    }
+}

@@ -1,0 +1,176 @@
+//! Chooses CPUs for one request. Pure: the same request on the same layout gets the same answer.
+//!
+//! What outranks the shape of a grant (hard rules, other pods' parked CPUs, devices) narrows the
+//! pool here. Within a pool, `rank` decides.
+
+mod cores;
+mod layout;
+mod memory;
+mod nodes;
+mod rank;
+mod shortage;
+#[cfg(test)]
+mod tests;
+
+pub use layout::{Layout, Span};
+pub use memory::{Charge, MemoryRoom};
+use rank::Search;
+pub use shortage::{Obstacle, Shortage};
+
+use crate::engine::model::policy::{Isolcpus, Numa, Placement, Smt};
+use crate::engine::model::{CpuSet, MemoryNeed, NodeSet};
+
+#[derive(Clone, Copy)]
+pub struct Request<'a> {
+    pub count: usize,
+    pub rules: Placement,
+    /// CPUs that nobody holds.
+    pub free: &'a CpuSet,
+    /// CPUs that would be free on an empty machine.
+    pub grantable: &'a CpuSet,
+    /// What the container has now. The answer is a superset or a subset of it.
+    pub current: &'a CpuSet,
+    /// Free CPUs that other pods hope to get back.
+    pub parked: &'a CpuSet,
+    /// Free CPUs that win a tie.
+    pub preferred: &'a CpuSet,
+    /// Nodes that the answer must stay on, unless empty.
+    pub bound_nodes: &'a NodeSet,
+    /// Nodes that the answer should be on, unless empty.
+    pub near_nodes: &'a NodeSet,
+    pub memory: &'a [MemoryNeed],
+    pub memory_room: &'a MemoryRoom,
+}
+
+pub fn place(layout: &Layout, request: &Request<'_>) -> Result<CpuSet, Shortage> {
+    let topology = &layout.topology;
+    let none = CpuSet::new();
+    let (offered, keep) = match request.count < request.current.len() {
+        true => (request.current.clone(), &none),
+        false => (request.free | request.current, request.current),
+    };
+    let usable = match request.rules.isolcpus {
+        Isolcpus::Never => &(&offered - &topology.isolated) | request.current,
+        _ => offered,
+    };
+    let refuse = |obstacle| {
+        let (counts, _) = layout.counts(&(request.free & &(&usable | request.current)));
+        let ids = layout.domains.iter().map(|domain| domain.node.map(|node| topology.nodes[node].id));
+        Shortage { wanted: request.count, free: ids.zip(counts).collect(), obstacle }
+    };
+
+    let mut pool = usable.clone();
+    let mut narrow = |to: Option<CpuSet>, obstacle: &dyn Fn() -> Obstacle| {
+        if let Some(to) = to {
+            pool = &(&pool & &to) | keep;
+        }
+        if pool.len() < request.count { Err(refuse(obstacle())) } else { Ok(()) }
+    };
+    narrow(None, &|| Obstacle::TooFewCpus)?;
+    // Nodes with memory only say nothing about CPUs.
+    narrow(topology.cpus_of(request.bound_nodes).non_empty(), &|| Obstacle::Nodes(request.bound_nodes.clone()))?;
+    let whole_cores = request.rules.smt == Smt::WholeCores;
+    let in_whole_cores = || Obstacle::WholeCores { threads: layout.threads };
+    narrow(whole_cores.then(|| layout.whole_cores(&usable)), &in_whole_cores)?;
+    if whole_cores && !layout.uneven && !request.count.is_multiple_of(layout.threads) {
+        return Err(refuse(in_whole_cores()));
+    }
+
+    let most_nodes = match request.rules.numa {
+        // Shrinking never spreads a grant further, so the rule has nothing to refuse.
+        _ if request.count < request.current.len() => usize::MAX,
+        Numa::BestEffort => usize::MAX,
+        Numa::Restricted => layout::fewest(layout.counts(&(request.grantable | keep)).0, request.count),
+        Numa::SingleNode => 1,
+    };
+    let near = topology.cpus_of(request.near_nodes);
+    let mut too_spread = false;
+    for pool in pools(layout, request, &pool, keep) {
+        let nearby = &(&pool & &near) | keep;
+        // On the near nodes alone, or all of them and the rest close by, or anywhere.
+        let close = match nearby.len() {
+            _ if near.is_empty() => None,
+            size if size >= request.count => Some((&nearby, keep)),
+            _ => Some((&pool, &nearby)),
+        };
+        for (pool, keep) in close.into_iter().chain([(&pool, keep)]) {
+            match within(layout, request, pool, keep, most_nodes) {
+                Some(cpus) if spread(layout, &cpus) <= most_nodes => return Ok(cpus),
+                Some(_) => too_spread = true,
+                None => {}
+            }
+        }
+    }
+    Err(refuse(if too_spread { Obstacle::Numa { most_nodes } } else { in_whole_cores() }))
+}
+
+/// The pools to try in turn: ordinary and isolated CPUs apart before mixed, and without parked ones first.
+fn pools(layout: &Layout, request: &Request<'_>, all: &CpuSet, keep: &CpuSet) -> Vec<CpuSet> {
+    let isolated = &layout.topology.isolated;
+    let mut apart = [all - isolated, all & isolated];
+    if request.rules.isolcpus == Isolcpus::Prefer || request.count == 1 {
+        apart.reverse();
+    }
+    let unparked = |pool: &CpuSet| pool - &(request.parked - request.current);
+    let [first, second] = apart;
+    let mut pools: Vec<CpuSet> = Vec::new();
+    for pool in [unparked(&first), unparked(&second), first, second, unparked(all), all.clone()] {
+        if pool.len() >= request.count && keep.is_subset(&pool) && !pools.contains(&pool) {
+            pools.push(pool);
+        }
+    }
+    pools
+}
+
+fn within(layout: &Layout, request: &Request<'_>, pool: &CpuSet, keep: &CpuSet, most_nodes: usize) -> Option<CpuSet> {
+    let search = Search::new(layout, request, pool, keep, request.count);
+    let packed = search.best(&search.room)?;
+    if !request.rules.distribute {
+        return Some(packed);
+    }
+    let fewest = spread(layout, &packed);
+    let mut node_counts = (fewest..=most_nodes.min(layout.domains.len())).take_while(|_| fewest > 1);
+    node_counts.find_map(|nodes| evenly(layout, request, pool, keep, &search, nodes)).or(Some(packed))
+}
+
+/// Splits the request over `nodes` nodes, whose shares differ by at most one CPU (or one core).
+fn evenly(
+    layout: &Layout,
+    request: &Request<'_>,
+    pool: &CpuSet,
+    keep: &CpuSet,
+    search: &Search<'_>,
+    nodes: usize,
+) -> Option<CpuSet> {
+    let unit = if request.rules.smt == Smt::WholeCores { layout.threads } else { 1 };
+    let (low, high) = (request.count / unit / nodes * unit, (request.count / unit).div_ceil(nodes) * unit);
+    let capped: Vec<usize> = search.room.iter().map(|&room| if room < low { 0 } else { room.min(high) }).collect();
+    let (used, _) = layout.counts(&search.best(&capped)?);
+    // The search may leave a chosen node unused; top the set up with the nearest that have room.
+    let seed = used.iter().position(|count| *count > 0)?;
+    let mut chosen = layout.domains[seed].nearest.clone();
+    chosen.retain(|&domain| capped[domain] > 0);
+    chosen.sort_by_key(|&domain| used[domain] == 0);
+    chosen.truncate(nodes);
+    let (kept, _) = layout.counts(keep);
+    chosen.sort_by_key(|&domain| (kept[domain] <= low, capped[domain] < high, domain));
+
+    let mut extra = request.count - low * nodes;
+    let mut cpus = CpuSet::new();
+    for domain in chosen {
+        let share = low + extra.min(high - low);
+        extra -= share - low;
+        let here = &layout.domains[domain].cpus;
+        let (pool, keep) = (pool & here, keep & here);
+        if keep.len() > share {
+            return None;
+        }
+        let search = Search::new(layout, request, &pool, &keep, share);
+        cpus |= &search.best(&search.room)?;
+    }
+    (cpus.len() == request.count && keep.is_subset(&cpus)).then_some(cpus)
+}
+
+fn spread(layout: &Layout, cpus: &CpuSet) -> usize {
+    layout.domains.iter().filter(|domain| domain.cpus.intersects(cpus)).count()
+}

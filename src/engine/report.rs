@@ -1,0 +1,211 @@
+//! A snapshot of the ledger: what `status -o json` prints, and what every other view is drawn from.
+//! Its keys are public: add to them, never rename them.
+
+use std::collections::VecDeque;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::engine::ledger::{self, Entry, Ledger, Phase, Seat};
+use crate::engine::model::{CpuSet, NodeSet, Notice, Subject, Time, Topology};
+use crate::engine::placement::Span;
+
+const HISTORY_LENGTH: usize = 500;
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Report {
+    pub version: String,
+    pub node: String,
+    /// `active`, `connecting`, `standby` or `unpinned`.
+    pub state: String,
+    pub runtime: Option<String>,
+    /// The mode in effect: `updates` or `direct`.
+    pub enforcement: String,
+    pub partitions: String,
+    pub capabilities: Vec<String>,
+    pub config: Option<PathBuf>,
+    pub cgroup_root: PathBuf,
+    /// Unix seconds.
+    pub time: u64,
+    pub troubles: Vec<Item>,
+    pub pools: Pools,
+    pub map: Vec<MapNode>,
+    pub containers: Vec<ContainerReport>,
+    /// Containers whose cgroup is right while the runtime's record of them still lags.
+    pub stale_records: usize,
+    /// Oldest first.
+    pub history: Vec<Item>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Pools {
+    pub machine: CpuSet,
+    pub reserved: CpuSet,
+    pub exclusive: CpuSet,
+    pub shared: CpuSet,
+    /// What can still be granted.
+    pub free: CpuSet,
+    pub parked: CpuSet,
+    pub isolated: CpuSet,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct MapNode {
+    pub id: Option<usize>,
+    /// Each cache's cores.
+    pub caches: Vec<Vec<CpuSet>>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ContainerReport {
+    pub id: String,
+    #[serde(flatten)]
+    pub subject: Subject,
+    /// `exclusive` or `shared`.
+    pub pool: String,
+    pub cpus: CpuSet,
+    /// Only where corepin set `cpuset.mems`.
+    pub mems: Option<NodeSet>,
+    pub request_millis: u64,
+    pub restarts: u32,
+    /// `creating`, `running` or `resizing`.
+    pub state: String,
+    pub quota_removed: bool,
+    pub span: Option<Span>,
+    pub reasons: Vec<String>,
+    /// What would get a shared container pinned.
+    pub remedy: Option<String>,
+    pub degraded: Option<String>,
+    pub cgroup: Option<String>,
+    /// Read by the client, so that the daemon need not.
+    pub throttled_periods: Option<u64>,
+}
+
+/// A notice: a present trouble, or a line of history.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Item {
+    pub time: u64,
+    pub kind: String,
+    pub warning: bool,
+    pub subject: Option<Subject>,
+    pub message: String,
+    /// How often it has happened.
+    pub count: u64,
+}
+
+#[derive(Default)]
+pub struct History(VecDeque<Item>);
+
+impl Item {
+    pub fn new(now: Time, notice: &Notice) -> Self {
+        let (subject, message) = (notice.subject.clone(), notice.message.clone());
+        Self {
+            time: now.as_secs(),
+            kind: notice.kind.name(),
+            warning: notice.kind.is_warning(),
+            subject,
+            message,
+            count: 1,
+        }
+    }
+}
+
+impl History {
+    pub fn record(&mut self, now: Time, notice: &Notice) {
+        let mut item = Item::new(now, notice);
+        // A refused pod is retried for ever, and must not push everything else out.
+        let last_of_subject = self.0.iter().rposition(|earlier| earlier.subject == item.subject);
+        if let Some(earlier) = last_of_subject
+            .filter(|&index| self.0[index].message == item.message)
+            .and_then(|index| self.0.remove(index))
+        {
+            item.count += earlier.count;
+        }
+        if self.0.len() == HISTORY_LENGTH {
+            self.0.pop_front();
+        }
+        self.0.push_back(item);
+    }
+
+    pub fn items(&self) -> Vec<Item> {
+        self.0.iter().cloned().collect()
+    }
+}
+
+impl ContainerReport {
+    pub fn is_pinned(&self) -> bool {
+        self.span.is_some()
+    }
+
+    fn new(ledger: &Ledger, entry: &Entry, shared: &CpuSet) -> Self {
+        let container = &entry.container;
+        let (reasons, remedy) = match &entry.seat {
+            Seat::Pinned(grant) => (grant.reasons.iter().map(ToString::to_string).collect(), None),
+            Seat::Shared(why) => (vec![why.to_string()], Some(why.remedy().to_owned())),
+        };
+        let state = match entry.phase {
+            _ if entry.is_resizing() => "resizing",
+            Phase::Running => "running",
+            _ => "creating",
+        };
+        Self {
+            id: crate::util::text::name(&container.id),
+            subject: ledger::subject(container),
+            pool: if remedy.is_none() { "exclusive" } else { "shared" }.into(),
+            cpus: ledger.wanted_cpus(entry, shared).into_owned(),
+            mems: entry.bound_mems.clone(),
+            request_millis: container.resources.millis(),
+            restarts: container.restarts,
+            state: state.into(),
+            quota_removed: ledger.wants_quota_off(entry),
+            span: entry.seat.grant().map(|grant| grant.span.clone()),
+            reasons,
+            remedy,
+            degraded: ledger.shortfall(entry),
+            cgroup: container.cgroup.as_ref().map(|cgroup| format!("/{}", cgroup.as_str())),
+            throttled_periods: None,
+        }
+    }
+}
+
+impl Report {
+    /// The parts that the ledger knows.
+    pub fn of(ledger: &Ledger) -> Self {
+        let shared = ledger.shared();
+        let mut containers: Vec<_> =
+            ledger.entries().map(|entry| ContainerReport::new(ledger, entry, &shared)).collect();
+        containers.sort_by_cached_key(|c| (!c.is_pinned(), c.cpus.first(), c.subject.to_string()));
+        Self {
+            version: env!("CARGO_PKG_VERSION").into(),
+            partitions: ledger.policy().partitions.to_string(),
+            pools: Pools {
+                machine: ledger.machine().clone(),
+                reserved: ledger.reserved().clone(),
+                exclusive: ledger.exclusive().clone(),
+                free: ledger.free(),
+                parked: ledger.parked(None),
+                isolated: ledger.topology().isolated.clone(),
+                shared,
+            },
+            map: map(ledger.topology()),
+            stale_records: ledger.stale_records(),
+            containers,
+            ..Self::default()
+        }
+    }
+}
+
+pub fn map(topology: &Topology) -> Vec<MapNode> {
+    let within = |groups: &[CpuSet], outer: &CpuSet| -> Vec<CpuSet> {
+        groups.iter().filter(|group| group.intersects(outer)).map(|group| group & outer).collect()
+    };
+    let node = |(id, cpus): (Option<usize>, CpuSet)| {
+        let caches = if topology.llcs.is_empty() { vec![cpus] } else { within(&topology.llcs, &cpus) };
+        MapNode { id, caches: caches.iter().map(|cache| within(&topology.cores, cache)).collect() }
+    };
+    topology.cpus_by_node().into_iter().map(node).collect()
+}
