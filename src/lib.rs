@@ -22,7 +22,7 @@ pub mod internals {
     pub use crate::edge::nri::frames::Demux;
     pub use crate::edge::store::format as state_format;
     pub use crate::edge::sysfs::Sysfs;
-    pub use crate::engine::model::Wishes;
+    pub use crate::engine::model::Annotations;
     pub use crate::engine::model::policy::{Numa, Placement, Policy};
     pub use crate::engine::model::{CpuSet, Shape, Topology};
     pub use crate::engine::placement::{Layout, MemoryRoom, Request, place};

@@ -1,13 +1,13 @@
 //! No annotation of an untrusted pod loosens a rule, or gets a control character into a message.
 #![no_main]
 
-use corepin::internals::{Numa, Policy, Wishes};
+use corepin::internals::{Numa, Policy, Annotations};
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     let text = text.replace('@', ".corepin.nri");
     let mut policy = Policy::default();
     policy.placement.numa = Numa::Restricted;
-    let rules = Wishes::parse(text.split(';').filter_map(|pair| pair.split_once('=')), "a").rules(&policy, false);
+    let rules = Annotations::parse(text.split(';').filter_map(|pair| pair.split_once('=')), "a").rules(&policy, false);
     assert!(rules.placement.numa >= Numa::Restricted && !rules.placement.distribute);
     assert!(rules.ignored.iter().all(|message| message.len() < 1000 && !message.contains(char::is_control)));
 });

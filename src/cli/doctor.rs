@@ -11,12 +11,12 @@ use tokio::sync::mpsc;
 use super::screen::{self, BAD, BOLD, DIM, GOOD, WARN, paint, wrap};
 use super::{Output, processes};
 use crate::daemon::Paths;
-use crate::edge::cgroup::Cgroups;
+use crate::edge::cgroup::CgroupFs;
 use crate::edge::kubelet::{Kubelet, KubeletFiles};
 use crate::edge::nri::{self, Endpoint, Identity, Message, Peer};
 use crate::edge::sysfs::Sysfs;
 use crate::engine::ledger::Ledger;
-use crate::engine::manager::Kernel;
+use crate::engine::manager::Cgroups;
 use crate::engine::model::Topology;
 use crate::engine::model::policy::{Interrupts, Isolcpus, Partitions, Policy};
 use crate::util::text::count;
@@ -147,7 +147,7 @@ fn introduce(socket: &Path) -> Result<Peer, String> {
 }
 
 fn check_cgroups(found: &mut Findings, paths: &Paths, policy: &Policy, is_crio: bool) {
-    let cgroups = Cgroups::new(&paths.cgroup_root);
+    let cgroups = CgroupFs::new(&paths.cgroup_root);
     let controllers = std::fs::read_to_string(paths.cgroup_root.join("cgroup.controllers")).unwrap_or_default();
     match cgroups.obstacle() {
         Some(why) => found.add(

@@ -8,7 +8,7 @@ use anyhow::Result;
 use super::screen::{self, BAD, BOLD, DIM, GOOD, WARN, paint, shorten, wrap};
 use super::{Format, Output, map};
 use crate::daemon::StateDir;
-use crate::edge::cgroup::Cgroups;
+use crate::edge::cgroup::CgroupFs;
 use crate::engine::model::CgroupPath;
 use crate::engine::report::{ContainerReport, Report};
 use crate::util::text;
@@ -35,7 +35,7 @@ pub struct Args {
 /// The report, with what only the cgroups know.
 pub fn fetch(state: &StateDir) -> Result<Report> {
     let mut report = super::fetch_report(state)?;
-    let cgroups = Cgroups::new(&report.cgroup_root);
+    let cgroups = CgroupFs::new(&report.cgroup_root);
     for container in &mut report.containers {
         let cgroup = container.cgroup.as_deref().and_then(CgroupPath::parse);
         container.throttled_periods = cgroup.and_then(|cgroup| cgroups.throttled_periods(&cgroup));

@@ -9,8 +9,8 @@ use serde::Serialize;
 use super::screen::{self, BAD, GOOD, WARN, paint, wrap};
 use super::{Output, processes};
 use crate::daemon::{ProcRoot, StateDir};
-use crate::edge::cgroup::Cgroups;
-use crate::engine::manager::Kernel;
+use crate::edge::cgroup::CgroupFs;
+use crate::engine::manager::Cgroups;
 use crate::engine::model::{CgroupPath, CpuSet};
 use crate::engine::report::Report;
 use crate::util::text::count;
@@ -57,7 +57,7 @@ fn compare(report: &Report, args: &Args) -> Result<Verdict> {
     if matches!(report.state.as_str(), "standby" | "connecting") {
         bail!("corepin's state is \"{}\", so it has no ledger to verify; corepin status says why", report.state);
     }
-    let mut cgroups = Cgroups::new(&report.cgroup_root);
+    let mut cgroups = CgroupFs::new(&report.cgroup_root);
     let mut processes = processes::list(&args.proc.proc_root);
     let (mut mismatches, mut unchecked) = (Vec::new(), Vec::new());
     let (mut containers_checked, mut processes_checked) = (0, 0);

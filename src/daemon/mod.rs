@@ -9,13 +9,13 @@ mod start;
 use std::time::{Duration, Instant};
 
 pub use options::{Options, Paths, ProcRoot, StateDir, SysfsRoot};
-use publish::Audience;
+use publish::Reporters;
 use settings::Settings;
 pub use start::run;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 
-use crate::edge::cgroup::Cgroups;
+use crate::edge::cgroup::CgroupFs;
 use crate::edge::config;
 use crate::edge::host::interrupts;
 use crate::edge::host::privileges::Privileges;
@@ -54,13 +54,13 @@ struct Daemon {
     options: Options,
     goal: Goal,
     manager: Manager,
-    cgroups: Cgroups,
+    cgroups: CgroupFs,
     sysfs: Sysfs,
     kubelet: KubeletFiles,
     kubelet_static: Option<bool>,
     settings: Settings,
     store: Store,
-    audience: Audience,
+    reporters: Reporters,
     privileges: Privileges,
     steering: Option<Mailbox<interrupts::Goal>>,
     pushes: mpsc::Sender<Vec<Change>>,
@@ -134,7 +134,7 @@ impl Daemon {
     fn catch_up(&mut self) {
         self.manager.replied(&mut self.cgroups);
         if let Some(updates) = self.manager.take_push(&self.cgroups) {
-            self.audience.metrics.updates_sent.inc_by(updates.len() as u64);
+            self.reporters.metrics.updates_sent.inc_by(updates.len() as u64);
             if self.pushes.try_send(updates).is_err() {
                 self.manager.push_returned(self.now(), false, &mut self.cgroups);
             }
@@ -176,7 +176,7 @@ impl Daemon {
                 if let Some(fault) = peer.known_fault() {
                     tracing::warn!(runtime = %peer, "this runtime is older than corepin supports: {fault}");
                 }
-                self.audience.metrics.connections.inc();
+                self.reporters.metrics.connections.inc();
                 self.manager.connected(peer.behaviour());
                 self.peer = Some(peer);
                 let _ = answer.send(self.configure(&config));
@@ -235,7 +235,7 @@ impl Daemon {
         let synchronizes = matches!(event, Event::Synchronize(_));
 
         let outcome = self.manager.handle(self.now(), event, &mut self.cgroups);
-        let metrics = &self.audience.metrics;
+        let metrics = &self.reporters.metrics;
         metrics.updates_sent.inc_by(outcome.as_ref().map_or(0, |reply| reply.updates.len() as u64));
         let _ = answer
             .send(outcome.map_err(|refusal| format!("corepin: container {} {refusal}", named.unwrap_or_default())));
@@ -281,7 +281,7 @@ impl Daemon {
         }
         let (now, online) = (self.now(), self.manager.ledger().topology().online.clone());
         if self.settings.reload(&online, |policy| self.manager.set_policy(now, policy, &mut self.cgroups)) {
-            self.audience.tell(now, &Notice::node(Kind::ConfigApplied, "the configuration file is in force"));
+            self.reporters.tell(now, &Notice::node(Kind::ConfigApplied, "the configuration file is in force"));
             self.publish_at = Some(now);
             if self.manager.ledger().policy().partitions != Partitions::None && self.privileges.can_regain_admin() {
                 tracing::info!("partitions need CAP_SYS_ADMIN, which was dropped; executing corepin again");

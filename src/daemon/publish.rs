@@ -20,7 +20,7 @@ use crate::util::query::Question;
 const PATIENCE_AT_EXIT: Duration = Duration::from_secs(3);
 
 /// Those who are told of each notice.
-pub struct Audience {
+pub struct Reporters {
     pub metrics: Metrics,
     log: Log,
     history: History,
@@ -29,7 +29,7 @@ pub struct Audience {
     troubles: BTreeMap<Kind, (Time, Notice)>,
 }
 
-impl Audience {
+impl Reporters {
     pub fn new(log: Log, kube: Option<Kube>) -> Self {
         Self { metrics: Metrics::new(), log, history: History::default(), kube, troubles: BTreeMap::new() }
     }
@@ -45,7 +45,7 @@ impl Audience {
 impl Daemon {
     pub(super) fn pass_on_notices(&mut self) {
         let now = self.now();
-        self.manager.take_notices().iter().for_each(|notice| self.audience.tell(now, notice));
+        self.manager.take_notices().iter().for_each(|notice| self.reporters.tell(now, notice));
     }
 
     /// Tells of each trouble when it begins or changes.
@@ -59,13 +59,13 @@ impl Daemon {
         ];
         let of_edges = of_edges.into_iter().filter_map(|(kind, message)| Some(Notice::node(kind, message?)));
         let now = self.now();
-        let mut before = std::mem::take(&mut self.audience.troubles);
+        let mut before = std::mem::take(&mut self.reporters.troubles);
         for trouble in of_edges.chain(self.manager.troubles(&self.cgroups)) {
             let known = before.remove(&trouble.kind).filter(|(_, known)| *known == trouble);
             if known.is_none() {
-                self.audience.tell(now, &trouble);
+                self.reporters.tell(now, &trouble);
             }
-            self.audience.troubles.insert(trouble.kind, known.unwrap_or((now, trouble)));
+            self.reporters.troubles.insert(trouble.kind, known.unwrap_or((now, trouble)));
         }
         before.keys().for_each(|kind| tracing::info!(kind = kind.name(), "the trouble is over"));
     }
@@ -81,7 +81,7 @@ impl Daemon {
         }
         let ledger = self.manager.ledger();
         if let Some(kube) =
-            self.audience.kube.as_ref().filter(|_| self.options.publish_topology && ledger.mode() == Mode::Active)
+            self.reporters.kube.as_ref().filter(|_| self.options.publish_topology && ledger.mode() == Mode::Active)
         {
             kube.publish_topology(ledger);
         }
@@ -101,7 +101,7 @@ impl Daemon {
 
     fn save(&mut self) {
         self.store.save(State {
-            ledger: self.manager.ledger().recollection(),
+            ledger: self.manager.ledger().checkpoint(),
             kubelet_static: self.kubelet_static,
             partitioned: self.manager.is_partitioned(),
             last_good_config: self.settings.good.clone(),
@@ -128,15 +128,15 @@ impl Daemon {
             Question::Metrics => {
                 self.review_troubles();
                 let troubles: Vec<Notice> =
-                    self.audience.troubles.values().map(|(_, trouble)| trouble.clone()).collect();
+                    self.reporters.troubles.values().map(|(_, trouble)| trouble.clone()).collect();
                 let around = Surroundings {
                     connected: self.manager.is_synchronized(),
                     troubles: &troubles,
                     cgroup_writes: self.cgroups.writes(),
-                    log_lines_dropped: self.audience.log.dropped(),
-                    events_dropped: self.audience.kube.as_ref().map_or(0, Kube::events_dropped),
+                    log_lines_dropped: self.reporters.log.dropped(),
+                    events_dropped: self.reporters.kube.as_ref().map_or(0, Kube::events_dropped),
                 };
-                Ok(self.audience.metrics.render(self.manager.ledger(), &around))
+                Ok(self.reporters.metrics.render(self.manager.ledger(), &around))
             }
             Question::UnpinAll if !self.manager.is_synchronized() => {
                 Err("corepin is not connected to the runtime; see corepin status".into())
@@ -174,8 +174,8 @@ impl Daemon {
             config: self.settings.path.as_deref().map(printable),
             cgroup_root: printable(&self.options.paths.cgroup_root),
             time: self.now().as_secs(),
-            troubles: self.audience.troubles.values().map(|(since, trouble)| Item::new(*since, trouble)).collect(),
-            history: self.audience.history.items(),
+            troubles: self.reporters.troubles.values().map(|(since, trouble)| Item::new(*since, trouble)).collect(),
+            history: self.reporters.history.items(),
             ..Report::of(ledger)
         }
     }

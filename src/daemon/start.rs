@@ -9,11 +9,11 @@ use anyhow::{Context, Result};
 use nix::unistd::AccessFlags;
 use tokio::sync::mpsc;
 
-use super::publish::Audience;
+use super::publish::Reporters;
 use super::settings::Settings;
 use super::{Daemon, Exit, Goal, Options, footprint};
 use crate::edge::admin;
-use crate::edge::cgroup::Cgroups;
+use crate::edge::cgroup::CgroupFs;
 use crate::edge::host::privileges::Privileges;
 use crate::edge::http::{self, Listen};
 use crate::edge::kube::Kube;
@@ -75,11 +75,11 @@ pub fn run(options: Options, goal: Goal) -> Result<usize> {
     let (pushes, pushed) = mpsc::channel(1);
     let mut daemon = Daemon {
         manager: Manager::new(ledger, loaded.state.partitioned, options.audit_interval),
-        cgroups: Cgroups::new(&paths.cgroup_root).with_systemd(&paths.systemd_socket),
+        cgroups: CgroupFs::new(&paths.cgroup_root).with_systemd(&paths.systemd_socket),
         kubelet: KubeletFiles::new(&paths.kubelet_dir, paths.kubelet_config.as_deref()),
         kubelet_static: loaded.state.kubelet_static,
         store: Store::start(&loaded)?,
-        audience: Audience::new(log.clone(), kube),
+        reporters: Reporters::new(log.clone(), kube),
         clock: (SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(), Instant::now()),
         peer: None,
         down: None,
@@ -93,7 +93,7 @@ pub fn run(options: Options, goal: Goal) -> Result<usize> {
         goal,
         options,
     };
-    loaded.notice.iter().for_each(|notice| daemon.audience.tell(daemon.clock.0, notice));
+    loaded.notice.iter().for_each(|notice| daemon.reporters.tell(daemon.clock.0, notice));
     drop(loaded);
 
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;

@@ -10,7 +10,7 @@ use super::scenario::Action;
 use crate::engine::ledger::Ledger;
 use crate::engine::manager::{Event, Manager, NoCgroups};
 use crate::engine::model::policy::Policy;
-use crate::engine::model::{Container, CpuSet, Pod, Qos, Resources, Time, Topology, Wishes, shares_of_millis};
+use crate::engine::model::{Annotations, Container, CpuSet, Pod, Qos, Resources, Time, Topology, shares_of_millis};
 use crate::util::text;
 
 pub struct Node {
@@ -121,12 +121,12 @@ impl Node {
         };
         let mut running = Vec::new();
         for container in &spec.containers {
-            let wishes = Wishes::parse(
+            let annotations = Annotations::parse(
                 spec.annotations.iter().map(|(key, value)| (key.as_str(), value.as_str())),
                 &container.name,
             );
             let (name, resources) = (container.name.clone(), container.resources.clone());
-            match self.run(Container { name, pod: pod.clone(), resources, wishes, ..Container::default() }) {
+            match self.run(Container { name, pod: pod.clone(), resources, annotations, ..Container::default() }) {
                 Some(started) if container.exits => drop(self.send(Event::Stop(started.id))),
                 Some(started) => running.push(started),
                 // kubelet goes no further while an init container cannot be created.

@@ -18,14 +18,14 @@ use nix::unistd::{AccessFlags, access};
 use systemd::Systemd;
 
 use crate::engine::ledger::Change;
-use crate::engine::manager::{Fault, Kernel, Partition};
+use crate::engine::manager::{CgroupError, Cgroups, Partition};
 use crate::engine::model::{CgroupPath, CpuSet, DEFAULT_PERIOD, Quota, Weight};
 use crate::util::files::read_value as read;
 
 /// Under systemd, crun puts the processes in a child of the container's scope, and limits both.
 const CRUN_LEAF: &str = "container";
 
-pub struct Cgroups {
+pub struct CgroupFs {
     /// On v2 these three are the same.
     cpuset_root: PathBuf,
     cpu_root: PathBuf,
@@ -37,7 +37,7 @@ pub struct Cgroups {
     writes: u64,
 }
 
-impl Cgroups {
+impl CgroupFs {
     pub fn new(root: &Path) -> Self {
         let unified = !root.join("cpuset").is_dir();
         let v1_cpu = ["cpu", "cpu,cpuacct"].iter().map(|name| root.join(name)).find(|dir| dir.is_dir());
@@ -99,11 +99,11 @@ impl Cgroups {
         stats.lines().find_map(|line| line.strip_prefix("nr_throttled ")?.parse().ok())
     }
 
-    fn read_cpus(&self, cgroup: &CgroupPath) -> Result<CpuSet, Fault> {
+    fn read_cpus(&self, cgroup: &CgroupPath) -> Result<CpuSet, CgroupError> {
         let list = |level: &str| {
             let file = file_in(&self.cpuset_root, &[cgroup.as_str(), level, "cpuset.cpus"]);
             let text = read(&file).map_err(|error| fault("read", &file, &error))?;
-            text.parse::<CpuSet>().map_err(|error| Fault::Failed(format!("{}: {error}", file.display())))
+            text.parse::<CpuSet>().map_err(|error| CgroupError::Failed(format!("{}: {error}", file.display())))
         };
         let outer = list("")?;
         let leaf = cgroup.name().ends_with(".scope").then(|| list(CRUN_LEAF).ok()?.non_empty()).flatten();
@@ -136,7 +136,7 @@ impl Cgroups {
         }
     }
 
-    fn write_list(&mut self, dir: &Path, file: &str, set: &CpuSet) -> Result<(), Fault> {
+    fn write_list(&mut self, dir: &Path, file: &str, set: &CpuSet) -> Result<(), CgroupError> {
         let leaf = dir.join(CRUN_LEAF).join(file);
         if let Ok(old) = read(&leaf) {
             // On v1 a child must stay within its parent at every step.
@@ -147,7 +147,7 @@ impl Cgroups {
         write(&dir.join(file), &set.to_string())
     }
 
-    fn write_quota(&mut self, dir: &Path, quota: Quota) -> Result<(), Fault> {
+    fn write_quota(&mut self, dir: &Path, quota: Quota) -> Result<(), CgroupError> {
         let micros = |unlimited: &str| quota.micros.map_or(unlimited.to_owned(), |micros| micros.to_string());
         let (file, value) = match self.unified {
             true => ("cpu.max", format!("{} {}", micros("max"), quota.period)),
@@ -160,7 +160,7 @@ impl Cgroups {
     }
 }
 
-impl Kernel for Cgroups {
+impl Cgroups for CgroupFs {
     fn obstacle(&self) -> Option<&str> {
         self.obstacle.as_deref()
     }
@@ -176,12 +176,12 @@ impl Kernel for Cgroups {
         text.lines().find_map(|line| line.strip_prefix(key)).map(|count| count != "0")
     }
 
-    fn cpus(&mut self, cgroup: &CgroupPath) -> Result<CpuSet, Fault> {
+    fn cpus(&mut self, cgroup: &CgroupPath) -> Result<CpuSet, CgroupError> {
         self.read_cpus(cgroup)
     }
 
     /// Opening a thousand files that nobody has touched for a while is a third of a Synchronize.
-    fn cpus_of_all(&mut self, cgroups: &[&CgroupPath]) -> Vec<Result<CpuSet, Fault>> {
+    fn cpus_of_all(&mut self, cgroups: &[&CgroupPath]) -> Vec<Result<CpuSet, CgroupError>> {
         let read_all = |part: &[&CgroupPath]| part.iter().map(|cgroup| self.read_cpus(cgroup)).collect::<Vec<_>>();
         let (first, second) = cgroups.split_at(cgroups.len() / 2);
         thread::scope(|scope| {
@@ -204,7 +204,7 @@ impl Kernel for Cgroups {
         if self.unified { number("cpu.weight").map(Weight::V2) } else { number("cpu.shares").map(Weight::V1) }
     }
 
-    fn write(&mut self, cgroup: &CgroupPath, change: &Change) -> Result<(), Fault> {
+    fn write(&mut self, cgroup: &CgroupPath, change: &Change) -> Result<(), CgroupError> {
         let dir = self.cpuset_root.join(cgroup.as_str());
         for (file, set) in [("cpuset.mems", &change.mems), ("cpuset.cpus", &change.cpus)] {
             set.iter().try_for_each(|set| self.write_list(&dir, file, set))?;
@@ -261,7 +261,7 @@ fn file_in(root: &Path, parts: &[&str]) -> PathBuf {
     path
 }
 
-fn write(file: &Path, value: &str) -> Result<(), Fault> {
+fn write(file: &Path, value: &str) -> Result<(), CgroupError> {
     // The newline also makes an empty value a write.
     let written = OpenOptions::new()
         .write(true)
@@ -271,11 +271,11 @@ fn write(file: &Path, value: &str) -> Result<(), Fault> {
     written.map_err(|error| fault(&format!("write \"{value}\" to"), file, &error))
 }
 
-fn fault(action: &str, file: &Path, error: &io::Error) -> Fault {
+fn fault(action: &str, file: &Path, error: &io::Error) -> CgroupError {
     let removed = error.raw_os_error() == Some(Errno::ENODEV as i32);
     // A missing file in a cgroup that exists is a controller that is not enabled.
     if removed || (error.kind() == io::ErrorKind::NotFound && file.parent().is_some_and(|dir| !dir.exists())) {
-        return Fault::Missing;
+        return CgroupError::Missing;
     }
-    Fault::Failed(format!("cannot {action} {}: {error}", file.display()))
+    CgroupError::Failed(format!("cannot {action} {}: {error}", file.display()))
 }

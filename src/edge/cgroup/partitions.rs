@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use super::{children, read, write};
-use crate::engine::manager::{Fault, Partition};
+use crate::engine::manager::{CgroupError, Partition};
 use crate::engine::model::{CgroupPath, CpuSet};
 
 const EXCLUSIVE: &str = "cpuset.cpus.exclusive";
@@ -40,8 +40,8 @@ impl Chain {
 
         let mut trouble = None;
         let mut put = |cgroup: &CgroupPath, name: &str, value: &str| match write(&file(cgroup, name), value) {
-            Ok(()) | Err(Fault::Missing) => true,
-            Err(Fault::Failed(why)) => trouble.get_or_insert(why).is_empty(),
+            Ok(()) | Err(CgroupError::Missing) => true,
+            Err(CgroupError::Failed(why)) => trouble.get_or_insert(why).is_empty(),
         };
         // CPUs are given up from the leaves upwards, so that no two siblings ever list the same one.
         for (cgroup, held) in self.0.iter_mut().rev() {

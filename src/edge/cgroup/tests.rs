@@ -20,8 +20,8 @@ impl Tree {
         read(&self.0.path().join(path)).unwrap()
     }
 
-    fn open(&self) -> Cgroups {
-        Cgroups::new(self.0.path())
+    fn open(&self) -> CgroupFs {
+        CgroupFs::new(self.0.path())
     }
 }
 
@@ -62,8 +62,8 @@ fn under_crun_both_levels_are_read_and_written() {
 #[test]
 fn a_missing_controller_is_not_a_missing_container() {
     let tree = Tree::new(&[("c/cpu.max", "")]);
-    assert!(matches!(tree.open().cpus(&path("/c")), Err(Fault::Failed(_))));
-    assert_eq!(tree.open().cpus(&path("/gone")), Err(Fault::Missing));
+    assert!(matches!(tree.open().cpus(&path("/c")), Err(CgroupError::Failed(_))));
+    assert_eq!(tree.open().cpus(&path("/gone")), Err(CgroupError::Missing));
     assert!(tree.open().obstacle().unwrap().contains("--cgroup-root"));
 }
 

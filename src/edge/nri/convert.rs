@@ -3,9 +3,9 @@
 use std::borrow::Cow;
 
 use super::wire;
-use crate::engine::ledger::{Found, Phase};
+use crate::engine::ledger::{ListedContainer, Phase};
 use crate::engine::model::{
-    ANNOTATION_DOMAIN, CgroupPath, Container, Device, Id, MemoryNeed, ORDINARY, Pod, Resources, Wishes,
+    ANNOTATION_DOMAIN, Annotations, CgroupPath, Container, Device, Id, MemoryNeed, ORDINARY, Pod, Resources,
 };
 use crate::util::text;
 
@@ -48,12 +48,12 @@ pub fn sandbox(pod: &wire::PodSandbox) -> Sandbox {
 }
 
 /// A container that has yet to meet its pod: in a Synchronize the pod may come in a later part.
-pub struct Orphan {
+pub struct UnmatchedContainer {
     pub sandbox: Id,
-    found: Found,
+    found: ListedContainer,
 }
 
-pub fn orphan(container: &wire::Container) -> Orphan {
+pub fn orphan(container: &wire::Container) -> UnmatchedContainer {
     let restarts =
         container.annotations.iter().find(|annotation| annotation.key == b"io.kubernetes.container.restartCount");
     let converted = Container {
@@ -65,20 +65,20 @@ pub fn orphan(container: &wire::Container) -> Orphan {
         ..Container::default()
     };
     let phase = if container.state == 1 { Phase::Created } else { Phase::Running };
-    Orphan {
+    UnmatchedContainer {
         sandbox: container.pod_sandbox_id.as_str().into(),
-        found: Found { container: converted, phase, created_at: container.created_at },
+        found: ListedContainer { container: converted, phase, created_at: container.created_at },
     }
 }
 
-impl Orphan {
-    pub fn adopted_by(self, sandbox: Option<&Sandbox>) -> Found {
+impl UnmatchedContainer {
+    pub fn adopted_by(self, sandbox: Option<&Sandbox>) -> ListedContainer {
         let mut found = self.found;
         let container = &mut found.container;
         match sandbox.filter(|sandbox| !sandbox.pod.uid.is_empty()) {
             Some(sandbox) => {
                 let annotations = sandbox.annotations.iter().map(|(key, value)| (key.as_str(), value.as_str()));
-                container.wishes = Wishes::parse(annotations, &container.name);
+                container.annotations = Annotations::parse(annotations, &container.name);
                 container.pod = sandbox.pod.clone();
             }
             None => {

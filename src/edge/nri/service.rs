@@ -9,7 +9,7 @@ use tokio::sync::{mpsc, oneshot};
 use ttrpc::asynchronous::{MethodHandler, Service, TtrpcContext};
 use ttrpc::{Code, Request, Response};
 
-use super::convert::{self, Orphan, Sandbox};
+use super::convert::{self, Sandbox, UnmatchedContainer};
 use super::{Call, Message, Peer, reply, wire};
 use crate::engine::ledger::MAX_CONTAINERS;
 use crate::engine::manager::{Event, Reply};
@@ -67,7 +67,7 @@ struct Plugin {
 #[derive(Default)]
 struct Listed {
     pods: HashMap<Id, Sandbox>,
-    containers: Vec<Orphan>,
+    containers: Vec<UnmatchedContainer>,
 }
 
 struct Method {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::State;
-use crate::engine::ledger::{Reason, Recollection, Remembered, RememberedPark};
+use crate::engine::ledger::{Checkpoint, Reason, SavedContainer, SavedPark};
 use crate::engine::model::{CpuSet, Id, NodeSet, Quota};
 
 const VERSION: u64 = 1;
@@ -65,7 +65,7 @@ struct QuotaV1 {
 
 pub fn encode(state: &State) -> Vec<u8> {
     let State { ledger, kubelet_static, partitioned, last_good_config, rejected_config } = state.clone();
-    let container = |saved: Remembered| ContainerV1 {
+    let container = |saved: SavedContainer| ContainerV1 {
         cpus: saved.cpus,
         reasons: saved.reasons.iter().filter_map(|reason| serde_json::to_value(reason).ok()).collect(),
         bound_mems: saved.bound_mems,
@@ -74,7 +74,7 @@ pub fn encode(state: &State) -> Vec<u8> {
         quota_micros: saved.quota,
         cgroup_seen: saved.cgroup_seen,
     };
-    let park = |RememberedPark { pod_uid, container, instance, sandbox, cpus, since }| {
+    let park = |SavedPark { pod_uid, container, instance, sandbox, cpus, since }| {
         let since_unix_seconds = Duration::as_secs(&since);
         ParkV1 { pod_uid, container, instance, sandbox, cpus, since_unix_seconds }
     };
@@ -105,7 +105,7 @@ pub fn decode(bytes: &[u8]) -> Result<State, Unreadable> {
         0 => return Err(Unreadable::Damaged("there is no version 0".into())),
         newer => return Err(Unreadable::Newer(newer)),
     };
-    let container = |saved: ContainerV1| Remembered {
+    let container = |saved: ContainerV1| SavedContainer {
         cpus: saved.cpus,
         reasons: saved.reasons.iter().filter_map(|name| Reason::deserialize(name).ok()).collect(),
         bound_mems: saved.bound_mems,
@@ -116,11 +116,11 @@ pub fn decode(bytes: &[u8]) -> Result<State, Unreadable> {
     };
     let park = |ParkV1 { pod_uid, container, instance, sandbox, cpus, since_unix_seconds }| {
         let since = Duration::from_secs(since_unix_seconds);
-        RememberedPark { pod_uid, container, instance, sandbox, cpus, since }
+        SavedPark { pod_uid, container, instance, sandbox, cpus, since }
     };
     let quota = |saved: QuotaV1| Quota { micros: saved.quota_micros, period: saved.period_micros };
     Ok(State {
-        ledger: Recollection {
+        ledger: Checkpoint {
             containers: file.containers.into_iter().map(|(id, saved)| (id, container(saved))).collect(),
             parks: file.parked.into_iter().map(park).collect(),
             pod_quotas: file.pod_quotas.into_iter().map(|(uid, saved)| (uid, quota(saved))).collect(),

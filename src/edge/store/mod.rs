@@ -10,7 +10,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Result, bail};
 
-use crate::engine::ledger::Recollection;
+use crate::engine::ledger::Checkpoint;
 use crate::engine::model::{Kind, Notice};
 use crate::util::files;
 use crate::util::mailbox::Mailbox;
@@ -21,7 +21,7 @@ const LOCK_WAIT: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct State {
-    pub ledger: Recollection,
+    pub ledger: Checkpoint,
     /// kubelet's last known policy, for while its own state file is missing.
     pub kubelet_static: Option<bool>,
     pub partitioned: bool,

@@ -3,14 +3,14 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Entry, Ledger, Phase, Reason, Recollection, Remembered};
+use super::{Checkpoint, Entry, Ledger, Phase, Reason, SavedContainer};
 use crate::engine::model::{CpuSet, Id, Kind};
 
 /// What the cgroups and the state file say. The runtime's report is in each entry.
 pub(super) struct Evidence<'a> {
     /// The cpusets that could be read.
     pub cgroups: BTreeMap<Id, CpuSet>,
-    pub memory: &'a Recollection,
+    pub memory: &'a Checkpoint,
 }
 
 /// One witness's word that a container has these CPUs.
@@ -40,7 +40,7 @@ struct Doubt {
 }
 
 impl Evidence<'_> {
-    fn saved_grant(&self, entry: &Entry) -> Option<&Remembered> {
+    fn saved_grant(&self, entry: &Entry) -> Option<&SavedContainer> {
         self.memory.containers.get(&entry.container.id).filter(|saved| !saved.cpus.is_empty())
     }
 

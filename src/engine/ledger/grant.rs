@@ -45,13 +45,13 @@ impl Ledger {
     }
 
     pub(super) fn rules(&self, entry: &Entry) -> Rules {
-        entry.container.wishes.rules(&self.policy, self.trusts(entry))
+        entry.container.annotations.rules(&self.policy, self.trusts(entry))
     }
 
     /// How many exclusive CPUs the container is due, leaving aside the others in its pod.
     pub(super) fn own_claim(&self, entry: &Entry) -> Result<usize, WhyShared> {
         let container = &entry.container;
-        match (self.mode, container.pod.qos, container.wishes.pool) {
+        match (self.mode, container.pod.qos, container.annotations.pool) {
             (Mode::Standby, ..) => return Err(WhyShared::Standby),
             (Mode::Released, ..) => return Err(WhyShared::Released),
             (_, None, _) => return Err(WhyShared::UnknownClass),
@@ -88,7 +88,7 @@ impl Ledger {
     pub(super) fn report_ignored_annotations(&mut self, id: &str) {
         let Some(entry) = self.entries.get(id).filter(|_| self.mode == Mode::Active) else { return };
         let mut ignored = self.rules(entry).ignored;
-        if let (Some(Pool::Exclusive), Err(why)) = (entry.container.wishes.pool, self.own_claim(entry)) {
+        if let (Some(Pool::Exclusive), Err(why)) = (entry.container.annotations.pool, self.own_claim(entry)) {
             let and = if why == WhyShared::Burstable { " and the namespace is not in trustedNamespaces" } else { "" };
             ignored.push(format!(
                 "annotation pool.corepin.nri: \"exclusive\" is ignored: {why}{and}; here the valid value is shared"

@@ -23,8 +23,8 @@ pub use admission::{Adjustment, MAX_CONTAINERS, Refusal};
 pub use delivery::{Change, Delivery};
 pub use entry::{Entry, Phase, Reason, Seat, WhyShared};
 pub use pools::{Reservation, check_reservation};
-pub use recollection::{Recollection, Remembered, RememberedPark};
-pub use recover::{Found, Observed};
+pub use recollection::{Checkpoint, SavedContainer, SavedPark};
+pub use recover::{ListedContainer, Observed};
 
 use crate::engine::model::policy::Policy;
 use crate::engine::placement::Layout;
@@ -58,7 +58,7 @@ pub struct Ledger {
     /// Containers that have stopped, so that a late event does not bring them back.
     departed: BTreeMap<Id, Time>,
     /// From the state file, until the first Synchronize.
-    restored: Recollection,
+    restored: Checkpoint,
     notices: Vec<Notice>,
 }
 
@@ -90,7 +90,7 @@ struct Park {
 }
 
 impl Ledger {
-    pub fn new(topology: Topology, policy: Policy, restored: Recollection) -> Self {
+    pub fn new(topology: Topology, policy: Policy, restored: Checkpoint) -> Self {
         let mut ledger = Self {
             machine: topology.online.clone(),
             layout: Layout::new(topology),

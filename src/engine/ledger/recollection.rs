@@ -6,15 +6,15 @@ use super::{Ledger, Mode, Reason};
 use crate::engine::model::{CpuSet, Id, NodeSet, Quota, Time};
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Recollection {
-    pub containers: BTreeMap<Id, Remembered>,
-    pub parks: Vec<RememberedPark>,
+pub struct Checkpoint {
+    pub containers: BTreeMap<Id, SavedContainer>,
+    pub parks: Vec<SavedPark>,
     /// The quotas of pods that have them lifted, by UID.
     pub pod_quotas: BTreeMap<Id, Quota>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Remembered {
+pub struct SavedContainer {
     /// Empty for a shared container.
     pub cpus: CpuSet,
     pub reasons: Vec<Reason>,
@@ -26,7 +26,7 @@ pub struct Remembered {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct RememberedPark {
+pub struct SavedPark {
     pub pod_uid: Id,
     pub container: String,
     pub instance: Id,
@@ -36,7 +36,7 @@ pub struct RememberedPark {
 }
 
 impl Ledger {
-    pub fn recollection(&self) -> Recollection {
+    pub fn checkpoint(&self) -> Checkpoint {
         let mut memory = self.restored.clone();
         for entry in self.entries().filter(|_| self.mode != Mode::Standby) {
             let resources = entry.resize.as_ref().map_or(&entry.container.resources, |resize| &resize.resources);
@@ -46,7 +46,7 @@ impl Ledger {
                 || entry.bound_mems.is_some()
                 || entry.created_shares != resources.shares
             {
-                let remembered = Remembered {
+                let remembered = SavedContainer {
                     cpus: grant.map(|grant| grant.cpus.clone()).unwrap_or_default(),
                     reasons: grant.map(|grant| grant.reasons.clone()).unwrap_or_default(),
                     bound_mems: entry.bound_mems.clone(),
@@ -58,7 +58,7 @@ impl Ledger {
                 memory.containers.insert(entry.container.id.clone(), remembered);
             }
         }
-        memory.parks.extend(self.parks.iter().map(|((uid, name), park)| RememberedPark {
+        memory.parks.extend(self.parks.iter().map(|((uid, name), park)| SavedPark {
             pod_uid: uid.clone(),
             container: name.clone(),
             instance: park.instance.clone(),

@@ -4,15 +4,15 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::adopt::Evidence;
-use super::{Entry, Ledger, MAX_CONTAINERS, Mode, Park, Phase, Recollection, Remembered, RememberedPark, Seat};
+use super::{Checkpoint, Entry, Ledger, MAX_CONTAINERS, Mode, Park, Phase, SavedContainer, SavedPark, Seat};
 use crate::engine::model::policy::Memory;
 use crate::engine::model::{
-    Container, CpuSet, Id, Kind, MAX_SHARES, Notice, Qos, Quota, Weight, Wishes, shares_of_millis,
+    Annotations, Container, CpuSet, Id, Kind, MAX_SHARES, Notice, Qos, Quota, Weight, shares_of_millis,
 };
 
 /// A container that a Synchronize lists.
 #[derive(Clone, Debug)]
-pub struct Found {
+pub struct ListedContainer {
     pub container: Container,
     pub phase: Phase,
     /// Unix nanoseconds; 0 on runtimes that do not say.
@@ -29,9 +29,9 @@ pub struct Observed {
 
 impl Ledger {
     /// The containers as a Synchronize would list them.
-    pub fn as_found(&self) -> Vec<Found> {
+    pub fn as_found(&self) -> Vec<ListedContainer> {
         self.entries()
-            .map(|entry| Found { container: entry.container.clone(), phase: entry.phase, created_at: 0 })
+            .map(|entry| ListedContainer { container: entry.container.clone(), phase: entry.phase, created_at: 0 })
             .collect()
     }
 
@@ -41,7 +41,7 @@ impl Ledger {
 
     /// Replaces the ledger with `found`. `reports_go_stale` is for CRI-O, which reports creation
     /// values once it has restarted.
-    pub fn recover(&mut self, found: Vec<(Found, Option<Observed>)>, reports_go_stale: bool) {
+    pub fn recover(&mut self, found: Vec<(ListedContainer, Option<Observed>)>, reports_go_stale: bool) {
         let mut unlisted: BTreeSet<Id> = self.entries.keys().cloned().collect();
         for (found, _) in &found {
             unlisted.remove(&found.container.id);
@@ -54,13 +54,13 @@ impl Ledger {
                 self.retire(&id, "exited while corepin was not connected");
             }
         }
-        let memory = self.recollection();
-        self.restored = Recollection::default();
+        let memory = self.checkpoint();
+        self.restored = Checkpoint::default();
         let seen_alive: BTreeSet<Id> = self.ids(|entry| entry.delivery.populated).into_iter().collect();
         let known: BTreeSet<Id> = self.ids(|_| true).into_iter().collect();
         known.iter().for_each(|id| drop(self.take(id)));
         for park in &memory.parks {
-            let RememberedPark { pod_uid, container, instance, sandbox, cpus, since } = park.clone();
+            let SavedPark { pod_uid, container, instance, sandbox, cpus, since } = park.clone();
             self.parks.insert((pod_uid, container), Park { cpus, instance, sandbox, since: since.min(self.now) });
         }
 
@@ -93,7 +93,7 @@ impl Ledger {
                 entry.seat = Seat::Shared(why);
             }
             self.parks.remove(&(entry.container.pod.uid.clone(), entry.container.name.clone()));
-            if is_new && entry.container.wishes != Wishes::default() {
+            if is_new && entry.container.annotations != Annotations::default() {
                 annotated.push(entry.container.id.clone());
             }
             cgroups.extend(observed.map(|observed| (entry.container.id.clone(), observed.cpus)));
@@ -110,12 +110,15 @@ impl Ledger {
     }
 
     /// A Synchronize can list a container beside its own replacement.
-    fn newest_instances(&mut self, mut found: Vec<(Found, Option<Observed>)>) -> Vec<(Found, Option<Observed>)> {
+    fn newest_instances(
+        &mut self,
+        mut found: Vec<(ListedContainer, Option<Observed>)>,
+    ) -> Vec<(ListedContainer, Option<Observed>)> {
         found.sort_by_cached_key(|(found, _)| {
             Reverse((found.container.restarts, found.created_at, Reverse(found.phase)))
         });
         let (mut names, mut ids) = (BTreeSet::new(), BTreeSet::new());
-        found.retain(|(Found { container, .. }, _)| {
+        found.retain(|(ListedContainer { container, .. }, _)| {
             let newest = names.insert((container.pod.uid.clone(), container.name.clone()));
             if !newest {
                 self.departed.insert(container.id.clone(), self.now);
@@ -133,7 +136,7 @@ impl Ledger {
     }
 
     /// Undoes corepin's own changes in a report, to get back what kubelet asked for.
-    pub(super) fn recall_settings(&self, entry: &mut Entry, remembered: Option<&Remembered>, is_new: bool) {
+    pub(super) fn recall_settings(&self, entry: &mut Entry, remembered: Option<&SavedContainer>, is_new: bool) {
         // The mems of a container that was known and not remembered are somebody else's.
         let binds = is_new && self.rules(entry).memory == Memory::Local && self.own_claim(entry).is_ok();
         let guaranteed = entry.container.pod.qos == Some(Qos::Guaranteed);
@@ -164,7 +167,7 @@ impl Ledger {
 }
 
 /// Replaces reported shares that the cgroup or the state file shows to be from before a resize.
-fn correct_shares(entry: &mut Entry, remembered: Option<&Remembered>, observed: Option<&Observed>) {
+fn correct_shares(entry: &mut Entry, remembered: Option<&SavedContainer>, observed: Option<&Observed>) {
     let resources = &mut entry.container.resources;
     let saved = remembered.map(|remembered| remembered.shares);
     let actual = match observed.and_then(|observed| Some((observed, observed.weight?))) {

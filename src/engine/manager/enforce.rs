@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Fault, Kernel, Manager, SECOND_LOOK};
+use super::{CgroupError, Cgroups, Manager, SECOND_LOOK};
 use crate::engine::ledger::{Change, Entry, Mode, Phase};
 use crate::engine::model::policy::Enforcement;
 use crate::engine::model::{Id, Time};
@@ -22,7 +22,7 @@ pub(super) enum Ride {
 
 impl Manager {
     /// The mode in effect: `Updates` or `Direct`.
-    pub fn enforcement(&self, kernel: &dyn Kernel) -> Enforcement {
+    pub fn enforcement(&self, kernel: &dyn Cgroups) -> Enforcement {
         let direct = match self.ledger.policy().enforcement {
             // Records must be right before corepin goes, since nobody will repair them afterwards.
             _ if self.ledger.mode() == Mode::Released => self.runtime.is_crio,
@@ -33,7 +33,7 @@ impl Manager {
     }
 
     /// Returns the updates for the reply.
-    pub(super) fn enforce(&mut self, ride: Ride, kernel: &mut dyn Kernel) -> Vec<Change> {
+    pub(super) fn enforce(&mut self, ride: Ride, kernel: &mut dyn Cgroups) -> Vec<Change> {
         self.push_overtaken = true;
         let granted = self.ledger.exclusive().clone();
         self.ledger.settle();
@@ -96,7 +96,7 @@ impl Manager {
         self.ledger.due_writes(|entry| entry.seat.grant().is_some()).is_empty()
     }
 
-    pub(super) fn supersede(&self, updates: &[Change], kernel: &mut dyn Kernel) {
+    pub(super) fn supersede(&self, updates: &[Change], kernel: &mut dyn Cgroups) {
         if !kernel.has_pending_writes() {
             return;
         }
@@ -107,7 +107,7 @@ impl Manager {
     }
 
     /// For changes that come from neither the runtime nor the audit.
-    pub(super) fn enforce_now(&mut self, kernel: &mut dyn Kernel) {
+    pub(super) fn enforce_now(&mut self, kernel: &mut dyn Cgroups) {
         self.enforce(Ride::None, kernel);
         self.review_pod_quotas(None, kernel);
         if self.now < self.busy_until {
@@ -117,7 +117,7 @@ impl Manager {
     }
 
     /// Updates to send outside a reply, on runtimes where that is safe. One call is in flight at a time.
-    pub fn take_push(&mut self, kernel: &dyn Kernel) -> Option<Vec<Change>> {
+    pub fn take_push(&mut self, kernel: &dyn Cgroups) -> Option<Vec<Change>> {
         if !self.runtime.takes_pushes || !self.synchronized || self.pushed.is_some() || self.now < self.busy_until {
             return None;
         }
@@ -129,7 +129,7 @@ impl Manager {
         self.pushed.clone()
     }
 
-    pub fn push_returned(&mut self, now: Time, succeeded: bool, kernel: &mut dyn Kernel) {
+    pub fn push_returned(&mut self, now: Time, succeeded: bool, kernel: &mut dyn Cgroups) {
         self.advance(now);
         let shared = self.ledger.shared();
         // The call may have been applied after a newer reply or write.
@@ -149,19 +149,19 @@ impl Manager {
         self.enforce(Ride::None, kernel);
     }
 
-    pub(super) fn write_due(&mut self, kernel: &mut dyn Kernel) {
+    pub(super) fn write_due(&mut self, kernel: &mut dyn Cgroups) {
         self.write(self.ledger.due_writes(|_| true), kernel);
     }
 
-    fn write(&mut self, changes: Vec<Change>, kernel: &mut dyn Kernel) {
+    fn write(&mut self, changes: Vec<Change>, kernel: &mut dyn Cgroups) {
         for change in changes {
             let Some(cgroup) = self.ledger.get(&change.id).and_then(|entry| entry.container.cgroup.clone()) else {
                 continue;
             };
             match kernel.write(&cgroup, &change) {
                 // If it is missing it has exited, and the stop event or the audit will say so.
-                Ok(()) | Err(Fault::Missing) => self.ledger.wrote(&change, true),
-                Err(Fault::Failed(why)) => {
+                Ok(()) | Err(CgroupError::Missing) => self.ledger.wrote(&change, true),
+                Err(CgroupError::Failed(why)) => {
                     self.ledger.wrote(&change, false);
                     self.write_trouble = Some(why);
                 }
@@ -169,12 +169,12 @@ impl Manager {
         }
     }
 
-    pub(super) fn review_pod_quotas(&mut self, only: Option<&Id>, kernel: &mut dyn Kernel) {
+    pub(super) fn review_pod_quotas(&mut self, only: Option<&Id>, kernel: &mut dyn Cgroups) {
         for (uid, cgroup) in self.ledger.pods_with_quota_at_stake(only) {
             let Some(quota) = kernel.quota(&cgroup).and_then(|found| self.ledger.review_pod_quota(&uid, found)) else {
                 continue;
             };
-            if let Err(Fault::Failed(why)) =
+            if let Err(CgroupError::Failed(why)) =
                 kernel.write(&cgroup, &Change { id: uid, cpus: None, mems: None, quota: Some(quota) })
             {
                 self.write_trouble = Some(why);

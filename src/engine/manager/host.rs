@@ -1,13 +1,13 @@
 //! What does not come from the runtime: hotplug, settings, kubelet, and the passing of time.
 
 use super::enforce::Ride;
-use super::{Kernel, Manager};
+use super::{Cgroups, Manager};
 use crate::engine::ledger::{Mode, Reservation};
 use crate::engine::model::policy::Policy;
 use crate::engine::model::{CgroupPath, Container, CpuSet, Kind, Notice, Time, Topology};
 
 impl Manager {
-    pub(super) fn find_pods_root(&mut self, container: &Container, kernel: &mut dyn Kernel) {
+    pub(super) fn find_pods_root(&mut self, container: &Container, kernel: &mut dyn Cgroups) {
         let root = container.pod.cgroup.as_ref().and_then(CgroupPath::pod_class).map(|(_, root)| root);
         if root.is_some() && root != self.pods_root {
             self.pods_root = root;
@@ -15,7 +15,7 @@ impl Manager {
         }
     }
 
-    fn read_machine(&mut self, topology: Option<Topology>, kernel: &mut dyn Kernel) {
+    fn read_machine(&mut self, topology: Option<Topology>, kernel: &mut dyn Cgroups) {
         let before = self.ledger.machine().clone();
         let limit = self.pods_root.as_ref().and_then(|root| kernel.cpus(root).ok()).and_then(CpuSet::non_empty);
         self.ledger.set_machine(topology, limit.as_ref());
@@ -26,7 +26,7 @@ impl Manager {
     }
 
     /// CPUs went offline or came online.
-    pub fn set_topology(&mut self, now: Time, topology: Topology, kernel: &mut dyn Kernel) {
+    pub fn set_topology(&mut self, now: Time, topology: Topology, kernel: &mut dyn Cgroups) {
         self.advance(now);
         self.read_machine(Some(topology), kernel);
         self.look_at_all(kernel);
@@ -34,7 +34,7 @@ impl Manager {
     }
 
     /// Applies `policy` wholly or not at all.
-    pub fn set_policy(&mut self, now: Time, policy: Policy, kernel: &mut dyn Kernel) -> Result<(), String> {
+    pub fn set_policy(&mut self, now: Time, policy: Policy, kernel: &mut dyn Cgroups) -> Result<(), String> {
         self.advance(now);
         if self.ledger.policy().reserved != policy.reserved {
             // Grants may move, and must not land where a neighbour still is.
@@ -51,7 +51,7 @@ impl Manager {
         now: Time,
         reservation: Option<Reservation>,
         is_static: Option<bool>,
-        kernel: &mut dyn Kernel,
+        kernel: &mut dyn Cgroups,
     ) {
         self.advance(now);
         self.under_kubelet = is_static.is_some();
@@ -75,7 +75,7 @@ impl Manager {
     }
 
     /// Gives every container all CPUs and its quota back, and pins nothing from here on.
-    pub fn unpin_all(&mut self, now: Time, kernel: &mut dyn Kernel) {
+    pub fn unpin_all(&mut self, now: Time, kernel: &mut dyn Cgroups) {
         self.advance(now);
         if self.ledger.mode() != Mode::Standby {
             self.ledger.withdraw(Mode::Released);
@@ -89,7 +89,7 @@ impl Manager {
         self.synchronized.then(|| self.next_audit.max(self.busy_until))
     }
 
-    pub fn tick(&mut self, now: Time, kernel: &mut dyn Kernel) {
+    pub fn tick(&mut self, now: Time, kernel: &mut dyn Cgroups) {
         self.advance(now);
         if self.next_deadline().is_some_and(|deadline| now >= deadline) {
             self.audit(kernel);
@@ -97,7 +97,7 @@ impl Manager {
     }
 
     /// Compares every cgroup with the ledger and repairs it, and ends what has expired.
-    pub(super) fn audit(&mut self, kernel: &mut dyn Kernel) {
+    pub(super) fn audit(&mut self, kernel: &mut dyn Cgroups) {
         self.next_audit = self.now + self.audit_interval;
         self.read_machine(None, kernel);
         for id in self.ledger.overdue_resizes() {
@@ -111,7 +111,7 @@ impl Manager {
     }
 
     /// What is wrong on the node right now.
-    pub fn troubles(&self, kernel: &dyn Kernel) -> Vec<Notice> {
+    pub fn troubles(&self, kernel: &dyn Cgroups) -> Vec<Notice> {
         match self.ledger.mode() {
             Mode::Standby => {
                 let message = "kubelet's CPU manager policy is static, so corepin changes nothing; set cpuManagerPolicy to \

@@ -4,7 +4,7 @@ use crate::engine::ledger::Change;
 use crate::engine::model::{CgroupPath, CpuSet, Quota, Weight};
 
 #[derive(Debug, PartialEq)]
-pub enum Fault {
+pub enum CgroupError {
     /// The cgroup does not exist.
     Missing,
     Failed(String),
@@ -18,13 +18,13 @@ pub struct Partition {
     pub isolated: bool,
 }
 
-pub trait Kernel {
+pub trait Cgroups {
     /// Why cgroups cannot be written, if they cannot.
     fn obstacle(&self) -> Option<&str>;
 
     /// False only if it is known to be missing.
     fn exists(&mut self, cgroup: &CgroupPath) -> bool {
-        self.cpus(cgroup) != Err(Fault::Missing)
+        self.cpus(cgroup) != Err(CgroupError::Missing)
     }
 
     /// Whether any process is in it or below it, if that can be told.
@@ -33,9 +33,9 @@ pub trait Kernel {
     }
 
     /// The configured cpuset; empty where there is none.
-    fn cpus(&mut self, cgroup: &CgroupPath) -> Result<CpuSet, Fault>;
+    fn cpus(&mut self, cgroup: &CgroupPath) -> Result<CpuSet, CgroupError>;
 
-    fn cpus_of_all(&mut self, cgroups: &[&CgroupPath]) -> Vec<Result<CpuSet, Fault>> {
+    fn cpus_of_all(&mut self, cgroups: &[&CgroupPath]) -> Vec<Result<CpuSet, CgroupError>> {
         cgroups.iter().map(|cgroup| self.cpus(cgroup)).collect()
     }
 
@@ -43,7 +43,7 @@ pub trait Kernel {
 
     fn weight(&mut self, cgroup: &CgroupPath) -> Option<Weight>;
 
-    fn write(&mut self, cgroup: &CgroupPath, change: &Change) -> Result<(), Fault>;
+    fn write(&mut self, cgroup: &CgroupPath, change: &Change) -> Result<(), CgroupError>;
 
     /// Whether some writes have yet to be repeated to systemd.
     fn has_pending_writes(&self) -> bool {
@@ -63,13 +63,13 @@ pub trait Kernel {
 /// A machine whose cgroups are out of reach.
 pub struct NoCgroups;
 
-impl Kernel for NoCgroups {
+impl Cgroups for NoCgroups {
     fn obstacle(&self) -> Option<&str> {
         Some("there are no cgroups")
     }
 
-    fn cpus(&mut self, _: &CgroupPath) -> Result<CpuSet, Fault> {
-        Err(Fault::Missing)
+    fn cpus(&mut self, _: &CgroupPath) -> Result<CpuSet, CgroupError> {
+        Err(CgroupError::Missing)
     }
 
     fn quota(&mut self, _: &CgroupPath) -> Option<Quota> {
@@ -80,8 +80,8 @@ impl Kernel for NoCgroups {
         None
     }
 
-    fn write(&mut self, _: &CgroupPath, _: &Change) -> Result<(), Fault> {
-        Err(Fault::Missing)
+    fn write(&mut self, _: &CgroupPath, _: &Change) -> Result<(), CgroupError> {
+        Err(CgroupError::Missing)
     }
 
     fn widen_pods(&mut self, _: &CgroupPath, _: &CpuSet) {}

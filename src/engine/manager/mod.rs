@@ -1,7 +1,7 @@
 //! The core's one entrance: takes an event and the time, and returns what to tell the runtime.
 //!
 //! For each event the manager looks at the kernel where it has to, lets the ledger decide, and then
-//! enforces the decision. It reaches the kernel only through the `Kernel` that it is handed, so the
+//! enforces the decision. It reaches the kernel only through the `Cgroups` that it is handed, so the
 //! daemon, `corepin simulate` and the simulation all run this same code.
 
 mod enforce;
@@ -17,16 +17,16 @@ mod tests;
 use std::time::Duration;
 
 use enforce::Ride;
-pub use kernel::{Fault, Kernel, NoCgroups, Partition};
+pub use kernel::{CgroupError, Cgroups, NoCgroups, Partition};
 
-use crate::engine::ledger::{Adjustment, Change, Found, Ledger, Mode, Observed, Phase, Refusal};
+use crate::engine::ledger::{Adjustment, Change, Ledger, ListedContainer, Mode, Observed, Phase, Refusal};
 use crate::engine::model::{CgroupPath, Container, Id, Kind, Notice, Resources, Time};
 
 /// kubelet lowers a pod's quota only after the containers have been resized.
 const SECOND_LOOK: Duration = Duration::from_secs(1);
 
 pub enum Event {
-    Synchronize(Vec<Found>),
+    Synchronize(Vec<ListedContainer>),
     Create(Container),
     PostCreate(Container),
     Start(Container),
@@ -133,7 +133,7 @@ impl Manager {
         self.ledger.advance(now);
     }
 
-    pub fn handle(&mut self, now: Time, event: Event, kernel: &mut dyn Kernel) -> Result<Reply, Refusal> {
+    pub fn handle(&mut self, now: Time, event: Event, kernel: &mut dyn Cgroups) -> Result<Reply, Refusal> {
         self.replied(kernel);
         self.advance(now);
         // The runtime sends one request at a time, so it has finished with the last reply.
@@ -215,7 +215,7 @@ impl Manager {
 
     /// Does what a create left until the runtime had its reply. The container cannot start before this
     /// is done, because its start is an event too.
-    pub fn replied(&mut self, kernel: &mut dyn Kernel) {
+    pub fn replied(&mut self, kernel: &mut dyn Cgroups) {
         if let Some(pod) = self.unwritten.take() {
             self.write_due(kernel);
             self.review_pod_quotas(Some(&pod), kernel);
@@ -223,7 +223,7 @@ impl Manager {
     }
 
     /// For any event but a create, which may be the first that is heard of a container.
-    fn take_in(&mut self, container: &Container, phase: Phase, kernel: &mut dyn Kernel) {
+    fn take_in(&mut self, container: &Container, phase: Phase, kernel: &mut dyn Cgroups) {
         if self.ledger.get(&container.id).is_none() {
             self.find_pods_root(container, kernel);
             self.ledger.ensure(container, phase);
@@ -234,7 +234,7 @@ impl Manager {
         &mut self,
         container: &Container,
         asked: &Resources,
-        kernel: &mut dyn Kernel,
+        kernel: &mut dyn Cgroups,
     ) -> Result<Option<Change>, Refusal> {
         let id = &container.id;
         self.take_in(container, Phase::Running, kernel);
@@ -259,19 +259,19 @@ impl Manager {
     }
 
     /// Ends a resize whose confirmation never came, by the cgroup's word or else the runtime's.
-    fn resolve_resize(&mut self, id: &str, reported_shares: Option<u64>, kernel: &mut dyn Kernel) {
+    fn resolve_resize(&mut self, id: &str, reported_shares: Option<u64>, kernel: &mut dyn Cgroups) {
         let Some(entry) = self.ledger.get(id).filter(|entry| entry.is_resizing()) else { return };
         let weight = entry.container.cgroup.as_ref().and_then(|cgroup| kernel.weight(cgroup));
         self.ledger
             .resolve_resize(id, |shares| weight.map_or(reported_shares == Some(shares), |weight| weight.fits(shares)));
     }
 
-    fn synchronize(&mut self, found: Vec<Found>, kernel: &mut dyn Kernel) {
+    fn synchronize(&mut self, found: Vec<ListedContainer>, kernel: &mut dyn Cgroups) {
         if let Some(known) = found.iter().find(|found| found.container.pod.qos.is_some()) {
             self.find_pods_root(&known.container, kernel);
         }
         let found = self.observe_listed(found, kernel);
-        let disagrees = |(found, observed): &(Found, Option<Observed>)| {
+        let disagrees = |(found, observed): &(ListedContainer, Option<Observed>)| {
             let (container, actual) = (&found.container, &observed.as_ref()?.cpus);
             (*actual != container.resources.cpus && !container.resources.cpus.is_empty())
                 .then(|| (container.id.clone(), container.resources.cpus.clone(), actual.clone()))

@@ -1,13 +1,13 @@
 //! Which cgroups should be cpuset partitions, and when.
 
-use super::{Kernel, Manager, Partition};
+use super::{Cgroups, Manager, Partition};
 use crate::engine::ledger::{Entry, Mode};
 use crate::engine::model::policy::Partitions;
 
 impl Manager {
     /// Without `grow`, partitions only give CPUs up: that must come before anyone else gets those CPUs,
     /// and growing must come after the others have left.
-    pub(super) fn enforce_partitions(&mut self, grow: bool, recheck: bool, kernel: &mut dyn Kernel) {
+    pub(super) fn enforce_partitions(&mut self, grow: bool, recheck: bool, kernel: &mut dyn Cgroups) {
         let kind = self.ledger.policy().partitions;
         // On standby any partitions are another manager's, once corepin's own are gone.
         let kind = if self.ledger.mode() == Mode::Active { kind } else { Partitions::None };

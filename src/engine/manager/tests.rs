@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::*;
 use crate::engine::ledger::MAX_CONTAINERS;
 use crate::engine::model::policy::{Choice, Placement, Policy};
-use crate::engine::model::{CpuSet, Locality, MemoryNeed, ORDINARY, Pod, Qos, Shape, Topology, Wishes, set};
+use crate::engine::model::{Annotations, CpuSet, Locality, MemoryNeed, ORDINARY, Pod, Qos, Shape, Topology, set};
 
 struct Node {
     manager: Manager,
@@ -90,7 +90,7 @@ fn a_resize_that_is_never_confirmed_is_undone() {
 #[test]
 fn past_the_container_limit_pins_are_refused_and_shared_containers_confined() {
     let mut node = Node::small();
-    let found = |index: usize| Found {
+    let found = |index: usize| ListedContainer {
         container: container(&format!("c{index}"), &format!("p{index}"), 100),
         phase: Phase::Running,
         created_at: 0,
@@ -134,7 +134,7 @@ fn any_container(rng: &mut fastrand::Rng) -> Container {
     container.resources.mems = set(rng.choice(["", "", "", "0", "1-2", "77"]).unwrap());
     container.resources.cpus = set(rng.choice(["", "", "1-2", "0-15", "900"]).unwrap());
     container.locality = Locality { nodes: set(rng.choice(["", "", "1", "0,3", "9"]).unwrap()), unknown: false };
-    container.wishes = Wishes::parse(
+    container.annotations = Annotations::parse(
         rng.choice([("pool.corepin.nri", "shared"), ("numa.corepin.nri", "restricted"), ("", ""), ("", "")]),
         "",
     );
@@ -152,7 +152,7 @@ fn no_sequence_of_events_breaks_the_invariants() {
         let mut node = Node::new(machine.clone(), any_policy(rng));
         for step in 0..250 {
             let (container, context) = (any_container(rng), format!("seed {seed}, step {step}"));
-            let (id, before) = (container.id.clone(), node.ledger().recollection());
+            let (id, before) = (container.id.clone(), node.ledger().checkpoint());
             let creates = rng.u8(..3) == 0;
             let outcome = match rng.u8(..14) {
                 _ if creates => node.send(Event::Create(container)),
@@ -164,7 +164,7 @@ fn no_sequence_of_events_breaks_the_invariants() {
                 9 => node.send(Event::PostResize(container)),
                 10 => {
                     let mut found = node.ledger().as_found();
-                    found.push(Found { container, phase: Phase::Running, created_at: 0 });
+                    found.push(ListedContainer { container, phase: Phase::Running, created_at: 0 });
                     node.send(Event::Synchronize(found))
                 }
                 other => {
@@ -199,7 +199,7 @@ fn no_sequence_of_events_breaks_the_invariants() {
             assert!(!ledger.shared().is_empty() && !ledger.shared().intersects(&held), "{context}: the shared pool");
             match outcome {
                 Err(_) if creates => {
-                    assert_eq!(ledger.recollection(), before, "{context}: a refusal changed the ledger")
+                    assert_eq!(ledger.checkpoint(), before, "{context}: a refusal changed the ledger")
                 }
                 Err(_) => {}
                 Ok(reply) => {

@@ -11,7 +11,7 @@ const KEYS: [&str; 7] = ["pool", "numa", "distribute", "smt", "core-kind", "isol
 const MAX_COMPLAINTS: usize = 8;
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Wishes {
+pub struct Annotations {
     pub pool: Option<Pool>,
     numa: Option<Numa>,
     distribute: Option<bool>,
@@ -30,9 +30,9 @@ pub struct Rules {
     pub ignored: Vec<String>,
 }
 
-impl Wishes {
+impl Annotations {
     pub fn parse<'a>(annotations: impl IntoIterator<Item = (&'a str, &'a str)>, container: &str) -> Self {
-        let mut wishes = Self::default();
+        let mut parsed = Self::default();
         let mut applicable = BTreeMap::new();
         for (name, value) in annotations {
             let (prefix, scope) = name.split_once('/').map_or((name, None), |(prefix, scope)| (prefix, Some(scope)));
@@ -43,7 +43,7 @@ impl Wishes {
                 Some((_, Some(named))) if named == container => 2,
                 Some((_, Some(_))) => continue,
                 Some(_) => {
-                    wishes.complain(name, value, "it may end only in /pod or /container.NAME");
+                    parsed.complain(name, value, "it may end only in /pod or /container.NAME");
                     continue;
                 }
             };
@@ -52,20 +52,20 @@ impl Wishes {
         // The most specific comes last and so wins.
         for ((_, key), (name, value)) in applicable {
             let outcome = match key {
-                "pool" => choose(&mut wishes.pool, value),
-                "numa" => choose(&mut wishes.numa, value),
-                "distribute" => choose(&mut wishes.distribute, value),
-                "smt" => choose(&mut wishes.smt, value),
-                "core-kind" => choose(&mut wishes.core_kind, value),
-                "isolcpus" => choose(&mut wishes.isolcpus, value),
-                "memory" => choose(&mut wishes.memory, value),
+                "pool" => choose(&mut parsed.pool, value),
+                "numa" => choose(&mut parsed.numa, value),
+                "distribute" => choose(&mut parsed.distribute, value),
+                "smt" => choose(&mut parsed.smt, value),
+                "core-kind" => choose(&mut parsed.core_kind, value),
+                "isolcpus" => choose(&mut parsed.isolcpus, value),
+                "memory" => choose(&mut parsed.memory, value),
                 _ => Err(format!("the valid keys are {}", KEYS.join(", "))),
             };
             if let Err(why) = outcome {
-                wishes.complain(name, value, &why);
+                parsed.complain(name, value, &why);
             }
         }
-        wishes
+        parsed
     }
 
     fn complain(&mut self, name: &str, value: &str, why: &str) {
@@ -100,9 +100,9 @@ impl Wishes {
     }
 }
 
-fn choose<T: Choice>(wish: &mut Option<T>, value: &str) -> Result<(), String> {
+fn choose<T: Choice>(asked: &mut Option<T>, value: &str) -> Result<(), String> {
     let found = T::WORDS.iter().find(|(word, _)| *word == value.trim());
-    *wish = Some(found.ok_or_else(|| valid_values::<T>(|_| true))?.1);
+    *asked = Some(found.ok_or_else(|| valid_values::<T>(|_| true))?.1);
     Ok(())
 }
 
@@ -111,19 +111,19 @@ fn valid_values<T: Choice>(keep: impl Fn(T) -> bool) -> String {
     format!("the valid values are {}", words.join(", "))
 }
 
-/// The wish, unless `objection` has one. Wishing for the node's own setting is always allowed.
+/// The value that the pod asked for, unless `objection` has a reason against it. Asking for the node's own setting is always allowed.
 fn allowed<T: Choice + PartialEq + std::fmt::Display>(
     key: &str,
-    wish: Option<T>,
+    asked: Option<T>,
     default: T,
     ignored: &mut Vec<String>,
     objection: impl Fn(T) -> Option<&'static str>,
 ) -> T {
     let objection = |value: T| objection(value).filter(|_| value != default);
-    let wish = wish.unwrap_or(default);
-    let Some(why) = objection(wish) else { return wish };
+    let asked = asked.unwrap_or(default);
+    let Some(why) = objection(asked) else { return asked };
     let valid = valid_values(|value| objection(value).is_none());
-    ignored.push(format!("annotation {key}{ANNOTATION_DOMAIN}: \"{wish}\" is ignored: {why}; here {valid}"));
+    ignored.push(format!("annotation {key}{ANNOTATION_DOMAIN}: \"{asked}\" is ignored: {why}; here {valid}"));
     default
 }
 
@@ -132,7 +132,7 @@ mod tests {
     use super::*;
 
     fn rules(annotations: &[(&str, &str)], policy: &Policy, trusted: bool) -> Rules {
-        Wishes::parse(annotations.iter().copied(), "app").rules(policy, trusted)
+        Annotations::parse(annotations.iter().copied(), "app").rules(policy, trusted)
     }
 
     #[test]

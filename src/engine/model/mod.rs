@@ -10,7 +10,7 @@ mod topology;
 mod weight;
 mod workload;
 
-pub use annotations::{ANNOTATION_DOMAIN, Rules, Wishes};
+pub use annotations::{ANNOTATION_DOMAIN, Annotations, Rules};
 pub use cgroup_path::CgroupPath;
 #[cfg(test)]
 pub use cpuset::set;

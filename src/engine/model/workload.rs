@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{CgroupPath, Wishes};
+use super::{Annotations, CgroupPath};
 use crate::engine::model::{CpuSet, NodeSet};
 
 /// The runtime's id of a container or sandbox.
@@ -39,7 +39,7 @@ pub struct Container {
     pub cgroup: Option<CgroupPath>,
     pub resources: Resources,
     pub restarts: u32,
-    pub wishes: Wishes,
+    pub annotations: Annotations,
     pub locality: Locality,
 }
 

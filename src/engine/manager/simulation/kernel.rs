@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::engine::ledger::Change;
-use crate::engine::manager::{Fault, Kernel, Partition};
+use crate::engine::manager::{CgroupError, Cgroups, Partition};
 use crate::engine::model::{CgroupPath, CpuSet, DEFAULT_PERIOD, Quota, Weight};
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -17,7 +17,7 @@ pub struct Cgroup {
 #[derive(Default)]
 pub struct ModelKernel {
     pub cgroups: BTreeMap<CgroupPath, Cgroup>,
-    /// Cgroups that are still there after their container's exit.
+    /// CgroupFs that are still there after their container's exit.
     pub deserted: BTreeSet<CgroupPath>,
     pub partitions: Vec<Partition>,
 }
@@ -37,7 +37,7 @@ impl ModelKernel {
     }
 }
 
-impl Kernel for ModelKernel {
+impl Cgroups for ModelKernel {
     fn obstacle(&self) -> Option<&str> {
         None
     }
@@ -46,8 +46,8 @@ impl Kernel for ModelKernel {
         self.cgroups.contains_key(cgroup).then(|| !self.deserted.contains(cgroup))
     }
 
-    fn cpus(&mut self, cgroup: &CgroupPath) -> Result<CpuSet, Fault> {
-        self.cgroups.get(cgroup).map(|cgroup| cgroup.cpus.clone()).ok_or(Fault::Missing)
+    fn cpus(&mut self, cgroup: &CgroupPath) -> Result<CpuSet, CgroupError> {
+        self.cgroups.get(cgroup).map(|cgroup| cgroup.cpus.clone()).ok_or(CgroupError::Missing)
     }
 
     fn quota(&mut self, cgroup: &CgroupPath) -> Option<Quota> {
@@ -58,9 +58,9 @@ impl Kernel for ModelKernel {
         Some(Weight::V1(self.cgroups.get(cgroup)?.shares))
     }
 
-    fn write(&mut self, cgroup: &CgroupPath, change: &Change) -> Result<(), Fault> {
+    fn write(&mut self, cgroup: &CgroupPath, change: &Change) -> Result<(), CgroupError> {
         assert!(change.cpus.as_ref().is_none_or(|cpus| !cpus.is_empty()), "promise 6: an empty cpuset was written");
-        self.cgroups.get_mut(cgroup).ok_or(Fault::Missing).map(|cgroup| cgroup.apply(change))
+        self.cgroups.get_mut(cgroup).ok_or(CgroupError::Missing).map(|cgroup| cgroup.apply(change))
     }
 
     fn widen_pods(&mut self, _: &CgroupPath, _: &CpuSet) {}

@@ -2,7 +2,7 @@
 
 use super::kernel::Cgroup;
 use super::world::World;
-use crate::engine::ledger::{Change, Found, Phase};
+use crate::engine::ledger::{Change, ListedContainer, Phase};
 use crate::engine::manager::{Event, Reply};
 use crate::engine::model::{CgroupPath, Container, CpuSet, Id, Resources};
 
@@ -242,7 +242,7 @@ impl World {
         });
         let phase = |instance: &Instance| if instance.stage < Stage::Running { Phase::Created } else { Phase::Running };
         let found = listed
-            .map(|instance| Found { container: instance.reported(), phase: phase(instance), created_at: 0 })
+            .map(|instance| ListedContainer { container: instance.reported(), phase: phase(instance), created_at: 0 })
             .collect();
         self.connected = true;
         self.manager.as_mut().unwrap().connected(self.runtime);

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::kernel::ModelKernel;
 use super::runtime::{Instance, Stage};
-use crate::engine::ledger::{Change, Ledger, Recollection};
+use crate::engine::ledger::{Change, Checkpoint, Ledger};
 use crate::engine::manager::{Event, Manager, Runtime};
 use crate::engine::model::policy::{Enforcement, OnShortage, Partitions, Policy, QuotaPolicy};
 use crate::engine::model::{
@@ -36,7 +36,7 @@ pub struct World {
     pub manager: Option<Manager>,
     pub connected: bool,
     /// What the state file holds, which may be behind.
-    pub saved: Recollection,
+    pub saved: Checkpoint,
     push: Option<Vec<Change>>,
     /// A cgroup was changed where corepin could not see it, and no audit has run since.
     pub disturbed: bool,
@@ -70,7 +70,7 @@ impl World {
             instances: BTreeMap::new(),
             manager: None,
             connected: false,
-            saved: Recollection::default(),
+            saved: Checkpoint::default(),
             push: None,
             disturbed: false,
             now: Duration::from_secs(1000),
@@ -309,7 +309,7 @@ impl World {
                 self.manager = None;
                 self.trace(|| "crash".into());
                 if self.chance(30) {
-                    self.saved = Recollection::default();
+                    self.saved = Checkpoint::default();
                 }
             }
             (908..915, _) => {
@@ -346,7 +346,7 @@ impl World {
                 "promise 6: an unsolicited update would deadlock this runtime"
             );
             if saves {
-                self.saved = manager.ledger().recollection();
+                self.saved = manager.ledger().checkpoint();
             }
             let notices = manager.take_notices();
             if notices.iter().any(|notice| notice.message.contains("never started")) {
