@@ -1,6 +1,5 @@
 //! The one task that owns the ledger. It takes events from the edges and hands effects back.
 
-mod footprint;
 mod options;
 mod publish;
 mod settings;
@@ -156,10 +155,6 @@ impl Daemon {
             self.publish();
         } else {
             self.review_troubles();
-        }
-        if audits {
-            footprint::release_free_heap();
-            footprint::release_start_up_code();
         }
         // The first audit comes once the runtime has had time for the updates.
         if self.goal == Goal::UnpinAll && audits {

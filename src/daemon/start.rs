@@ -1,6 +1,5 @@
 //! Start-up, in the order that it has to happen, and the way out.
 
-use std::io::Write as _;
 use std::net::{SocketAddr, TcpListener};
 use std::os::unix::process::CommandExt;
 use std::time::{Instant, SystemTime};
@@ -11,7 +10,7 @@ use tokio::sync::mpsc;
 
 use super::publish::Reporters;
 use super::settings::Settings;
-use super::{Daemon, Exit, Goal, Options, footprint};
+use super::{Daemon, Exit, Goal, Options};
 use crate::edge::admin;
 use crate::edge::cgroup::CgroupFs;
 use crate::edge::host::privileges::Privileges;
@@ -31,7 +30,6 @@ const DEFAULT_HTTP: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(std::net::
 
 /// Returns the number of containers at the end.
 pub fn run(options: Options, goal: Goal) -> Result<usize> {
-    footprint::keep_free_heap();
     let paths = &options.paths;
     let state_dir = &paths.state.state_dir;
     let endpoint = Endpoint::new(paths.socket.clone())?;
@@ -64,7 +62,7 @@ pub fn run(options: Options, goal: Goal) -> Result<usize> {
     let partitions = policy.partitions != Partitions::None || loaded.state.partitioned || nri::launched_by_runtime();
     let privileges = Privileges::reduce(partitions, &used);
 
-    let mut log = Log::start(options.log_format, options.log_level)?;
+    let (log, log_writer) = Log::start(options.log_format, options.log_level)?;
     tracing::info!(version = env!("CARGO_PKG_VERSION"), cpus = %topology.online, capabilities = ?privileges.kept(), "starting");
     let kube = options
         .node_name
@@ -79,7 +77,7 @@ pub fn run(options: Options, goal: Goal) -> Result<usize> {
         kubelet: KubeletFiles::new(&paths.kubelet_dir, paths.kubelet_config.as_deref()),
         kubelet_static: loaded.state.kubelet_static,
         store: Store::start(&loaded)?,
-        reporters: Reporters::new(log.clone(), kube),
+        reporters: Reporters::new(log, kube),
         clock: (SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(), Instant::now()),
         peer: None,
         down: None,
@@ -115,7 +113,7 @@ pub fn run(options: Options, goal: Goal) -> Result<usize> {
     // Disconnect first: the runtime must not wait for the disk.
     drop(runtime);
     daemon.finish();
-    let _ = log.flush();
+    log_writer.finish();
     match exit? {
         Exit::Done => Ok(daemon.manager.ledger().entries().count()),
         Exit::Failed(why) => Err(anyhow::anyhow!(why)),

@@ -27,33 +27,22 @@ pub fn read(path: &Path, limit: usize) -> io::Result<Vec<u8>> {
     read_limited(file, limit)
 }
 
-/// A file of sysfs or of a cgroup, without its padding. Where it is small that takes one `read`, and
-/// the audit reads one for every container.
+/// A file of sysfs or of a cgroup, without its padding.
 pub fn read_value(path: &Path) -> io::Result<String> {
-    let mut file = File::open(path)?;
-    let mut start = [0; 512];
-    let length = file.read(&mut start)?;
-    let mut bytes = start[..length].to_vec();
-    if length == start.len() {
-        file.read_to_end(&mut bytes)?;
-    }
+    let bytes = fs::read(path)?;
     Ok(String::from_utf8_lossy(&bytes).trim_matches(|c: char| c == '\0' || c.is_whitespace()).to_owned())
 }
 
 /// UTF-8, or UTF-16 with a byte-order mark, as Windows tools save.
 pub fn decode(bytes: &[u8]) -> Result<String, String> {
-    let wide = |unit: fn([u8; 2]) -> u16| {
-        let units: Vec<u16> = bytes[2..].as_chunks().0.iter().map(|pair| unit(*pair)).collect();
-        String::from_utf16(&units).ok()
-    };
-    let text = match bytes {
-        [0xff, 0xfe, ..] => wide(u16::from_le_bytes),
-        [0xfe, 0xff, ..] => wide(u16::from_be_bytes),
-        _ => str::from_utf8(bytes).ok().map(|text| text.trim_start_matches('\u{feff}').to_owned()),
-    };
-    text.ok_or_else(|| "it is not valid UTF-8; save it as UTF-8".to_owned())
+    let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    if is_malformed {
+        return Err(format!("it is not valid {}; save it as UTF-8", encoding.name()));
+    }
+    Ok(text.into_owned())
 }
 
+/// Readers see the old content or the new, also after a crash.
 pub fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
     let temporary = path.with_extension("tmp");
     let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&temporary)?;
@@ -61,4 +50,18 @@ pub fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
     file.sync_all()?;
     fs::rename(&temporary, path)?;
     path.parent().map_or(Ok(()), |dir| File::open(dir)?.sync_all())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn text_is_decoded_by_its_byte_order_mark_or_refused() {
+        for saved in [&b"a"[..], b"\xef\xbb\xbfa", b"\xff\xfea\0", b"\xfe\xff\0a"] {
+            assert_eq!(decode(saved).unwrap(), "a");
+        }
+        assert_eq!(decode(b"caf\xe9").unwrap_err(), "it is not valid UTF-8; save it as UTF-8");
+        assert_eq!(decode(b"\xff\xfea\0b").unwrap_err(), "it is not valid UTF-16LE; save it as UTF-8");
+    }
 }

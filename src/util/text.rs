@@ -15,10 +15,7 @@ pub fn excerpt(raw: &str) -> String {
 
 /// Spells out control and direction characters, and cuts after about `limit` bytes.
 pub fn bounded(raw: &str, limit: usize) -> String {
-    if raw.len() <= limit && raw.bytes().all(|byte| (b' '..=b'~').contains(&byte)) {
-        return raw.to_owned();
-    }
-    let mut clean = String::with_capacity(raw.len().min(limit));
+    let mut clean = String::new();
     for c in raw.chars() {
         if clean.len() >= limit {
             clean.push_str("...");

@@ -73,7 +73,7 @@ fn a_stalled_log_reader_costs_only_log_lines() {
     let mut host = Host::before_corepin(CONTAINERD, W8, "");
     host.corepin.serve_http();
     let (_never_read, pipe) = std::io::pipe().unwrap();
-    host.corepin.spawn(host.corepin.command(&["run"]).stderr(pipe));
+    host.corepin.spawn(host.corepin.command(&["run"]).stdout(pipe.try_clone().unwrap()).stderr(pipe));
     host.reconnect();
     let greedy = host.runtime.prepare("greedy", &guaranteed(8000));
     (0..3000).for_each(|_| assert!(host.runtime.create("greedy", greedy.clone()).is_err()));

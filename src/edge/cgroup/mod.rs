@@ -9,7 +9,6 @@ mod tests;
 use std::fs::{self, OpenOptions};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::thread;
 use std::time::Duration;
 
 use nix::errno::Errno;
@@ -101,7 +100,7 @@ impl CgroupFs {
 
     fn read_cpus(&self, cgroup: &CgroupPath) -> Result<CpuSet, CgroupError> {
         let list = |level: &str| {
-            let file = file_in(&self.cpuset_root, &[cgroup.as_str(), level, "cpuset.cpus"]);
+            let file = self.cpuset_root.join(cgroup.as_str()).join(level).join("cpuset.cpus");
             let text = read(&file).map_err(|error| fault("read", &file, &error))?;
             text.parse::<CpuSet>().map_err(|error| CgroupError::Failed(format!("{}: {error}", file.display())))
         };
@@ -180,18 +179,6 @@ impl Cgroups for CgroupFs {
         self.read_cpus(cgroup)
     }
 
-    /// Opening a thousand files that nobody has touched for a while is a third of a Synchronize.
-    fn cpus_of_all(&mut self, cgroups: &[&CgroupPath]) -> Vec<Result<CpuSet, CgroupError>> {
-        let read_all = |part: &[&CgroupPath]| part.iter().map(|cgroup| self.read_cpus(cgroup)).collect::<Vec<_>>();
-        let (first, second) = cgroups.split_at(cgroups.len() / 2);
-        thread::scope(|scope| {
-            let helper = thread::Builder::new().spawn_scoped(scope, || read_all(second));
-            let mut all = read_all(first);
-            all.extend(helper.ok().and_then(|helper| helper.join().ok()).unwrap_or_else(|| read_all(second)));
-            all
-        })
-    }
-
     fn quota(&mut self, cgroup: &CgroupPath) -> Option<Quota> {
         let dir = self.cpu_root.join(cgroup.as_str());
         let outer = self.read_quota(&dir)?;
@@ -251,14 +238,6 @@ fn children(hierarchy: &Path, parent: &CgroupPath) -> Vec<CgroupPath> {
     let entries = fs::read_dir(hierarchy.join(parent.as_str())).into_iter().flatten().flatten();
     let dirs = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
     dirs.filter_map(|dir| CgroupPath::parse(&format!("/{}/{}", parent.as_str(), dir.file_name().to_str()?))).collect()
-}
-
-/// With one allocation, where `join` would make two for each part.
-fn file_in(root: &Path, parts: &[&str]) -> PathBuf {
-    let mut path = PathBuf::with_capacity(parts.iter().fold(root.as_os_str().len(), |sum, part| sum + part.len() + 1));
-    path.push(root);
-    path.extend(parts);
-    path
 }
 
 fn write(file: &Path, value: &str) -> Result<(), CgroupError> {

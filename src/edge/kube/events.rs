@@ -4,13 +4,15 @@ use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use k8s_openapi::api::core::v1::{Event, EventSource, ObjectReference};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{self as meta, ObjectMeta};
 use k8s_openapi::jiff::Timestamp;
-use kube::Client;
-use serde_json::{Value, json};
+use kube::api::PostParams;
+use kube::{Api, Client};
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
-use super::Complaints;
+use super::FailureLog;
 use crate::engine::model::{Notice, Time};
 use crate::util::text;
 
@@ -49,72 +51,87 @@ impl Repeats {
     }
 }
 
-/// The namespace and the object. Pods that Kubernetes did not make are reported on the Node.
-fn event(node: &str, Queued { time, notice }: &Queued) -> (String, Value) {
-    let is_name = |name: &str| {
-        !name.is_empty() && name.bytes().all(|b| b.is_ascii_lowercase() || b.is_ascii_digit() || b == b'-')
+/// The namespace becomes part of the request's URL, and the runtime's word for it could be anything.
+fn is_namespace(name: &str) -> bool {
+    !name.is_empty() && name.bytes().all(|b| b.is_ascii_lowercase() || b.is_ascii_digit() || b == b'-')
+}
+
+/// Pods that Kubernetes did not make are reported on the Node.
+fn event(node: &str, Queued { time, notice }: &Queued) -> Event {
+    let reference = |kind: &str, name: &str, uid: &str| ObjectReference {
+        api_version: Some("v1".into()),
+        kind: Some(kind.into()),
+        name: Some(name.into()),
+        uid: Some(uid.into()),
+        ..Default::default()
     };
-    let (namespace, object, message) = match &notice.subject {
-        Some(pod) if is_name(&pod.namespace) && !pod.pod.is_empty() => {
-            let object = json!({ "apiVersion": "v1", "kind": "Pod", "namespace": pod.namespace, "name": pod.pod, "uid": pod.uid });
-            (pod.namespace.as_str(), object, format!("Container {}: {}", pod.container, notice.message))
+    // `kubectl describe node` looks for the name in place of the UID, as kubelet writes it.
+    let the_node = reference("Node", node, node);
+    let (object, message) = match &notice.subject {
+        Some(subject) if is_namespace(&subject.namespace) && !subject.pod.is_empty() => {
+            let mut pod = reference("Pod", &subject.pod, &subject.uid);
+            pod.namespace = Some(subject.namespace.clone());
+            (pod, format!("Container {}: {}", subject.container, notice.message))
         }
-        other => {
-            let prefix = other.as_ref().map(|subject| format!("{subject}: ")).unwrap_or_default();
-            // `kubectl describe node` looks for the name in place of the UID, as kubelet writes it.
-            (
-                "default",
-                json!({ "apiVersion": "v1", "kind": "Node", "name": node, "uid": node }),
-                prefix + &notice.message,
-            )
-        }
+        Some(subject) => (the_node, format!("{subject}: {}", notice.message)),
+        None => (the_node, notice.message.clone()),
     };
-    let stamp = Timestamp::from_second(time.as_secs() as i64).unwrap_or_default().to_string();
-    let event = json!({
-        "apiVersion": "v1",
-        "kind": "Event",
-        "metadata": { "generateName": "corepin-", "namespace": namespace },
-        "involvedObject": object,
-        "type": if notice.kind.is_warning() { "Warning" } else { "Normal" },
-        "reason": notice.kind.name(),
-        "message": text::bounded(&message, 1000),
-        "source": { "component": "corepin", "host": node },
-        "reportingComponent": "corepin",
-        "reportingInstance": node,
-        "firstTimestamp": stamp,
-        "lastTimestamp": stamp,
-        "count": 1,
-    });
-    (namespace.to_owned(), event)
+    let namespace = object.namespace.clone().unwrap_or_else(|| "default".into());
+    let timestamp = meta::Time(Timestamp::from_second(time.as_secs() as i64).unwrap_or_default());
+    Event {
+        metadata: ObjectMeta {
+            generate_name: Some("corepin-".into()),
+            namespace: Some(namespace),
+            ..Default::default()
+        },
+        involved_object: object,
+        type_: Some(if notice.kind.is_warning() { "Warning" } else { "Normal" }.into()),
+        reason: Some(notice.kind.name()),
+        message: Some(text::bounded(&message, 1000)),
+        source: Some(EventSource { component: Some("corepin".into()), host: Some(node.into()) }),
+        reporting_component: Some("corepin".into()),
+        reporting_instance: Some(node.into()),
+        first_timestamp: Some(timestamp.clone()),
+        last_timestamp: Some(timestamp),
+        count: Some(1),
+        ..Default::default()
+    }
 }
 
 pub async fn send_all(client: &Client, node: &str, mut queue: mpsc::Receiver<Queued>, dropped: &AtomicU64) {
-    let mut complaints = Complaints::new("send an Event");
+    let mut failures = FailureLog::new("send an Event");
     // A token bucket, kept as the time at which it will be full again.
     let mut full_at = Instant::now();
     while let Some(queued) = queue.recv().await {
         full_at = full_at.max(Instant::now()) + SUSTAINED_GAP;
-        tokio::time::sleep(full_at.saturating_duration_since(Instant::now()).saturating_sub(SUSTAINED_GAP * BURST))
-            .await;
-        let (namespace, event) = event(node, &queued);
-        let events = kube::core::Request::new(format!("/api/v1/namespaces/{namespace}/events"));
-        let mut pauses = RETRY_PAUSES.iter();
-        loop {
-            let outcome =
-                super::request(client, events.create(&Default::default(), event.to_string().into_bytes())).await;
-            // A namespace that is being deleted will not take it later either.
-            let rejected = |error: &anyhow::Error| matches!(error.downcast_ref(), Some(kube::Error::Api(status)) if status.code < 429);
-            let pause = pauses.next().filter(|_| !outcome.as_ref().is_err_and(rejected));
-            match (complaints.check(outcome), pause) {
-                (Some(()), _) => break,
-                (None, Some(pause)) => tokio::time::sleep(*pause).await,
-                (None, None) => {
-                    dropped.fetch_add(1, Ordering::Relaxed);
-                    break;
-                }
-            }
+        let until_full = full_at.saturating_duration_since(Instant::now());
+        tokio::time::sleep(until_full.saturating_sub(SUSTAINED_GAP * BURST)).await;
+        if !send(client, &event(node, &queued), &mut failures).await {
+            dropped.fetch_add(1, Ordering::Relaxed);
         }
     }
+}
+
+/// Tries a few times, and returns whether the API server took the Event.
+async fn send(client: &Client, event: &Event, failures: &mut FailureLog) -> bool {
+    let events = Api::<Event>::namespaced(client.clone(), event.metadata.namespace.as_deref().unwrap_or_default());
+    let mut pauses = RETRY_PAUSES.into_iter();
+    loop {
+        let outcome = super::with_timeout(events.create(&PostParams::default(), event)).await;
+        let is_final = outcome.as_ref().is_err_and(is_rejection);
+        if failures.check(outcome).is_some() {
+            return true;
+        }
+        match pauses.next() {
+            Some(pause) if !is_final => tokio::time::sleep(pause).await,
+            _ => return false,
+        }
+    }
+}
+
+/// An answer that a retry would get too, as from a namespace that is being deleted. 429 and 5xx pass.
+fn is_rejection(error: &anyhow::Error) -> bool {
+    matches!(error.downcast_ref(), Some(kube::Error::Api(status)) if status.code < 429)
 }
 
 #[cfg(test)]
@@ -137,7 +154,8 @@ mod tests {
 
     #[test]
     fn a_namespace_cannot_steer_the_request() {
-        let (namespace, object) = event("n1", &Queued { time: Time::ZERO, notice: refusal("../secrets") });
-        assert_eq!((namespace.as_str(), &object["involvedObject"]["kind"]), ("default", &json!("Node")));
+        let event = event("n1", &Queued { time: Time::ZERO, notice: refusal("../secrets") });
+        assert_eq!(event.metadata.namespace.unwrap(), "default");
+        assert_eq!(event.involved_object.kind.unwrap(), "Node");
     }
 }

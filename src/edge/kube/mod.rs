@@ -60,12 +60,9 @@ impl Kube {
     /// Has the NodeResourceTopology written, if it has changed.
     pub fn publish_topology(&self, ledger: &Ledger) {
         let object = topology::describe(&self.node, ledger);
-        self.topology.send_if_modified(|last| {
-            *last != object && {
-                *last = object;
-                true
-            }
-        });
+        if *self.topology.borrow() != object {
+            self.topology.send_replace(object);
+        }
     }
 
     pub fn events_dropped(&self) -> u64 {
@@ -83,40 +80,38 @@ async fn connect(kubeconfig: Option<PathBuf>) -> Client {
         };
         Ok(Client::try_from(config)?)
     };
-    let mut complaints = Complaints::new("set up the Kubernetes client");
+    let mut failures = FailureLog::new("set up the Kubernetes client");
     loop {
-        if let Some(client) = complaints.check(attempt().await) {
+        if let Some(client) = failures.check(attempt().await) {
             return client;
         }
         tokio::time::sleep(Duration::from_secs(30)).await;
     }
 }
 
-async fn request(
-    client: &Client,
-    request: Result<hyper::Request<Vec<u8>>, kube::core::request::Error>,
-) -> anyhow::Result<()> {
-    tokio::time::timeout(REQUEST_TIMEOUT, client.request_text(request?)).await??;
-    Ok(())
+async fn with_timeout<T>(request: impl Future<Output = kube::Result<T>>) -> anyhow::Result<T> {
+    Ok(tokio::time::timeout(REQUEST_TIMEOUT, request).await??)
 }
 
 /// Logs a failure once, and again only after a success.
-struct Complaints {
+struct FailureLog {
     action: &'static str,
     failing: bool,
 }
 
-impl Complaints {
+impl FailureLog {
     fn new(action: &'static str) -> Self {
         Self { action, failing: false }
     }
 
     fn check<T>(&mut self, outcome: anyhow::Result<T>) -> Option<T> {
-        let was_failing = std::mem::replace(&mut self.failing, outcome.is_err());
-        if let (Err(error), false) = (&outcome, was_failing) {
+        if let Err(error) = &outcome
+            && !self.failing
+        {
             let error = crate::util::text::bounded(&format!("{error:#}"), 400);
             tracing::warn!(error, "cannot {}; pinning is not affected", self.action);
         }
+        self.failing = outcome.is_err();
         outcome.ok()
     }
 }

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use tokio::sync::watch;
 use xxhash_rust::xxh64::xxh64;
 
-use super::Complaints;
+use super::FailureLog;
 use crate::engine::ledger::Ledger;
 use crate::engine::model::ORDINARY;
 use crate::engine::placement::MemoryRoom;
@@ -73,12 +73,15 @@ fn fingerprint<'a>(pods: impl Iterator<Item = (&'a str, &'a str)>) -> String {
 
 pub async fn publish(client: &Client, node: &str, mut latest: watch::Receiver<Value>) {
     let objects = kube::core::Request::new("/apis/topology.node.k8s.io/v1alpha2/noderesourcetopologies");
-    let mut complaints = Complaints::new("publish the NodeResourceTopology (is its CRD installed?)");
+    let mut failures = FailureLog::new("publish the NodeResourceTopology (is its CRD installed?)");
     while latest.changed().await.is_ok() {
         let object = Patch::Apply(latest.borrow_and_update().clone());
-        let outcome =
-            super::request(client, objects.patch(node, &PatchParams::apply("corepin").force(), &object)).await;
-        if complaints.check(outcome).is_none() {
+        let apply = async || {
+            let request = objects.patch(node, &PatchParams::apply("corepin").force(), &object)?;
+            super::with_timeout(client.request_text(request)).await
+        };
+        let outcome = apply().await;
+        if failures.check(outcome).is_none() {
             latest.mark_changed();
             tokio::time::sleep(RETRY_AFTER).await;
         }

@@ -11,10 +11,10 @@ use crate::util::text;
 
 /// A container with more device nodes is privileged: it has all of the host's, and they say nothing.
 const MAX_DEVICES: usize = 64;
+const CONTAINER_CREATED: i32 = 1;
 
 fn string(bytes: &[u8]) -> Cow<'_, str> {
-    // The check alone is several times as fast as the repair.
-    str::from_utf8(bytes).map_or_else(|_| String::from_utf8_lossy(bytes), Cow::Borrowed)
+    String::from_utf8_lossy(bytes)
 }
 
 pub fn name(bytes: &[u8]) -> String {
@@ -47,32 +47,33 @@ pub fn sandbox(pod: &wire::PodSandbox) -> Sandbox {
     }
 }
 
-/// A container that has yet to meet its pod: in a Synchronize the pod may come in a later part.
+/// A container whose pod is not known yet: in a Synchronize the pod may come in a later part.
 pub struct UnmatchedContainer {
     pub sandbox: Id,
     found: ListedContainer,
 }
 
-pub fn orphan(container: &wire::Container) -> UnmatchedContainer {
-    let restarts =
-        container.annotations.iter().find(|annotation| annotation.key == b"io.kubernetes.container.restartCount");
-    let converted = Container {
-        id: container.id.as_str().into(),
-        name: name(if container.name.is_empty() { container.id.as_bytes() } else { &container.name }),
-        cgroup: CgroupPath::parse(&string(&container.linux.cgroups_path)),
-        resources: resources(&container.linux.resources),
-        restarts: restarts.and_then(|annotation| string(&annotation.value).parse().ok()).unwrap_or(0),
-        ..Container::default()
-    };
-    let phase = if container.state == 1 { Phase::Created } else { Phase::Running };
-    UnmatchedContainer {
-        sandbox: container.pod_sandbox_id.as_str().into(),
-        found: ListedContainer { container: converted, phase, created_at: container.created_at },
-    }
-}
-
 impl UnmatchedContainer {
-    pub fn adopted_by(self, sandbox: Option<&Sandbox>) -> ListedContainer {
+    pub fn new(container: &wire::Container) -> Self {
+        let restarts =
+            container.annotations.iter().find(|annotation| annotation.key == b"io.kubernetes.container.restartCount");
+        let converted = Container {
+            id: container.id.as_str().into(),
+            name: name(if container.name.is_empty() { container.id.as_bytes() } else { &container.name }),
+            cgroup: CgroupPath::parse(&string(&container.linux.cgroups_path)),
+            resources: resources(&container.linux.resources),
+            restarts: restarts.and_then(|annotation| string(&annotation.value).parse().ok()).unwrap_or(0),
+            ..Container::default()
+        };
+        let phase = if container.state == CONTAINER_CREATED { Phase::Created } else { Phase::Running };
+        Self {
+            sandbox: container.pod_sandbox_id.as_str().into(),
+            found: ListedContainer { container: converted, phase, created_at: container.created_at },
+        }
+    }
+
+    /// A container whose pod is not listed counts as a pod of its own, of unknown class.
+    pub fn with_pod(self, sandbox: Option<&Sandbox>) -> ListedContainer {
         let mut found = self.found;
         let container = &mut found.container;
         match sandbox.filter(|sandbox| !sandbox.pod.uid.is_empty()) {
@@ -91,7 +92,7 @@ impl UnmatchedContainer {
 }
 
 pub fn container(pod: &wire::PodSandbox, container: &wire::Container) -> Container {
-    orphan(container).adopted_by(Some(&sandbox(pod))).container
+    UnmatchedContainer::new(container).with_pod(Some(&sandbox(pod))).container
 }
 
 pub fn resources(resources: &wire::LinuxResources) -> Resources {
@@ -141,15 +142,12 @@ pub fn devices(container: &wire::Container) -> Vec<Device> {
     from_nodes.chain(from_env).take(MAX_DEVICES).collect()
 }
 
+/// Such as `0000:3b:02.1`.
 fn is_pci_address(address: &str) -> bool {
-    let shape = address.chars().map(|c| {
-        if c.is_ascii_hexdigit() {
-            'h'
-        } else if c == 'h' {
-            '?'
-        } else {
-            c
-        }
-    });
-    shape.eq("hhhh:hh:hh.h".chars())
+    const PATTERN: &str = "0000:00:00.0";
+    let matches = |(found, expected): (char, char)| match expected {
+        '0' => found.is_ascii_hexdigit(),
+        separator => found == separator,
+    };
+    address.len() == PATTERN.len() && address.chars().zip(PATTERN.chars()).all(matches)
 }

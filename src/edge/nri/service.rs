@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
 
-use protobuf::{Message as _, MessageField};
+use protobuf::Message as _;
 use tokio::sync::{mpsc, oneshot};
 use ttrpc::asynchronous::{MethodHandler, Service, TtrpcContext};
 use ttrpc::{Code, Request, Response};
@@ -114,8 +114,8 @@ impl Plugin {
             "Configure" => {
                 self.configure(wire::ConfigureRequest::parse_from_bytes(&payload)?).await?.write_to_bytes()?
             }
-            "Synchronize" => match self.gather(payload)? {
-                Some(event) => reply::updates(&ask(method, event, Vec::new()).await?.updates, None)?,
+            "Synchronize" => match self.add_part(wire::SynchronizeRequest::parse_from_bytes(&payload)?)? {
+                Some(event) => reply::synchronized(&ask(method, event, Vec::new()).await?)?,
                 None => wire::SynchronizeResponse { more: true, ..Default::default() }.write_to_bytes()?,
             },
             "CreateContainer" => {
@@ -162,40 +162,30 @@ impl Plugin {
         Ok(wire::ConfigureResponse { events, ..Default::default() })
     }
 
-    /// Returns the event once the last part has come.
-    fn gather(&self, payload: Vec<u8>) -> Result<Option<Event>, Failure> {
+    /// Takes one part of a Synchronize, and returns the whole as an event once the last part has come.
+    fn add_part(&self, part: wire::SynchronizeRequest) -> Result<Option<Event>, Failure> {
         let mut listed = self.listed.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut more = false;
-        // Field by field, because a whole decoded part is several times its 4 MiB.
-        let mut input = protobuf::CodedInputStream::from_bytes(&payload);
-        while let Some(tag) = input.read_raw_tag_or_eof()? {
-            match (tag >> 3, tag & 7) {
-                (1, 2) => {
-                    let pod: wire::PodSandbox = input.read_message()?;
-                    listed.pods.insert(pod.id.as_str().into(), convert::sandbox(&pod));
-                }
-                (2, 2) => {
-                    let container = read_listed(&mut input)?;
-                    if !container.id.is_empty() && container.state != CONTAINER_STOPPED {
-                        listed.containers.push(convert::orphan(&container));
-                    }
-                }
-                (3, 0) => more = input.read_bool()?,
-                _ => protobuf::rt::skip_field_for_tag(tag, &mut input)?,
-            }
-            if listed.pods.len() + listed.containers.len() > MAX_LISTED {
-                return Err(Failure::Broken(format!("the runtime lists more than {MAX_LISTED} pods and containers")));
-            }
+        let live: Vec<_> = part
+            .containers
+            .iter()
+            .filter(|container| !container.id.is_empty() && container.state != CONTAINER_STOPPED)
+            .collect();
+        if listed.pods.len() + listed.containers.len() + part.pods.len() + live.len() > MAX_LISTED {
+            return Err(Failure::Broken(format!("the runtime lists more than {MAX_LISTED} pods and containers")));
         }
-        if more {
+        listed.containers.extend(live.into_iter().map(UnmatchedContainer::new));
+        for pod in &part.pods {
+            listed.pods.insert(pod.id.as_str().into(), convert::sandbox(pod));
+        }
+        if part.more {
             return Ok(None);
         }
         let Listed { pods, containers } = std::mem::take(&mut *listed);
-        let found = containers.into_iter().map(|orphan| {
-            let pod = pods.get(&orphan.sandbox);
-            orphan.adopted_by(pod)
+        let matched = containers.into_iter().map(|container| {
+            let pod = pods.get(&container.sandbox);
+            container.with_pod(pod)
         });
-        Ok(Some(Event::Synchronize(found.collect())))
+        Ok(Some(Event::Synchronize(matched.collect())))
     }
 
     async fn ask(
@@ -236,25 +226,4 @@ fn notification(method: &'static str, payload: &[u8]) -> Result<Option<(&'static
         _ => return Ok(None),
     };
     Ok(Some((method, event)))
-}
-
-/// A container without its environment, mounts and labels: most of its bytes, and of no use in a Synchronize.
-fn read_listed(input: &mut protobuf::CodedInputStream<'_>) -> protobuf::Result<wire::Container> {
-    let length = input.read_raw_varint64()?;
-    let outer = input.push_limit(length)?;
-    let mut container = wire::Container::new();
-    while let Some(tag) = input.read_raw_tag_or_eof()? {
-        match (tag >> 3, tag & 7) {
-            (1, 2) => container.id = input.read_string()?,
-            (2, 2) => container.pod_sandbox_id = input.read_string()?,
-            (3, 2) => container.name = input.read_bytes()?,
-            (4, 0) => container.state = input.read_int32()?,
-            (6, 2) => container.annotations.push(input.read_message()?),
-            (11, 2) => container.linux = MessageField::some(input.read_message()?),
-            (14, 0) => container.created_at = input.read_int64()?,
-            _ => protobuf::rt::skip_field_for_tag(tag, input)?,
-        }
-    }
-    input.pop_limit(outer);
-    Ok(container)
 }

@@ -48,11 +48,9 @@ impl Manager {
         found: Vec<ListedContainer>,
         kernel: &mut dyn Cgroups,
     ) -> Vec<(ListedContainer, Option<Observed>)> {
-        let cgroups: Vec<_> = found.iter().filter_map(|found| found.container.cgroup.as_ref()).collect();
-        let mut cpusets = kernel.cpus_of_all(&cgroups).into_iter();
         let mut observe = |container: &Container| {
             let cgroup = container.cgroup.as_ref()?;
-            let mut observed = Observed { cpus: cpusets.next()?.ok()?, quota: None, weight: None, populated: None };
+            let mut observed = Observed { cpus: kernel.cpus(cgroup).ok()?, quota: None, weight: None, populated: None };
             if container.pod.qos == Some(Qos::Guaranteed) || container.annotations.pool.is_some() {
                 observed.quota = kernel.quota(cgroup);
                 if self.runtime.is_crio {

@@ -35,10 +35,6 @@ pub trait Cgroups {
     /// The configured cpuset; empty where there is none.
     fn cpus(&mut self, cgroup: &CgroupPath) -> Result<CpuSet, CgroupError>;
 
-    fn cpus_of_all(&mut self, cgroups: &[&CgroupPath]) -> Vec<Result<CpuSet, CgroupError>> {
-        cgroups.iter().map(|cgroup| self.cpus(cgroup)).collect()
-    }
-
     fn quota(&mut self, cgroup: &CgroupPath) -> Option<Quota>;
 
     fn weight(&mut self, cgroup: &CgroupPath) -> Option<Weight>;

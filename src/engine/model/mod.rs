@@ -14,7 +14,7 @@ pub use annotations::{ANNOTATION_DOMAIN, Annotations, Rules};
 pub use cgroup_path::CgroupPath;
 #[cfg(test)]
 pub use cpuset::set;
-pub use cpuset::{CpuSet, Draft, MAX_CPUS, NodeSet};
+pub use cpuset::{CpuSet, MAX_CPUS, NodeSet};
 pub use notice::{Kind, Notice, Subject};
 pub use shape::Shape;
 pub use topology::{Node, Topology};

@@ -55,11 +55,39 @@ pub enum Kind {
 }
 
 impl Kind {
+    /// Spelt out, so that renaming a variant does not change a released name.
     pub fn name(self) -> String {
-        match self {
-            Self::Refused(_) => "Refused".into(),
-            other => format!("{other:?}"),
-        }
+        let name = match self {
+            Self::Pinned => "Pinned",
+            Self::Shared => "Shared",
+            Self::Stopped => "Stopped",
+            Self::Resized => "Resized",
+            Self::Moved => "Moved",
+            Self::Refused(_) => "Refused",
+            Self::Degraded => "Degraded",
+            Self::Repaired => "Repaired",
+            Self::Expired => "Expired",
+            Self::AnnotationIgnored => "AnnotationIgnored",
+            Self::ManagerConflict => "ManagerConflict",
+            Self::ConfigApplied => "ConfigApplied",
+            Self::ConfigRejected => "ConfigRejected",
+            Self::MachineChanged => "MachineChanged",
+            Self::Standby => "Standby",
+            Self::TookOver => "TookOver",
+            Self::Unpinned => "Unpinned",
+            Self::Disconnected => "Disconnected",
+            Self::SharedPoolEmpty => "SharedPoolEmpty",
+            Self::ReservationUnmet => "ReservationUnmet",
+            Self::CpusUnavailable => "CpusUnavailable",
+            Self::CgroupsUnavailable => "CgroupsUnavailable",
+            Self::PartitionsUnavailable => "PartitionsUnavailable",
+            Self::SystemdUnavailable => "SystemdUnavailable",
+            Self::InterruptsUnavailable => "InterruptsUnavailable",
+            Self::StateUnavailable => "StateUnavailable",
+            Self::StateSetAside => "StateSetAside",
+            Self::TooManyContainers => "TooManyContainers",
+        };
+        name.to_owned()
     }
 
     pub fn is_warning(self) -> bool {
@@ -82,5 +110,48 @@ impl Notice {
 impl fmt::Display for Subject {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}/{}/{}", self.namespace, self.pod, self.container)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Alerts and dashboards match on these.
+    #[test]
+    fn released_names_stay() {
+        let released = [
+            (Kind::Pinned, "Pinned"),
+            (Kind::Shared, "Shared"),
+            (Kind::Stopped, "Stopped"),
+            (Kind::Resized, "Resized"),
+            (Kind::Moved, "Moved"),
+            (Kind::Refused("whole_cores"), "Refused"),
+            (Kind::Degraded, "Degraded"),
+            (Kind::Repaired, "Repaired"),
+            (Kind::Expired, "Expired"),
+            (Kind::AnnotationIgnored, "AnnotationIgnored"),
+            (Kind::ManagerConflict, "ManagerConflict"),
+            (Kind::ConfigApplied, "ConfigApplied"),
+            (Kind::ConfigRejected, "ConfigRejected"),
+            (Kind::MachineChanged, "MachineChanged"),
+            (Kind::Standby, "Standby"),
+            (Kind::TookOver, "TookOver"),
+            (Kind::Unpinned, "Unpinned"),
+            (Kind::Disconnected, "Disconnected"),
+            (Kind::SharedPoolEmpty, "SharedPoolEmpty"),
+            (Kind::ReservationUnmet, "ReservationUnmet"),
+            (Kind::CpusUnavailable, "CpusUnavailable"),
+            (Kind::CgroupsUnavailable, "CgroupsUnavailable"),
+            (Kind::PartitionsUnavailable, "PartitionsUnavailable"),
+            (Kind::SystemdUnavailable, "SystemdUnavailable"),
+            (Kind::InterruptsUnavailable, "InterruptsUnavailable"),
+            (Kind::StateUnavailable, "StateUnavailable"),
+            (Kind::StateSetAside, "StateSetAside"),
+            (Kind::TooManyContainers, "TooManyContainers"),
+        ];
+        for (kind, name) in released {
+            assert_eq!(kind.name(), name);
+        }
     }
 }

@@ -4,8 +4,8 @@ use std::cmp::Reverse;
 
 use super::Request;
 use super::layout::{Core, Layout};
+use crate::engine::model::CpuSet;
 use crate::engine::model::policy::Smt;
-use crate::engine::model::{CpuSet, Draft};
 
 struct Offer<'a> {
     core: &'a Core,
@@ -36,12 +36,13 @@ pub(super) fn pick(
     });
     let mut offers: Vec<Offer<'_>> = offers.filter(|offer| offer.free > offer.kept).collect();
 
-    let mut taken = Draft::of(keep);
+    let mut taken = keep.clone();
     let mut need = count - keep.len();
     let mut take = |offer: &Offer<'_>, most: usize, need: &mut usize| {
         let enough = need.saturating_sub(most);
         for &cpu in &offer.core.cpus {
-            if *need > enough && pool.contains(cpu) && taken.insert(cpu) {
+            if *need > enough && pool.contains(cpu) && !taken.contains(cpu) {
+                taken.insert(cpu);
                 *need -= 1;
             }
         }
@@ -52,7 +53,7 @@ pub(super) fn pick(
         for round in 0..layout.threads {
             offers.iter().filter(|offer| offer.kept <= round).for_each(|offer| take(offer, 1, &mut need));
         }
-        return (need == 0).then(|| taken.finish());
+        return (need == 0).then_some(taken);
     }
 
     // Complete the cores that the container already has a part of, then add whole ones.
@@ -70,5 +71,5 @@ pub(super) fn pick(
             .sort_by_key(|offer| (offer.kept == 0, offer.is_whole(), !offer.preferred, offer.free < need, offer.free));
         offers.iter().for_each(|offer| take(offer, usize::MAX, &mut need));
     }
-    (need == 0).then(|| taken.finish())
+    (need == 0).then_some(taken)
 }

@@ -5,51 +5,27 @@ mod notation;
 use std::ops::{BitAnd, BitOr, BitOrAssign, Sub};
 use std::sync::Arc;
 
-use smallvec::SmallVec;
-
 /// The kernel's own ceiling (`CONFIG_NR_CPUS`).
 pub const MAX_CPUS: usize = 8192;
 
 /// A bit set. The last word is never zero, so equal sets have equal words.
 /// Clones share their words, because the ledger holds the shared pool several times for every container.
-#[derive(Clone, Default, Eq, PartialOrd, Ord)]
-pub struct CpuSet(Option<Arc<[u64]>>);
-
-/// The words of a set in the making.
-#[derive(Default)]
-pub struct Draft(SmallVec<[u64; 8]>);
+#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct CpuSet(Arc<[u64]>);
 
 /// NUMA node ids share the notation.
 pub type NodeSet = CpuSet;
 
-impl Draft {
-    pub fn of(set: &CpuSet) -> Self {
-        Self(SmallVec::from_slice(set.words()))
+/// Sets the bits from `low` to `high`, both included.
+fn set_bits(words: &mut Vec<u64>, low: usize, high: usize) {
+    let (first_word, last_word) = (low / 64, high / 64);
+    if words.len() <= last_word {
+        words.resize(last_word + 1, 0);
     }
-
-    /// Returns whether `id` is new.
-    pub fn insert(&mut self, id: usize) -> bool {
-        let (word, bit) = (&mut self.grow(id / 64 + 1)[id / 64], 1 << (id % 64));
-        std::mem::replace(word, *word | bit) & bit == 0
-    }
-
-    fn insert_range(&mut self, low: usize, high: usize) {
-        for (index, word) in self.grow(high / 64 + 1).iter_mut().enumerate().take(high / 64 + 1).skip(low / 64) {
-            let from = low.saturating_sub(index * 64);
-            let to = (high - index * 64).min(63);
-            *word |= (u64::MAX << from) & (u64::MAX >> (63 - to));
-        }
-    }
-
-    fn grow(&mut self, words: usize) -> &mut [u64] {
-        if self.0.len() < words {
-            self.0.resize(words, 0);
-        }
-        &mut self.0
-    }
-
-    pub fn finish(self) -> CpuSet {
-        CpuSet(self.0.iter().rposition(|word| *word != 0).map(|last| self.0[..=last].into()))
+    for (index, word) in words.iter_mut().enumerate().take(last_word + 1).skip(first_word) {
+        let from = if index == first_word { low % 64 } else { 0 };
+        let to = if index == last_word { high % 64 } else { 63 };
+        *word |= (u64::MAX << from) & (u64::MAX >> (63 - to));
     }
 }
 
@@ -58,11 +34,17 @@ impl CpuSet {
         Self::default()
     }
 
-    /// Copies the set; for many ids, collect them or use a `Draft`.
+    fn from_words(mut words: Vec<u64>) -> Self {
+        while words.last() == Some(&0) {
+            words.pop();
+        }
+        Self(words.into())
+    }
+
     pub fn insert(&mut self, id: usize) {
-        let mut draft = Draft::of(self);
-        draft.insert(id);
-        *self = draft.finish();
+        let mut words = self.0.to_vec();
+        set_bits(&mut words, id, id);
+        *self = Self::from_words(words);
     }
 
     pub fn contains(&self, id: usize) -> bool {
@@ -70,11 +52,11 @@ impl CpuSet {
     }
 
     pub fn len(&self) -> usize {
-        self.words().iter().map(|word| word.count_ones() as usize).sum()
+        self.0.iter().map(|word| word.count_ones() as usize).sum()
     }
 
     pub fn is_empty(&self) -> bool {
-        self.0.is_none()
+        self.0.is_empty()
     }
 
     pub fn first(&self) -> Option<usize> {
@@ -82,7 +64,7 @@ impl CpuSet {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = usize> + '_ {
-        self.words().iter().enumerate().flat_map(|(index, &word)| {
+        self.0.iter().enumerate().flat_map(|(index, &word)| {
             let mut rest = word;
             std::iter::from_fn(move || {
                 let bit = (rest != 0).then(|| rest.trailing_zeros() as usize)?;
@@ -93,11 +75,11 @@ impl CpuSet {
     }
 
     pub fn is_subset(&self, other: &Self) -> bool {
-        self.words().iter().enumerate().all(|(i, word)| word & !other.word(i) == 0)
+        self.0.iter().enumerate().all(|(i, word)| word & !other.word(i) == 0)
     }
 
     pub fn intersects(&self, other: &Self) -> bool {
-        self.words().iter().zip(other.words()).any(|(a, b)| a & b != 0)
+        self.0.iter().zip(other.0.iter()).any(|(a, b)| a & b != 0)
     }
 
     /// `None` for the empty set, which to a runtime means "not set".
@@ -107,47 +89,36 @@ impl CpuSet {
 
     /// The set as little-endian bytes, as systemd takes it.
     pub fn to_bytes(&self) -> Vec<u8> {
-        self.words().iter().flat_map(|word| word.to_le_bytes()).collect()
-    }
-
-    fn words(&self) -> &[u64] {
-        self.0.as_deref().unwrap_or_default()
+        self.0.iter().flat_map(|word| word.to_le_bytes()).collect()
     }
 
     fn word(&self, index: usize) -> u64 {
-        self.words().get(index).copied().unwrap_or(0)
+        self.0.get(index).copied().unwrap_or(0)
     }
 
     fn combine(&self, other: &Self, words: usize, op: impl Fn(u64, u64) -> u64) -> Self {
-        Draft((0..words).map(|i| op(self.word(i), other.word(i))).collect()).finish()
-    }
-}
-
-impl PartialEq for CpuSet {
-    fn eq(&self, other: &Self) -> bool {
-        let (ours, theirs) = (self.words(), other.words());
-        ours.len() == theirs.len() && (std::ptr::eq(ours, theirs) || ours.iter().zip(theirs).all(|(a, b)| a == b))
+        Self::from_words((0..words).map(|i| op(self.word(i), other.word(i))).collect())
     }
 }
 
 impl BitOr for &CpuSet {
     type Output = CpuSet;
     fn bitor(self, other: Self) -> CpuSet {
-        self.combine(other, self.words().len().max(other.words().len()), |a, b| a | b)
+        self.combine(other, self.0.len().max(other.0.len()), |a, b| a | b)
     }
 }
 
 impl BitAnd for &CpuSet {
     type Output = CpuSet;
     fn bitand(self, other: Self) -> CpuSet {
-        self.combine(other, self.words().len().min(other.words().len()), |a, b| a & b)
+        self.combine(other, self.0.len().min(other.0.len()), |a, b| a & b)
     }
 }
 
 impl Sub for &CpuSet {
     type Output = CpuSet;
     fn sub(self, other: Self) -> CpuSet {
-        self.combine(other, self.words().len(), |a, b| a & !b)
+        self.combine(other, self.0.len(), |a, b| a & !b)
     }
 }
 
@@ -159,21 +130,17 @@ impl BitOrAssign<&CpuSet> for CpuSet {
 
 impl FromIterator<usize> for CpuSet {
     fn from_iter<I: IntoIterator<Item = usize>>(ids: I) -> Self {
-        let mut set = Draft::default();
+        let mut words = Vec::new();
         for id in ids {
-            set.insert(id);
+            set_bits(&mut words, id, id);
         }
-        set.finish()
+        Self::from_words(words)
     }
 }
 
 impl<'a> FromIterator<&'a CpuSet> for CpuSet {
     fn from_iter<I: IntoIterator<Item = &'a CpuSet>>(sets: I) -> Self {
-        let mut union = Draft::default();
-        for words in sets.into_iter().map(Self::words) {
-            union.grow(words.len()).iter_mut().zip(words).for_each(|(ours, theirs)| *ours |= theirs);
-        }
-        union.finish()
+        sets.into_iter().fold(Self::new(), |union, set| &union | set)
     }
 }
 

@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use serde::de::{self, Deserialize, Deserializer, SeqAccess, Visitor};
 
-use super::{CpuSet, Draft, MAX_CPUS};
+use super::{CpuSet, MAX_CPUS, set_bits};
 use crate::util::text;
 
 /// Twice the longest list of distinct ids.
@@ -27,24 +27,17 @@ pub enum ListError {
 impl CpuSet {
     /// Reads a hexadecimal mask such as `00000000,0000ff00`.
     pub fn from_mask(mask: &str) -> Result<Self, ListError> {
-        let mut set = Draft::default();
+        let mut words = Vec::new();
         for (position, digit) in mask.trim().chars().rev().filter(|c| *c != ',').enumerate() {
             let bits = digit.to_digit(16).ok_or_else(|| ListError::Malformed(text::excerpt(mask)))?;
             for id in (0..4).filter(|bit| bits >> bit & 1 == 1).map(|bit| position * 4 + bit) {
                 if id >= MAX_CPUS {
                     return Err(ListError::TooHigh(id.to_string()));
                 }
-                set.insert(id);
+                set_bits(&mut words, id, id);
             }
         }
-        Ok(set.finish())
-    }
-
-    /// The first id of each range, and the id after its last.
-    fn edges(&self) -> Self {
-        let carry = |index: usize| index.checked_sub(1).map_or(0, |lower| self.word(lower) >> 63);
-        let changes = |index: usize| self.word(index) ^ (self.word(index) << 1 | carry(index));
-        Draft((0..=self.words().len()).map(changes).collect()).finish()
+        Ok(Self::from_words(words))
     }
 }
 
@@ -55,7 +48,7 @@ impl FromStr for CpuSet {
         if list.len() > MAX_LIST_BYTES {
             return Err(ListError::TooLong);
         }
-        let mut set = Draft::default();
+        let mut words = Vec::new();
         if list.trim().is_empty() {
             return Ok(Self::new());
         }
@@ -73,17 +66,18 @@ impl FromStr for CpuSet {
             if low > high {
                 return Err(ListError::Backwards(text::excerpt(part)));
             }
-            set.insert_range(low, high);
+            set_bits(&mut words, low, high);
         }
-        Ok(set.finish())
+        Ok(Self::from_words(words))
     }
 }
 
 impl fmt::Display for CpuSet {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let edges = self.edges();
-        let (mut edges, mut separator) = (edges.iter(), "");
-        while let Some((low, high)) = edges.next().zip(edges.next().map(|end| end - 1)) {
+        let ids: Vec<usize> = self.iter().collect();
+        let mut separator = "";
+        for range in ids.chunk_by(|id, next| id + 1 == *next) {
+            let (low, high) = (range[0], range[range.len() - 1]);
             write!(f, "{separator}{low}")?;
             if high > low {
                 write!(f, "-{high}")?;
