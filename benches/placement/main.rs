@@ -133,7 +133,7 @@ impl Machine {
 fn machines() -> Vec<(String, Machine)> {
     let mut all = Vec::new();
     match std::env::var_os("COREPIN_TOPOLOGIES") {
-        None => eprintln!("skipped the captures: COREPIN_TOPOLOGIES is not set"),
+        None => println!("Synthetic machines only: COREPIN_TOPOLOGIES is not set, so the captures are skipped.\n"),
         Some(dir) => {
             for capture in
                 std::fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path()).filter(|path| path.is_dir())
@@ -154,6 +154,7 @@ fn machines() -> Vec<(String, Machine)> {
                     Machine::new(Sysfs::new(sys.path()).topology().unwrap()),
                 ));
             }
+            assert!(!all.is_empty(), "COREPIN_TOPOLOGIES names a directory without captures");
         }
     }
     all.sort_by(|a, b| a.0.cmp(&b.0));
@@ -222,11 +223,12 @@ fn main() {
         return println!("the model of kubelet reproduces its worked examples");
     }
     if !has("timing") {
+        let machines = machines();
         println!("Percent of grants: kubelet's default / kubelet's best / corepin. Refusals: kubelet / corepin.\n");
         println!(
             "| Machine | Extra nodes | Extra caches | Either | Shares a core | Refused on one node |\n|---|--:|--:|--:|--:|--:|"
         );
-        let results: Vec<_> = machines()
+        let results: Vec<_> = machines
             .into_iter()
             .map(|(name, machine)| (name, OCCUPANCIES.map(|occupancy| machine.contest(&[occupancy]))))
             .collect();

@@ -1,8 +1,10 @@
 //! The one task that owns the ledger. It takes events from the edges and hands effects back.
 
+mod instance;
 mod options;
 mod publish;
 mod settings;
+mod signals;
 mod start;
 
 use std::time::{Duration, Instant};
@@ -10,8 +12,8 @@ use std::time::{Duration, Instant};
 pub use options::{Options, Paths, ProcRoot, StateDir, SysfsRoot};
 use publish::Reporters;
 use settings::Settings;
+use signals::SignalStream;
 pub use start::run;
-use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 
 use crate::edge::cgroup::CgroupFs;
@@ -27,8 +29,8 @@ use crate::engine::manager::{Event, Manager};
 use crate::engine::model::policy::Partitions;
 use crate::engine::model::{Kind, Notice, Time};
 use crate::util::files;
-use crate::util::mailbox::Mailbox;
 use crate::util::query::Query;
+use crate::util::worker::Worker;
 
 /// How often the online CPUs and kubelet's files are looked at.
 const POLL_INTERVAL: Duration = Duration::from_secs(2);
@@ -61,7 +63,7 @@ struct Daemon {
     store: Store,
     reporters: Reporters,
     privileges: Privileges,
-    steering: Option<Mailbox<interrupts::Goal>>,
+    steering: Option<Worker<interrupts::Goal>>,
     pushes: mpsc::Sender<Vec<Change>>,
     peer: Option<Peer>,
     /// Why there is no connection.
@@ -81,9 +83,8 @@ impl Daemon {
         &mut self,
         mut messages: mpsc::Receiver<Message>,
         mut queries: mpsc::Receiver<Query>,
+        signals: SignalStream,
     ) -> std::io::Result<Exit> {
-        let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-        let mut hangup = signal(SignalKind::hangup())?;
         self.settings.start_watching();
         self.look_at_host();
         if self.goal == Goal::UnpinAll
@@ -99,13 +100,11 @@ impl Daemon {
             let (mut changed, mut runtime_waits) = (true, false);
             tokio::select! {
                 biased;
-                _ = terminate.recv() => self.exit = Some(Exit::Done),
-                _ = interrupt.recv() => self.exit = Some(Exit::Done),
+                signal = signals.next() => self.on_signal(signal?),
                 Some(message) = messages.recv() => {
                     (changed, runtime_waits) = (!matches!(message, Message::Replied), matches!(message, Message::Call(_)));
                     self.on_message(message);
                 }
-                _ = hangup.recv() => self.reload(),
                 () = self.settings.changed() => self.reload(),
                 () = tokio::time::sleep_until(wake.into()) => {
                     changed = false;

@@ -13,8 +13,8 @@ use crate::engine::ledger::Mode;
 use crate::engine::model::policy::Interrupts;
 use crate::engine::model::{Kind, Notice, Time};
 use crate::engine::report::{History, Item, Report};
-use crate::util::mailbox::Mailbox;
 use crate::util::query::Question;
+use crate::util::worker::Worker;
 
 /// For each kind of slow work. systemd takes some milliseconds for each of what may be hundreds of units.
 const PATIENCE_AT_EXIT: Duration = Duration::from_secs(3);
@@ -55,7 +55,7 @@ impl Daemon {
             (Kind::ConfigRejected, self.settings.trouble()),
             (Kind::StateUnavailable, self.store.trouble()),
             (Kind::SystemdUnavailable, self.cgroups.systemd_trouble()),
-            (Kind::InterruptsUnavailable, self.steering.as_ref().and_then(Mailbox::error)),
+            (Kind::InterruptsUnavailable, self.steering.as_ref().and_then(Worker::error)),
         ];
         let of_edges = of_edges.into_iter().filter_map(|(kind, message)| Some(Notice::node(kind, message?)));
         let now = self.now();
@@ -89,13 +89,13 @@ impl Daemon {
         let state_dir = &self.options.paths.state.state_dir;
         if steers || interrupts::are_steered(state_dir) {
             if self.steering.is_none() {
-                let mut steering = Steering::new(&self.options.paths.proc.proc_root, state_dir);
-                self.steering = Mailbox::spawn("interrupts", move |goal| steering.apply(goal)).ok();
+                let steering = Steering::new(&self.options.paths.proc.proc_root, state_dir);
+                self.steering = Worker::spawn("interrupts", steering).ok();
             }
             let avoid = if steers { ledger.exclusive().clone() } else { Default::default() };
-            self.steering
-                .iter()
-                .for_each(|steering| steering.post(interrupts::Goal { avoid: avoid.clone(), refuge: ledger.shared() }));
+            self.steering.iter().for_each(|steering| {
+                steering.post(interrupts::Goal { avoid: avoid.clone(), fallback: ledger.shared() })
+            });
         }
     }
 

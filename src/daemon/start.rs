@@ -4,12 +4,14 @@ use std::net::{SocketAddr, TcpListener};
 use std::os::unix::process::CommandExt;
 use std::time::{Instant, SystemTime};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use nix::unistd::AccessFlags;
 use tokio::sync::mpsc;
 
+use super::instance::Instance;
 use super::publish::Reporters;
 use super::settings::Settings;
+use super::signals::{Signals, UNPIN_INTERRUPTED};
 use super::{Daemon, Exit, Goal, Options};
 use crate::edge::admin;
 use crate::edge::cgroup::CgroupFs;
@@ -33,9 +35,13 @@ pub fn run(options: Options, goal: Goal) -> Result<usize> {
     let paths = &options.paths;
     let state_dir = &paths.state.state_dir;
     let endpoint = Endpoint::new(paths.socket.clone())?;
+    let signals = Signals::block()?;
     let sysfs = Sysfs::new(&paths.sys.sysfs);
     let topology = sysfs.topology()?;
-    let _lock = store::lock(state_dir)?;
+    let Some(instance) = Instance::lock(paths, &signals)? else {
+        ensure!(goal == Goal::Serve, UNPIN_INTERRUPTED);
+        return Ok(0);
+    };
     let loaded = store::load(state_dir);
     let (settings, policy) = Settings::at_start(paths.config.clone(), &loaded.state, &topology.online)?;
     let http = match options.http_listen {
@@ -64,6 +70,7 @@ pub fn run(options: Options, goal: Goal) -> Result<usize> {
 
     let (log, log_writer) = Log::start(options.log_format, options.log_level)?;
     tracing::info!(version = env!("CARGO_PKG_VERSION"), cpus = %topology.online, capabilities = ?privileges.kept(), "starting");
+    let admin_listeners = instance.maintain(admin)?;
     let kube = options
         .node_name
         .as_ref()
@@ -103,12 +110,9 @@ pub fn run(options: Options, goal: Goal) -> Result<usize> {
             Some(Err(error)) => tracing::warn!("{error:#}"),
             None => {}
         }
-        match admin.and_then(tokio::net::UnixListener::from_std) {
-            Ok(listener) => drop(tokio::spawn(admin::serve(listener, Asker(asker)))),
-            Err(error) => tracing::warn!(%error, "cannot make the admin socket, so `corepin status` will not work"),
-        }
+        tokio::spawn(admin::serve(admin_listeners, Asker(asker)));
         tokio::spawn(nri::serve(endpoint, Identity::from_environment(), to_daemon, pushed));
-        daemon.serve(messages, queries).await
+        daemon.serve(messages, queries, signals.into_stream()?).await
     });
     // Disconnect first: the runtime must not wait for the disk.
     drop(runtime);

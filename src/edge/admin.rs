@@ -11,8 +11,10 @@ use std::time::Duration;
 
 use nix::sys::socket::{getsockopt, sockopt};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::sync::mpsc;
 
-use crate::util::query::{self, Asker, Question};
+use crate::util::clients::{Clients, PAUSE_AFTER_ACCEPT_ERROR};
+use crate::util::query::{Asker, Question};
 
 const SOCKET: &str = "admin.sock";
 const WORDS: [(&str, Question); 2] = [("status", Question::Status), ("unpin-all", Question::UnpinAll)];
@@ -40,12 +42,12 @@ fn with_address<T>(dir: &Path, use_it: impl FnOnce(&Path) -> io::Result<T>) -> i
 }
 
 /// For a directory on a full or read-only disk: an address that needs no file.
-fn spare_address(dir: &Path) -> io::Result<SocketAddr> {
+fn abstract_address(dir: &Path) -> io::Result<SocketAddr> {
     let dir = fs::metadata(dir)?;
     SocketAddr::from_abstract_name(format!("corepin/{}/{}", dir.dev(), dir.ino()))
 }
 
-/// No file guards the spare address, so each side checks the other.
+/// No file permissions guard the abstract address, so each side checks the other.
 fn is_trusted(peer: &impl AsFd) -> bool {
     getsockopt(peer, sockopt::PeerCredentials)
         .is_ok_and(|peer| [0, nix::unistd::geteuid().as_raw()].contains(&peer.uid()))
@@ -56,26 +58,47 @@ pub fn listen(dir: &Path) -> io::Result<UnixListener> {
     let _ = fs::remove_file(dir.join(SOCKET));
     let listener = match with_address(dir, |address| UnixListener::bind(address)) {
         Ok(listener) => fs::set_permissions(dir.join(SOCKET), Permissions::from_mode(0o600)).map(|()| listener)?,
-        Err(error) => spare_address(dir).and_then(|address| UnixListener::bind_addr(&address)).map_err(|_| error)?,
+        Err(error) => abstract_address(dir).and_then(|address| UnixListener::bind_addr(&address)).map_err(|_| error)?,
     };
     listener.set_nonblocking(true)?;
     Ok(listener)
 }
 
-fn connect(dir: &Path) -> io::Result<UnixStream> {
-    with_address(dir, |address| UnixStream::connect(address)).or_else(|error| {
-        let spare = || UnixStream::connect_addr(&spare_address(dir).ok()?).ok().filter(is_trusted);
-        (error.kind() != io::ErrorKind::PermissionDenied).then(spare).flatten().ok_or(error)
-    })
+pub fn socket_exists(dir: &Path) -> bool {
+    dir.join(SOCKET).exists()
 }
 
-pub async fn serve(listener: tokio::net::UnixListener, daemon: Asker) {
-    query::serve_clients(|| async {
-        let (client, _) = listener.accept().await?;
-        let daemon = daemon.clone();
-        Ok(async move { drop(answer(client, daemon).await) })
-    })
-    .await;
+fn connect(dir: &Path) -> io::Result<UnixStream> {
+    let error = match with_address(dir, |address| UnixStream::connect(address)) {
+        Ok(daemon) => return Ok(daemon),
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => return Err(error),
+        Err(error) => error,
+    };
+    match abstract_address(dir).and_then(|address| UnixStream::connect_addr(&address)) {
+        Ok(daemon) if is_trusted(&daemon) => Ok(daemon),
+        _ => Err(error),
+    }
+}
+
+/// Serves the latest of `listeners`. A new one comes when the socket's file had to be made again.
+pub async fn serve(mut listeners: mpsc::Receiver<UnixListener>, daemon: Asker) {
+    let mut clients = Clients::default();
+    let mut listener = None;
+    loop {
+        tokio::select! {
+            Some(new) = listeners.recv() => listener = tokio::net::UnixListener::from_std(new).ok(),
+            accepted = accept(listener.as_ref()) => match accepted {
+                Ok(client) => clients.add(answer(client, daemon.clone())).await,
+                Err(_) => tokio::time::sleep(PAUSE_AFTER_ACCEPT_ERROR).await,
+            },
+        }
+    }
+}
+
+async fn accept(listener: Option<&tokio::net::UnixListener>) -> io::Result<tokio::net::UnixStream> {
+    let Some(listener) = listener else { return std::future::pending().await };
+    let (client, _) = listener.accept().await?;
+    Ok(client)
 }
 
 async fn answer(mut client: tokio::net::UnixStream, daemon: Asker) -> io::Result<()> {

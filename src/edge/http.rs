@@ -10,7 +10,8 @@ use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 
-use crate::util::query::{self, Asker, Question};
+use crate::util::clients::{Clients, PAUSE_AFTER_ACCEPT_ERROR};
+use crate::util::query::{Asker, Question};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Listen {
@@ -38,17 +39,20 @@ impl FromStr for Listen {
 }
 
 pub async fn serve(listener: tokio::net::TcpListener, daemon: Asker) {
-    query::serve_clients(|| async {
-        let (client, _) = listener.accept().await?;
+    let mut clients = Clients::default();
+    loop {
+        let Ok((client, _)) = listener.accept().await else {
+            tokio::time::sleep(PAUSE_AFTER_ACCEPT_ERROR).await;
+            continue;
+        };
         let daemon = daemon.clone();
         let service = hyper::service::service_fn(move |request| respond(request, daemon.clone()));
         let connection = hyper::server::conn::http1::Builder::new()
             .keep_alive(false)
             .max_buf_size(16 << 10)
             .serve_connection(TokioIo::new(client), service);
-        Ok(async move { drop(connection.await) })
-    })
-    .await;
+        clients.add(connection).await;
+    }
 }
 
 async fn respond(request: Request<Incoming>, daemon: Asker) -> Result<Response<Full<Bytes>>, Infallible> {

@@ -1,8 +1,9 @@
 //! Small helpers that know nothing of CPUs or containers.
 
+pub mod clients;
 pub mod files;
-pub mod mailbox;
 pub mod quantity;
 pub mod query;
 pub mod text;
+pub mod worker;
 pub mod yaml;

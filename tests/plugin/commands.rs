@@ -23,10 +23,9 @@ fn walk_through() -> Host {
 }
 
 #[test]
+#[ignore = "needs sysfs captures: set COREPIN_TOPOLOGIES and run hack/test"]
 fn topology_agrees_with_every_capture() {
-    let Some(captures) = std::env::var_os("COREPIN_TOPOLOGIES") else {
-        return eprintln!("skipped: COREPIN_TOPOLOGIES does not name a directory of sysfs captures");
-    };
+    let captures = std::env::var_os("COREPIN_TOPOLOGIES").expect("COREPIN_TOPOLOGIES must name the sysfs captures");
     let captures: Vec<_> =
         std::fs::read_dir(captures).unwrap().map(|entry| entry.unwrap().path()).filter(|path| path.is_dir()).collect();
     assert!(!captures.is_empty());

@@ -12,7 +12,7 @@ use serde_json::Value;
 use crate::support::host::Host;
 use crate::support::machine::{W8, put};
 use crate::support::stand_in::CONTAINERD;
-use crate::support::{assert_contains, burstable, guaranteed, until};
+use crate::support::{assert_contains, burstable, guaranteed, require_sys_admin, until};
 
 #[test]
 fn a_damaged_or_newer_state_file_is_set_aside_whole() {
@@ -163,7 +163,9 @@ fn the_admin_socket_is_private_and_its_slow_clients_delay_nobody() {
 }
 
 #[test]
-fn every_thread_gives_up_its_capabilities_until_partitions_need_one() {
+#[ignore = "needs CAP_SYS_ADMIN: run hack/test"]
+fn with_sys_admin_every_thread_gives_up_its_capabilities_until_partitions_need_one() {
+    require_sys_admin();
     let mut host = Host::new(W8, "");
     let permitted = |host: &Host| {
         let tasks = fs::read_dir(format!("/proc/{}/task", host.corepin.pid())).unwrap();
@@ -173,10 +175,6 @@ fn every_thread_gives_up_its_capabilities_until_partitions_need_one() {
             .fold(0, |all, held| all | held)
     };
     assert_eq!(permitted(&host), 0);
-    if !caps::has_cap(None, caps::CapSet::Permitted, caps::Capability::CAP_SYS_ADMIN).unwrap() {
-        assert!(std::env::var_os("CI").is_none() || !nix::unistd::geteuid().is_root(), "CI's root lacks CAP_SYS_ADMIN");
-        return eprintln!("skipped the rest: there is no CAP_SYS_ADMIN to regain");
-    }
     host.start("db", guaranteed(2000));
     host.corepin.configure("partitions: root");
     host.runtime.wire().expect_hang_up();

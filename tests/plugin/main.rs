@@ -1,5 +1,6 @@
 //! The real binary against a stand-in runtime on the real wire.
 
+mod clients;
 mod commands;
 mod faults;
 mod options;
@@ -7,6 +8,8 @@ mod protocol;
 mod reload;
 mod rules;
 mod scenarios;
+mod signals;
 mod simulate;
+mod state_dir;
 #[path = "../support/mod.rs"]
 mod support;

@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::fs::symlink;
+use std::path::Path;
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
@@ -14,22 +15,24 @@ use crate::support::{assert_contains, burstable, guaranteed, until};
 
 const STRICT: &str = "reserved: {cpus: 0-1, strict: true}\n";
 
+/// As kubelet updates a ConfigMap's volume.
+fn publish_config_map(dir: &Path, version: &str, config: &str) {
+    put(dir.join(version).join("config.yaml"), config);
+    symlink(version, dir.join("..data_tmp")).unwrap();
+    fs::rename(dir.join("..data_tmp"), dir.join("..data")).unwrap();
+}
+
 #[test]
 fn a_config_maps_swap_reaches_running_containers() {
     let mut host = Host::before_corepin(CONTAINERD, W8, "");
     let dir = host.corepin.path("etc");
-    let publish = |version: &str, config: &str| {
-        put(dir.join(version).join("config.yaml"), config);
-        symlink(version, dir.join("..data_tmp")).unwrap();
-        fs::rename(dir.join("..data_tmp"), dir.join("..data")).unwrap();
-    };
-    publish("..1", "version: 1");
+    publish_config_map(&dir, "..1", "version: 1");
     fs::remove_file(dir.join("config.yaml")).unwrap();
     symlink("..data/config.yaml", dir.join("config.yaml")).unwrap();
     host.start_corepin();
     host.start("web", burstable(500));
     assert_eq!(host.start("cache", guaranteed(1000)), "1");
-    publish("..2", STRICT);
+    publish_config_map(&dir, "..2", STRICT);
     until(["2", "3-7"], || [host.cpus("cache"), host.cpus("web")]);
     assert_contains(&host.corepin.told("Moved"), "lost CPUs 1, and is now on exclusive CPU 2");
     host.start("next", burstable(500));
@@ -42,9 +45,53 @@ fn sighup_reloads_and_does_not_end_the_process() {
     host.start("web", burstable(500));
     // A write through another name raises no event in the watched directory.
     fs::hard_link(host.corepin.path("etc/config.yaml"), host.corepin.path("alias")).unwrap();
-    fs::write(host.corepin.path("alias"), STRICT).unwrap();
-    host.corepin.signal(Signal::SIGHUP);
+    // Polling finds the change too, so ask the log whether it was the signal. If polling won, try another change.
+    let mut signals = 0;
+    until(true, || {
+        signals += 1;
+        let mut alias = File::options().write(true).open(host.corepin.path("alias")).unwrap();
+        alias.write_all(format!("{STRICT}# {signals}\n").as_bytes()).unwrap();
+        drop(alias);
+        host.corepin.signal(Signal::SIGHUP);
+        until(signals, || host.corepin.log().matches("received SIGHUP").count());
+        host.corepin.log().contains("received SIGHUP reloaded=true")
+    });
     until("2-7", || host.cpus("web"));
+}
+
+#[test]
+fn a_truncated_file_is_judged_as_it_stands_and_blocks_no_later_reload() {
+    let mut host = Host::new(W8, &format!("{STRICT}quota: keep\n"));
+    host.start("web", burstable(500));
+    let path = host.corepin.path("etc/config.yaml");
+    // truncate(2) modifies the file without opening it, so no close follows.
+    nix::unistd::truncate(&path, STRICT.len() as i64).unwrap();
+    until(STRICT, || host.saved_state()["lastGoodConfig"].clone());
+    nix::unistd::truncate(&path, 0).unwrap();
+    until(true, || host.corepin.trouble("ConfigRejected").contains("it is empty"));
+    host.reload("reserved: {cpus: 0-2, strict: true}");
+    assert_eq!(host.cpus("web"), "3-7");
+}
+
+#[test]
+fn a_config_maps_swap_is_taken_whatever_was_done_to_the_old_file() {
+    let mut host = Host::before_corepin(CONTAINERD, W8, "");
+    let dir = host.corepin.path("etc");
+    let path = dir.join("config.yaml");
+    publish_config_map(&dir, "..1", "version: 1");
+    fs::remove_file(&path).unwrap();
+    symlink("..data/config.yaml", &path).unwrap();
+    host.start_corepin();
+    host.start("web", burstable(500));
+
+    nix::unistd::truncate(&path, 0).unwrap();
+    publish_config_map(&dir, "..2", STRICT);
+    until("2-7", || host.cpus("web"));
+
+    let mut never_closed = File::create(&path).unwrap();
+    never_closed.write_all(b"version: 1\n").unwrap();
+    publish_config_map(&dir, "..3", "reserved: {cpus: 0-2, strict: true}");
+    until("3-7", || host.cpus("web"));
 }
 
 #[test]

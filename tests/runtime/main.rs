@@ -1,6 +1,7 @@
 //! The real binary against a real runtime. The tests share the machine's CPUs, so run them one at a time.
 
 mod chaos;
+mod nested;
 mod read_only;
 #[path = "../support/mod.rs"]
 mod support;

@@ -78,6 +78,10 @@ impl Corepin {
         self.http = Some(address);
     }
 
+    pub fn http_address(&self) -> &str {
+        self.http.as_ref().unwrap()
+    }
+
     pub fn command(&self, arguments: &[&str]) -> Command {
         let mut command = Command::new(binary());
         command.args(arguments).env_clear().envs(self.environment.iter().cloned());

@@ -48,6 +48,13 @@ pub fn assert_contains(text: &str, wanted: &str) {
     assert!(squeezed.contains(wanted), "expected {wanted:?} in:\n{text}");
 }
 
+/// For the ignored tests named `with_sys_admin_*`, which `hack/test` runs as root.
+#[track_caller]
+pub fn require_sys_admin() {
+    let held = caps::has_cap(None, caps::CapSet::Permitted, caps::Capability::CAP_SYS_ADMIN).unwrap();
+    assert!(held, "this test needs CAP_SYS_ADMIN; run it as root");
+}
+
 /// What kubelet asks for, for one container.
 #[derive(Clone, Debug)]
 pub struct Ask {

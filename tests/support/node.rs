@@ -50,7 +50,7 @@ fn resources(ask: &Ask) -> Option<cri::Resources> {
 /// The node's network, which needs no CNI, and a PID namespace for each container.
 const NAMESPACES: Option<cri::Namespaces> = Some(cri::Namespaces { network: 2, pid: 1 });
 
-fn is_unified() -> bool {
+pub fn is_unified() -> bool {
     Path::new("/sys/fs/cgroup/cgroup.controllers").exists()
 }
 

@@ -1,17 +1,19 @@
 //! The edge that reads and writes cgroups, v1 and v2.
 
+mod cpuset;
 mod dbus;
+mod file;
 mod partitions;
 mod systemd;
 #[cfg(test)]
 mod tests;
 
-use std::fs::{self, OpenOptions};
-use std::io::{self, Write};
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use nix::errno::Errno;
+use cpuset::write_cpuset;
+use file::{read_list, write};
 use nix::sys::statfs;
 use nix::unistd::{AccessFlags, access};
 use systemd::Systemd;
@@ -87,28 +89,17 @@ impl CgroupFs {
         self.systemd.as_ref()?.trouble()
     }
 
-    /// Gives systemd a moment to hear of the last writes.
-    pub fn finish(&self, patience: Duration) {
-        self.systemd.iter().for_each(|systemd| systemd.drain(patience));
+    /// Waits for the last writes to be repeated to systemd.
+    pub fn finish(&self, timeout: Duration) {
+        if let Some(systemd) = &self.systemd {
+            systemd.drain(timeout);
+        }
     }
 
     /// How many CFS periods have throttled a cgroup.
     pub fn throttled_periods(&self, cgroup: &CgroupPath) -> Option<u64> {
         let stats = read(&self.cpu_root.join(cgroup.as_str()).join("cpu.stat")).ok()?;
         stats.lines().find_map(|line| line.strip_prefix("nr_throttled ")?.parse().ok())
-    }
-
-    fn read_cpus(&self, cgroup: &CgroupPath) -> Result<CpuSet, CgroupError> {
-        let list = |level: &str| {
-            let file = self.cpuset_root.join(cgroup.as_str()).join(level).join("cpuset.cpus");
-            let text = read(&file).map_err(|error| fault("read", &file, &error))?;
-            text.parse::<CpuSet>().map_err(|error| CgroupError::Failed(format!("{}: {error}", file.display())))
-        };
-        let outer = list("")?;
-        let leaf = cgroup.name().ends_with(".scope").then(|| list(CRUN_LEAF).ok()?.non_empty()).flatten();
-        Ok(leaf
-            .and_then(|leaf| if outer.is_empty() { Some(leaf) } else { (&leaf & &outer).non_empty() })
-            .unwrap_or(outer))
     }
 
     fn read_quota(&self, dir: &Path) -> Option<Quota> {
@@ -133,17 +124,6 @@ impl CgroupFs {
             let (cpus, mems) = if self.unified { (change.cpus.clone(), change.mems.clone()) } else { (None, None) };
             systemd.set(cgroup.name(), self.cpu_root.join(cgroup.as_str()), Change { cpus, mems, ..change.clone() });
         }
-    }
-
-    fn write_list(&mut self, dir: &Path, file: &str, set: &CpuSet) -> Result<(), CgroupError> {
-        let leaf = dir.join(CRUN_LEAF).join(file);
-        if let Ok(old) = read(&leaf) {
-            // On v1 a child must stay within its parent at every step.
-            write(&dir.join(file), &(&old.parse().unwrap_or_default() | set).to_string())?;
-            write(&leaf, &set.to_string())?;
-        }
-        self.writes += 1;
-        write(&dir.join(file), &set.to_string())
     }
 
     fn write_quota(&mut self, dir: &Path, quota: Quota) -> Result<(), CgroupError> {
@@ -176,7 +156,17 @@ impl Cgroups for CgroupFs {
     }
 
     fn cpus(&mut self, cgroup: &CgroupPath) -> Result<CpuSet, CgroupError> {
-        self.read_cpus(cgroup)
+        let dir = self.cpuset_root.join(cgroup.as_str());
+        let outer = read_list(&dir.join("cpuset.cpus"))?;
+        if !cgroup.name().ends_with(".scope") {
+            return Ok(outer);
+        }
+        // Under crun both levels limit the processes. An empty list sets no limit.
+        let leaf = read_list(&dir.join(CRUN_LEAF).join("cpuset.cpus")).unwrap_or_default();
+        if outer.is_empty() {
+            return Ok(leaf);
+        }
+        Ok((&leaf & &outer).non_empty().unwrap_or(outer))
     }
 
     fn quota(&mut self, cgroup: &CgroupPath) -> Option<Quota> {
@@ -194,10 +184,14 @@ impl Cgroups for CgroupFs {
     fn write(&mut self, cgroup: &CgroupPath, change: &Change) -> Result<(), CgroupError> {
         let dir = self.cpuset_root.join(cgroup.as_str());
         for (file, set) in [("cpuset.mems", &change.mems), ("cpuset.cpus", &change.cpus)] {
-            set.iter().try_for_each(|set| self.write_list(&dir, file, set))?;
+            if let Some(set) = set {
+                self.writes += 1;
+                write_cpuset(&dir, file, set, self.unified)?;
+            }
         }
-        let cpu_dir = self.cpu_root.join(cgroup.as_str());
-        change.quota.iter().try_for_each(|quota| self.write_quota(&cpu_dir, *quota))?;
+        if let Some(quota) = change.quota {
+            self.write_quota(&self.cpu_root.join(cgroup.as_str()), quota)?;
+        }
         self.tell_systemd(cgroup, change);
         Ok(())
     }
@@ -238,23 +232,4 @@ fn children(hierarchy: &Path, parent: &CgroupPath) -> Vec<CgroupPath> {
     let entries = fs::read_dir(hierarchy.join(parent.as_str())).into_iter().flatten().flatten();
     let dirs = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
     dirs.filter_map(|dir| CgroupPath::parse(&format!("/{}/{}", parent.as_str(), dir.file_name().to_str()?))).collect()
-}
-
-fn write(file: &Path, value: &str) -> Result<(), CgroupError> {
-    // The newline also makes an empty value a write.
-    let written = OpenOptions::new()
-        .write(true)
-        .truncate(true)
-        .open(file)
-        .and_then(|mut f| f.write_all(format!("{value}\n").as_bytes()));
-    written.map_err(|error| fault(&format!("write \"{value}\" to"), file, &error))
-}
-
-fn fault(action: &str, file: &Path, error: &io::Error) -> CgroupError {
-    let removed = error.raw_os_error() == Some(Errno::ENODEV as i32);
-    // A missing file in a cgroup that exists is a controller that is not enabled.
-    if removed || (error.kind() == io::ErrorKind::NotFound && file.parent().is_some_and(|dir| !dir.exists())) {
-        return CgroupError::Missing;
-    }
-    CgroupError::Failed(format!("cannot {action} {}: {error}", file.display()))
 }

@@ -118,3 +118,63 @@ fn a_new_process_clears_the_whole_chain_that_a_crashed_one_left() {
     assert_eq!(all("exclusive"), ["3,5", "", "", "3,5", "3,5"]);
     assert_eq!(all("partition"), ["member", "member", "member", "member", "root"]);
 }
+
+/// Docker in Docker: `all` has what its parent has, at two depths, and `narrow` was given `--cpuset-cpus`.
+const NESTED: [(&str, &str); 6] = [
+    ("c", "0-3"),
+    ("c/all", "0-3"),
+    ("c/all/all", "0-3"),
+    ("c/all/narrow", "2-3"),
+    ("c/all/narrow/one", "3"),
+    ("c/new", ""),
+];
+
+fn nested_tree(file: &str) -> Tree {
+    let tree = Tree::new(&[]);
+    for (cgroup, list) in NESTED {
+        tree.put(&format!("cpuset/{cgroup}/{file}"), list);
+    }
+    tree
+}
+
+#[test]
+fn on_v1_child_cpusets_follow_the_container() {
+    for (list, expected) in [
+        ("0-2", ["0-2", "0-2", "0-2", "2", "2", ""]),
+        ("0-7", ["0-7", "0-7", "0-7", "2-3", "3", ""]),
+        ("4-5", ["4-5", "4-5", "4-5", "4-5", "4-5", ""]),
+    ] {
+        let only_cpus = Change { quota: None, ..change(list) };
+        let only_mems = Change { cpus: None, mems: Some(set(list)), ..only_cpus.clone() };
+        for (file, change) in [("cpuset.cpus", only_cpus), ("cpuset.mems", only_mems)] {
+            let tree = nested_tree(file);
+            tree.open().write(&path("/c"), &change).unwrap();
+            assert_eq!(NESTED.map(|(cgroup, _)| tree.get(&format!("cpuset/{cgroup}/{file}"))), expected);
+        }
+    }
+}
+
+#[test]
+fn on_v1_every_child_lies_within_its_parent_after_every_write() {
+    for list in ["0-2", "0-7", "4-5", "1,3,6"] {
+        let tree = nested_tree("cpuset.cpus");
+        let holds = |cgroup: &str| set(&tree.get(&format!("cpuset/{cgroup}/cpuset.cpus")));
+        for (dir, cpus) in cpuset::plan(&tree.0.path().join("cpuset/c"), "cpuset.cpus", &set(list), false).unwrap() {
+            assert!(!cpus.is_empty());
+            write(&dir.join("cpuset.cpus"), &cpus.to_string()).unwrap();
+            for (child, _) in &NESTED[1..] {
+                let parent = child.rsplit_once('/').unwrap().0;
+                assert!(holds(child).is_subset(&holds(parent)), "{child}, on the way to {list}");
+            }
+        }
+        assert_eq!(holds("c"), set(list));
+    }
+}
+
+#[test]
+fn on_v2_only_cruns_leaf_is_written_below_the_container() {
+    let files = ["c/cpuset.cpus", "c/container/cpuset.cpus", "c/container/inner/cpuset.cpus", "c/other/cpuset.cpus"];
+    let tree = Tree::new(&files.map(|file| (file, "0-3")));
+    tree.open().write(&path("/c"), &Change { quota: None, ..change("1") }).unwrap();
+    assert_eq!(files.map(|file| tree.get(file)), ["1", "1", "0-3", "0-3"]);
+}

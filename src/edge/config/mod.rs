@@ -3,6 +3,7 @@
 #[cfg(test)]
 mod tests;
 mod watch;
+mod writers;
 
 use std::path::Path;
 

@@ -10,8 +10,12 @@ use nix::sys::inotify::{AddWatchFlags as Flags, InitFlags, Inotify};
 use tokio::net::unix::pipe::Receiver;
 use tokio::time::Instant;
 
+use super::writers::is_open_for_writing;
+
 /// An editor's save is several events.
 const QUIET: Duration = Duration::from_millis(100);
+/// Where the kernel cannot tell whether the file is still open, a writer counts as gone after this long.
+const WRITER_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Watch {
     path: PathBuf,
@@ -19,7 +23,8 @@ pub struct Watch {
     inotify: Option<(Inotify, Receiver)>,
     /// The file's name and that of its link target.
     names: BTreeSet<OsString>,
-    writing: bool,
+    /// When the file was last modified, if no close has followed.
+    unclosed_write: Option<Instant>,
     quiet_at: Option<Instant>,
 }
 
@@ -29,13 +34,14 @@ impl Watch {
         // A second descriptor for the same queue, only to wait until it is readable.
         let readiness = |inotify: &Inotify| Receiver::from_owned_fd_unchecked(inotify.as_fd().try_clone_to_owned()?);
         let inotify = inotify.and_then(|inotify| readiness(&inotify).ok().map(|ready| (inotify, ready)));
-        let mut watch = Self { path: path.to_owned(), inotify, names: BTreeSet::new(), writing: false, quiet_at: None };
-        watch.aim();
+        let mut watch =
+            Self { path: path.to_owned(), inotify, names: BTreeSet::new(), unclosed_write: None, quiet_at: None };
+        watch.add_watches();
         watch
     }
 
     /// Watches directories, because both editors and ConfigMaps replace the file.
-    fn aim(&mut self) {
+    fn add_watches(&mut self) {
         let events =
             Flags::IN_MODIFY | Flags::IN_CLOSE_WRITE | Flags::IN_MOVED_TO | Flags::IN_CREATE | Flags::IN_DELETE;
         let paths = [std::path::absolute(&self.path), self.path.canonicalize()];
@@ -51,7 +57,16 @@ impl Watch {
     /// Whether a writer has changed the file and not closed it, or has only just finished.
     pub fn is_unsettled(&mut self) -> bool {
         self.drain();
-        self.writing || self.quiet_at.is_some()
+        // No close need ever follow: truncate(2) opens nothing, and the file may have been replaced since.
+        if let Some(modified) = self.unclosed_write {
+            let is_open = is_open_for_writing(&self.path).unwrap_or(modified.elapsed() < WRITER_TIMEOUT);
+            if !is_open {
+                self.unclosed_write = None;
+                // The writer may have finished just now, after the caller read the file.
+                self.drain();
+            }
+        }
+        self.unclosed_write.is_some() || self.quiet_at.is_some()
     }
 
     fn drain(&mut self) {
@@ -62,7 +77,7 @@ impl Watch {
             for event in events {
                 let is_ours = event.name.as_ref().is_some_and(|name| self.names.contains(name));
                 if is_ours {
-                    self.writing = event.mask.contains(Flags::IN_MODIFY);
+                    self.unclosed_write = event.mask.contains(Flags::IN_MODIFY).then(Instant::now);
                 }
                 if is_ours || event.name.is_some_and(|name| name == "..data") {
                     self.quiet_at = Some(Instant::now() + QUIET);
@@ -79,7 +94,7 @@ impl Watch {
                 Ok(()) = ready.readable() => {}
                 () = tokio::time::sleep_until(self.quiet_at.unwrap_or_else(Instant::now)), if self.quiet_at.is_some() => {
                     self.quiet_at = None;
-                    self.aim();
+                    self.add_watches();
                     if !self.is_unsettled() {
                         return;
                     }

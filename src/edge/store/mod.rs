@@ -1,23 +1,20 @@
-//! The edge that keeps the state directory: the single-instance lock and the state file.
+//! The edge that keeps the state directory: the single-instance locks and the state file.
 
 pub mod format;
+pub mod lock;
 
-use std::fs::{self, DirBuilder, File, TryLockError};
+use std::fs::{self, DirBuilder};
 use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant, SystemTime};
-
-use anyhow::{Result, bail};
+use std::time::{Duration, SystemTime};
 
 use crate::engine::ledger::Checkpoint;
 use crate::engine::model::{Kind, Notice};
 use crate::util::files;
-use crate::util::mailbox::Mailbox;
+use crate::util::worker::{Job, Worker};
 
 const MAX_STATE_BYTES: usize = 32 << 20;
-/// Long enough for a predecessor that was told to stop.
-const LOCK_WAIT: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct State {
@@ -29,26 +26,9 @@ pub struct State {
     pub rejected_config: Option<String>,
 }
 
-/// Held for as long as it lives. It locks the directory itself, which works on a full or read-only disk.
-pub struct Lock {
-    _handle: Option<File>,
-}
-
-pub fn lock(dir: &Path) -> Result<Lock> {
+/// A failure is left for the next save to report, since corepin works without the directory.
+fn create_dir(dir: &Path) {
     let _ = DirBuilder::new().recursive(true).mode(0o700).create(dir);
-    // Without the directory corepin still works, and says so when it cannot save.
-    let Ok(handle) = File::open(dir) else { return Ok(Lock { _handle: None }) };
-    let deadline = Instant::now() + LOCK_WAIT;
-    while let Err(TryLockError::WouldBlock) = handle.try_lock() {
-        if Instant::now() >= deadline {
-            bail!(
-                "another corepin is already running and holds the lock on {}; stop it first, since two would fail every container",
-                dir.display()
-            );
-        }
-        std::thread::sleep(Duration::from_millis(50));
-    }
-    Ok(Lock { _handle: Some(handle) })
 }
 
 /// The stored state, or an empty one and what became of the file.
@@ -87,21 +67,50 @@ pub fn load(dir: &Path) -> Loaded {
     }
 }
 
+struct StateFile {
+    path: PathBuf,
+    to_set_aside: Option<PathBuf>,
+}
+
+impl StateFile {
+    fn write(&mut self, state: &State) -> io::Result<()> {
+        if let Some(dir) = self.path.parent() {
+            create_dir(dir);
+        }
+        if let Some(aside) = &self.to_set_aside
+            && self.path.exists()
+        {
+            fs::rename(&self.path, aside)?;
+        }
+        self.to_set_aside = None;
+        files::replace(&self.path, &format::encode(state))
+    }
+}
+
+impl Job<State> for StateFile {
+    fn run(&mut self, state: &State) -> Result<(), String> {
+        self.write(state).map_err(|error| {
+            format!(
+                "cannot save {}: {error}; after a restart, grants are adopted from the cgroups",
+                self.path.display()
+            )
+        })
+    }
+
+    fn needs_rerun(&self) -> bool {
+        !self.path.exists()
+    }
+}
+
 pub struct Store {
-    writer: Mailbox<State>,
+    writer: Worker<State>,
     saved: Option<State>,
 }
 
 impl Store {
     pub fn start(loaded: &Loaded) -> io::Result<Self> {
-        let (path, mut to_set_aside) = (loaded.path.clone(), loaded.to_set_aside.clone());
-        let writer = Mailbox::spawn("store", move |state: &State| {
-            let moved = to_set_aside.iter().filter(|_| path.exists()).try_for_each(|aside| fs::rename(&path, aside));
-            to_set_aside.take_if(|_| moved.is_ok());
-            moved.and_then(|()| files::replace(&path, &format::encode(state))).map_err(|error| {
-                format!("cannot save {}: {error}; after a restart, grants are adopted from the cgroups", path.display())
-            })
-        })?;
+        let file = StateFile { path: loaded.path.clone(), to_set_aside: loaded.to_set_aside.clone() };
+        let writer = Worker::spawn("store", file)?;
         Ok(Self { writer, saved: None })
     }
 
@@ -117,8 +126,8 @@ impl Store {
         self.writer.error()
     }
 
-    pub fn finish(&self, patience: Duration) {
-        self.writer.drain(patience);
+    pub fn finish(&self, timeout: Duration) {
+        self.writer.drain(timeout);
     }
 }
 
