@@ -10,7 +10,7 @@ pub fn bars(title: &str, bars: &[(String, f64)]) -> String {
     );
     for (index, (label, value)) in bars.iter().enumerate() {
         let (y, width) = (38 + 26 * index, value / longest * 410.0);
-        let colour = if label.ends_with("none") { "#999" } else { "#2b6cb0" };
+        let colour = if label.starts_with("none") { "#999" } else { "#2b6cb0" };
         svg += &format!(
             "<text x=\"10\" y=\"{0}\">{label}</text><rect x=\"190\" y=\"{y}\" width=\"{width:.0}\" height=\"18\" fill=\"{colour}\"/>\
              <text x=\"{1:.0}\" y=\"{0}\">{value:.0} ms</text>\n",

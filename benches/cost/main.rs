@@ -1,9 +1,14 @@
 //! What corepin costs, each figure beside its baseline from the same run. `hack/bench` runs it.
 
 mod chart;
+mod idle;
 mod real;
+mod reply;
+mod rollout;
+mod starts;
 #[path = "../../tests/support/mod.rs"]
 mod support;
+mod synchronize;
 mod wire;
 mod workload;
 
@@ -34,6 +39,14 @@ impl Samples {
     fn median(&self) -> f64 {
         self.quantile(0.5)
     }
+
+    fn count(&self) -> usize {
+        self.0.len()
+    }
+
+    fn ratio_to(&self, baseline: &Samples) -> f64 {
+        self.median() / baseline.median()
+    }
 }
 
 /// The median, and the quartiles.
@@ -44,18 +57,31 @@ impl fmt::Display for Samples {
     }
 }
 
-fn resident_mib(corepin: &support::corepin::Corepin) -> f64 {
-    corepin.process_field("VmRSS").trim_end_matches(" kB").parse::<f64>().unwrap() / 1024.0
-}
-
 fn main() {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     match arguments.first().map(String::as_str) {
-        Some("wire") => wire::run(),
-        Some("starts") => real::starts(),
-        Some("idle") => real::idle(),
+        Some("wire") => {
+            reply::run();
+            synchronize::run();
+        }
+        Some("starts" | "rollout" | "idle") => beside_neighbours(&arguments),
         Some("latency") => workload::compare(),
         Some("workload") => workload::run(&arguments[1..]),
         _ => eprintln!("skipped: run this through hack/bench"),
+    }
+}
+
+/// Starting the neighbours is slow, so these parts share them, and run in the order of how many they need.
+fn beside_neighbours(parts: &[String]) {
+    let is_wanted = |name: &str| parts.iter().any(|part| part == name);
+    let mut busy = real::BusyNode::new();
+    if is_wanted("starts") {
+        starts::run(&mut busy);
+    }
+    if is_wanted("rollout") {
+        rollout::run(&mut busy);
+    }
+    if is_wanted("idle") {
+        idle::run(&mut busy);
     }
 }

@@ -53,4 +53,5 @@ pub fn compare() {
         print!("| {name} | {}", String::from_utf8_lossy(&output.stdout));
         node.delete(&container.pod).unwrap();
     }
+    println!();
 }
