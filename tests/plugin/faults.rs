@@ -72,7 +72,10 @@ fn it_pins_without_a_state_directory() {
 fn a_stalled_log_reader_costs_only_log_lines() {
     let mut host = Host::before_corepin(CONTAINERD, W8, "");
     host.corepin.serve_http();
-    let (_never_read, pipe) = std::io::pipe().unwrap();
+    let (_never_read, mut pipe) = std::io::pipe().unwrap();
+    // Full to the last byte, so that even a short line on stdout at exit would hang.
+    let capacity = nix::fcntl::fcntl(&pipe, nix::fcntl::FcntlArg::F_GETPIPE_SZ).unwrap();
+    pipe.write_all(&vec![0; capacity as usize]).unwrap();
     host.corepin.spawn(host.corepin.command(&["run"]).stdout(pipe.try_clone().unwrap()).stderr(pipe));
     host.reconnect();
     let greedy = host.runtime.prepare("greedy", &guaranteed(8000));
