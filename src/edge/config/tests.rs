@@ -33,6 +33,12 @@ fn files_as_people_save_them_mean_the_same() {
 }
 
 #[test]
+fn any_number_of_comments_may_follow_a_key() {
+    let text = format!("reserved:\n{}  cpus: \"0\"\n", "  # why\n".repeat(4000));
+    assert_eq!(parse(&text, None).unwrap().unwrap().reserved.cpus, Some(set("0")));
+}
+
+#[test]
 fn errors_name_the_file_the_line_and_the_remedy() {
     assert_eq!(
         problem("reserved:\n  strcit: true\n"),
