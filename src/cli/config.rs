@@ -9,8 +9,8 @@ use crate::edge::sysfs::Sysfs;
 use crate::edge::{config, kubelet};
 use crate::engine::model::CpuSet;
 use crate::engine::model::policy::Policy;
-use crate::util::files;
 use crate::util::yaml::Problem;
+use crate::util::{files, text};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -29,11 +29,20 @@ pub enum Command {
     },
     /// Print the configuration's JSON Schema, for editors
     Schema,
-    /// Translate a KubeletConfiguration; what cannot be carried over is named on stderr
-    #[command(after_help = "Example:\n  corepin config from-kubelet /var/lib/kubelet/config.yaml > config.yaml")]
+    /// Translate kubelet's settings; what cannot be carried over is named on stderr
+    #[command(after_help = "Examples:
+  corepin config from-kubelet /var/lib/kubelet/config.yaml > config.yaml
+  corepin config from-kubelet config.yaml kubelet.conf.d/ kubeadm-flags.env
+  corepin config from-kubelet /etc/rancher/k3s/config.yaml
+
+Several inputs are merged as kubelet merges them: files, then drop-ins, then flags.")]
     FromKubelet {
-        /// kubelet's configuration, or - for standard input
-        file: PathBuf,
+        /// kubelet's or a distribution's configuration, a drop-in folder, a file of flags, or - for standard input
+        #[arg(required = true, value_name = "FILE")]
+        files: Vec<PathBuf>,
+        /// Which one to take from a file that has several, such as k0s's worker profiles
+        #[arg(long, value_name = "NAME")]
+        profile: Option<String>,
     },
 }
 
@@ -69,12 +78,27 @@ pub fn run(command: Command) -> Result<()> {
             let schema = settings.into_generator().into_root_schema_for::<Policy>();
             super::print(&(serde_json::to_string_pretty(&schema)? + "\n"))
         }
-        Command::FromKubelet { file } => {
-            let parsed = kubelet::parse(&read_text(&file, kubelet::MAX_FILE_BYTES)?);
-            let translation = parsed.and_then(|config| kubelet::translate(&config).map_err(Problem::new));
-            let translation = translation.map_err(|problem| anyhow!(problem.in_file(&file)))?;
-            translation.notes.iter().for_each(|note| super::note(&format!("note: {note}")));
-            super::print(&serde_saphyr::to_string(&translation.config)?)
-        }
+        Command::FromKubelet { files, profile } => from_kubelet(&files, profile),
     }
+}
+
+fn from_kubelet(files: &[PathBuf], profile: Option<String>) -> Result<()> {
+    let mut settings = kubelet::Settings::for_profile(profile);
+    for file in files {
+        let added = if file.is_dir() {
+            settings.add_drop_ins(file)
+        } else {
+            settings.add_file(file, &read_text(file, kubelet::MAX_FILE_BYTES)?)
+        };
+        added.map_err(anyhow::Error::msg)?;
+    }
+    settings.require_any().map_err(anyhow::Error::msg)?;
+    let translation = kubelet::translate(&settings.merged()).map_err(|why| {
+        let names: Vec<_> = files.iter().map(|file| file.to_string_lossy()).collect();
+        anyhow!("{}: {why}", text::bounded(&names.join(" + "), 1024))
+    })?;
+    for note in settings.notes().iter().chain(&translation.notes) {
+        super::note(&format!("note: {note}"));
+    }
+    super::print(&serde_saphyr::to_string(&translation.config)?)
 }

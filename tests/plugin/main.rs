@@ -3,6 +3,7 @@
 mod clients;
 mod commands;
 mod faults;
+mod from_kubelet;
 mod options;
 mod protocol;
 mod reload;

@@ -1,5 +1,10 @@
 //! The edge that reads kubelet's files: its CPU manager policy and what it reserves.
 
+mod drop_ins;
+mod flag_files;
+mod flags;
+mod settings;
+mod shapes;
 mod translate;
 
 use std::fs;
@@ -7,6 +12,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use serde_json::Value;
+pub use settings::Settings;
 pub use translate::translate;
 
 use crate::engine::ledger::Reservation;
@@ -53,12 +59,14 @@ impl KubeletFiles {
         let [state, config, flags] =
             self.paths.each_ref().map(|path| files::decode(&files::read(path, MAX_FILE_BYTES).ok()?).ok());
         let state = state.and_then(|text| serde_json::from_str::<Value>(&text).ok());
-        let mut problem = None;
-        let parsed =
-            config.and_then(|text| parse(&text).inspect_err(|why| problem = Some(why.in_file(&self.paths[1]))).ok());
-        let configured = parsed.is_some();
-        let mut config = parsed.unwrap_or_default();
-        apply_flags(&mut config, flags.as_deref().unwrap_or_default());
+        let mut settings = Settings::default();
+        let mut problem = flags.and_then(|text| settings.add_flag_file(&self.paths[2], &text).err());
+        if let Some(text) = config {
+            let added = settings.add_file(&self.paths[1], &text);
+            problem = added.and_then(|()| settings.require_in(&self.paths[1])).err().or(problem);
+        }
+        let config = settings.merged();
+        let configured = settings.has_configuration() || !config["cpuManagerPolicy"].is_null();
         let (reservation, reserved_millis) = reservation(&config).unwrap_or_else(|why| {
             problem = Some(yaml::Problem::new(why).in_file(&self.paths[1]));
             (None, 0)
@@ -70,37 +78,6 @@ impl KubeletFiles {
             reserved_millis,
             problem,
         }
-    }
-}
-
-/// A KubeletConfiguration, alone, among kubeadm's documents, or as kubelet's `/configz` wraps it.
-pub fn parse(text: &str) -> Result<Value, yaml::Problem> {
-    let documents = yaml::documents::<Value>(text)?
-        .into_iter()
-        .map(|document| document.get("kubeletconfig").cloned().unwrap_or(document));
-    let mut configs = documents.filter(|document| {
-        document.is_object() && document.get("kind").is_none_or(|kind| kind == "KubeletConfiguration")
-    });
-    configs.next().ok_or_else(|| yaml::Problem::new("it holds no KubeletConfiguration; give kubelet's config.yaml"))
-}
-
-/// Flags win over the file, as they do for kubelet.
-fn apply_flags(config: &mut Value, flags: &str) {
-    let mut words =
-        flags.split(|c: char| c.is_whitespace() || c == '"').filter(|word| word.starts_with("--") || !word.is_empty());
-    while let Some(word) = words.next() {
-        let (flag, value) = word.split_once('=').map_or((word, None), |(flag, value)| (flag, Some(value)));
-        let key = match flag {
-            "--reserved-cpus" => "reservedSystemCPUs",
-            "--kube-reserved" => "kubeReserved",
-            "--system-reserved" => "systemReserved",
-            _ => continue,
-        };
-        let value = value.filter(|value| !value.is_empty()).or_else(|| words.next()).unwrap_or_default();
-        config[key] = match key {
-            "reservedSystemCPUs" => value.into(),
-            _ => value.split(',').filter_map(|pair| pair.split_once('=')).collect(),
-        };
     }
 }
 
@@ -146,6 +123,25 @@ mod tests {
         assert_eq!(read(&[config, flags]).reservation, Some(Reservation::Cpus(set("0,4"))));
         let flags = ("kubeadm-flags.env", "KUBELET_KUBEADM_ARGS=\"--kube-reserved memory=1Gi,cpu=3\"\n");
         assert_eq!(read(&[flags]).reservation, Some(Reservation::Count(3)));
+    }
+
+    #[test]
+    fn flags_follow_kubelets_rules() {
+        let config = ("config.yaml", "cpuManagerPolicy: none\nkubeReserved: {cpu: 1}\nkubeReserved: {cpu: 2}\n");
+        let with = |flags: &str| read(&[config, ("kubeadm-flags.env", &format!("KUBELET_KUBEADM_ARGS=\"{flags}\"\n"))]);
+        assert_eq!(with("").reserved_millis, 2000);
+        assert_eq!(with("--kube-reserved=memory=1Gi").reserved_millis, 0);
+        assert_eq!(with("--kube-reserved=cpu=3 --kube-reserved=memory=1Gi").reserved_millis, 3000);
+        assert_eq!(with("--reserved-cpus= --v=2").reserved_millis, 2000);
+        assert_eq!(with("--cpu-manager-policy=static").configured_static, Some(true));
+        assert!(with("--kube-reserved=3").problem.unwrap().contains("kubeadm-flags.env: --kube-reserved"));
+    }
+
+    #[test]
+    fn a_configuration_that_is_being_written_says_nothing_about_the_policy() {
+        let kubelet = read(&[("config.yaml", "")]);
+        assert_eq!(kubelet.configured_static, None);
+        assert!(kubelet.problem.is_some());
     }
 
     #[test]

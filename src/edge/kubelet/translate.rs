@@ -2,8 +2,9 @@
 
 use serde_json::{Value, json};
 
+use super::flags::{self, Form};
 use crate::engine::ledger::Reservation;
-use crate::util::text;
+use crate::util::{text, yaml};
 
 #[derive(Debug)]
 pub struct Translation {
@@ -15,7 +16,8 @@ pub struct Translation {
 
 pub fn translate(kubelet: &Value) -> Result<Translation, String> {
     let mut config = json!({ "version": 1 });
-    let mut notes = Vec::new();
+    let mut notes = misspelt_keys(kubelet);
+    check_forms(kubelet)?;
     match super::reservation(kubelet)?.0 {
         Some(Reservation::Cpus(cpus)) => config["reserved"]["cpus"] = json!(cpus),
         Some(Reservation::Count(count)) => config["reserved"]["count"] = json!(count),
@@ -65,14 +67,24 @@ pub fn translate(kubelet: &Value) -> Result<Translation, String> {
         }
         Some(other) => notes.push(unknown("the topology manager policy", other)),
     }
-    if kubelet["topologyManagerScope"] == "pod" {
-        config["placement"]["scope"] = json!("pod");
+    match kubelet["topologyManagerScope"].as_str() {
+        None | Some("" | "container") => {}
+        Some("pod") => config["placement"]["scope"] = json!("pod"),
+        Some(other) => notes.push(unknown("the topology manager scope", other)),
     }
-    if kubelet["memoryManagerPolicy"] == "Static" {
-        config["memory"] = json!("local");
-        notes.push("while kubelet's memoryManagerPolicy stays Static, its nodes bind corepin; set it to None".into());
+    match kubelet["memoryManagerPolicy"].as_str() {
+        None | Some("" | "None") => {}
+        Some("Static") => {
+            config["memory"] = json!("local");
+            notes.push(
+                "while kubelet's memoryManagerPolicy stays Static, its nodes bind corepin; set it to None and delete \
+                 memory_manager_state in kubelet's directory, or kubelet will not start"
+                    .into(),
+            );
+        }
+        Some(other) => notes.push(unknown("the memory manager policy", other)),
     }
-    if kubelet["featureGates"]["DisableCPUQuotaWithExclusiveCPUs"] == false {
+    if flags::boolean(&kubelet["featureGates"]["DisableCPUQuotaWithExclusiveCPUs"]) == Some(false) {
         config["quota"] = json!("keep");
     }
     if kubelet["reservedMemory"].as_array().is_some_and(|nodes| !nodes.is_empty()) {
@@ -82,14 +94,53 @@ pub fn translate(kubelet: &Value) -> Result<Translation, String> {
         notes
             .push("not carried over: cpuManagerReconcilePeriod; corepin acts at once, and see --audit-interval".into());
     }
+    if config == json!({ "version": 1 }) {
+        notes.push("these settings reserve no CPUs and change no placement, so corepin's defaults apply".into());
+    }
     Ok(Translation { config, notes })
 }
 
 fn enabled(options: &Value) -> impl Iterator<Item = &str> {
-    let is_off = |value: &Value| {
-        *value == false || value.as_str().is_some_and(|word| matches!(&*word.to_lowercase(), "false" | "f" | "0"))
+    let options = options.as_object().into_iter().flatten();
+    options.filter(|(_, value)| flags::boolean(value) != Some(false)).map(|(name, _)| name.as_str())
+}
+
+/// kubelet ignores a key that it does not know, so the node may not run as its owner thinks.
+fn misspelt_keys(kubelet: &Value) -> Vec<String> {
+    let note = |typed: &str, key: &str| {
+        format!("not carried over: kubelet does not know \"{}\"; did you mean \"{key}\"?", text::excerpt(typed))
     };
-    options.as_object().into_iter().flatten().filter(move |(_, value)| !is_off(value)).map(|(name, _)| name.as_str())
+    let mut notes = Vec::new();
+    for setting in flags::SETTINGS {
+        notes.extend(yaml::misspelling(kubelet, setting.key).map(|typed| note(typed, setting.key)));
+    }
+    for key in ["kubeReserved", "systemReserved"] {
+        notes.extend(yaml::misspelling(&kubelet[key], "cpu").map(|typed| note(typed, "cpu")));
+    }
+    notes
+}
+
+/// A value of the wrong form would otherwise read as one that is not set.
+fn check_forms(kubelet: &Value) -> Result<(), String> {
+    for setting in flags::SETTINGS {
+        let (key, value) = (setting.key, &kubelet[setting.key]);
+        let (fits, wanted) = match setting.form {
+            Form::Word => (value.is_string(), "one word"),
+            Form::Map | Form::Gates => (value.is_object(), "a map, with a `name: value` on each line below it"),
+            Form::List => (value.is_array(), "a list"),
+            Form::Cpus => continue,
+        };
+        if !fits && !value.is_null() {
+            return Err(format!("{key} is {}; write it as {wanted}", text::excerpt(&value.to_string())));
+        }
+    }
+    for (option, value) in kubelet["cpuManagerPolicyOptions"].as_object().into_iter().flatten() {
+        if flags::boolean(value).is_none() {
+            let (option, value) = (text::excerpt(option), text::excerpt(&value.to_string()));
+            return Err(format!("the CPU manager option {option} is {value}; write \"true\" or \"false\""));
+        }
+    }
+    Ok(())
 }
 
 #[cfg(test)]

@@ -1,0 +1,7 @@
+kubeletConfig:
+  cpuManagerPolicy: static
+  topologyManager:
+    policy: restricted
+    scope: pod
+  memoryManager:
+    policy: Static
