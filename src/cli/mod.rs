@@ -64,6 +64,7 @@ enum Command {
     #[command(after_help = "Examples:
   corepin simulate examples/walk-through.yaml
   corepin simulate --shape sockets=2,cores=8,threads=2 deployment.yaml
+  corepin simulate --fail-on-refusal --device-nodes trainer=1 job.yaml
   kubectl get pods -o yaml | corepin simulate --sysfs capture/sys -")]
     Simulate(simulate::Args),
     /// Show the machine as corepin reads it

@@ -1,27 +1,36 @@
 //! `corepin simulate` on manifests as people keep them.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::support::assert_contains;
 use crate::support::corepin::{Corepin, Outcome};
 use crate::support::machine::put;
 
 fn simulate(text: &str) -> Outcome {
+    simulate_with(text, &["--shape", "cores=8,threads=2", "-o", "json"])
+}
+
+fn simulate_with(text: &str, flags: &[&str]) -> Outcome {
     let corepin = Corepin::new();
     put(corepin.path("pods.yaml"), text);
-    corepin.run(&[
-        "simulate",
-        "--shape",
-        "cores=8,threads=2",
-        "-o",
-        "json",
-        corepin.path("pods.yaml").to_str().unwrap(),
-    ])
+    corepin.run(&[&["simulate", corepin.path("pods.yaml").to_str().unwrap()], flags].concat())
 }
+
+fn json_of(outcome: &Outcome) -> Value {
+    serde_json::from_str(&outcome.stdout).unwrap_or_else(|_| panic!("{}", outcome.stderr))
+}
+
+/// `pod/container=cpus` at the end.
+fn result(text: &str) -> String {
+    steps(&simulate(text)).pop().unwrap()
+}
+
+/// A pod's `spec` for two exclusive CPUs.
+const TWO_CPUS: &str = "{containers: [{name: app, resources: {limits: {cpu: 2, memory: 1Gi}}}]}";
 
 /// `pod/container=cpus` after each step.
 fn steps(outcome: &Outcome) -> Vec<String> {
-    let simulation: Value = serde_json::from_str(&outcome.stdout).unwrap_or_else(|_| panic!("{}", outcome.stderr));
+    let simulation = json_of(outcome);
     let describe = |container: &Value| {
         format!("{}/{}={}", container["pod"], container["container"], container["cpus"]).replace('"', "")
     };
@@ -123,9 +132,166 @@ fn what_is_ambiguous_or_wrong_is_named() {
             "step 2: no pod named reddis has been started; did you mean redis?",
         ),
         ("kind: Service".into(), "found 0 pods or steps"),
+        (limited("{limit: {cpu: 1}}"), "unknown key \"limit\" under resources; did you mean \"limits\"?"),
+        (limited("{limits: {CPU: 1}}"), "unknown key \"CPU\" under limits; did you mean \"cpu\"?"),
+        (limited("{}").replace("resources", "resource"), "did you mean \"resources\"?"),
+        (limited("null, limits: {cpu: 1}"), "limits belongs under resources"),
+        (limited("{}").replace("Pod", "pod"), "pod db: unknown kind; did you mean \"Pod\"?"),
+        (limited("{}").replace("kind", "Kind"), "did you mean \"kind\"?"),
+        (format!("kind: Deploymnet\nspec: {{template: {{spec: {TWO_CPUS}}}}}"), "did you mean \"Deployment\"?"),
+        (
+            format!("kind: Deployment\nspec: {{replica: 2, template: {{spec: {TWO_CPUS}}}}}"),
+            "did you mean \"replicas\"?",
+        ),
+        ("kind: Senario\nsteps: [{stop: db}]".into(), "did you mean \"Scenario\"?"),
+        (
+            "steps: [{start: {name: db, cpu: 2, deviceNodes: 3}}]".into(),
+            "devices on NUMA nodes 3, but the machine has 0",
+        ),
     ] {
         let outcome = simulate(&input);
         assert_eq!(outcome.code, 1, "{input}");
         assert_contains(&outcome.stderr, message);
     }
+}
+
+#[test]
+fn kubectl_get_all_counts_each_pod_once() {
+    let dump = include_str!("../data/manifests/get-all.yaml");
+    assert_eq!(result(dump), "web-6d9f-x2k4q/app=2-3");
+    let (without_the_replica_set, _) = dump.split_once("- apiVersion: apps/v1\n  kind: ReplicaSet").unwrap();
+    assert_eq!(result(without_the_replica_set), "web-6d9f-x2k4q/app=2-3");
+}
+
+#[test]
+fn a_pod_that_owns_pods_runs_too() {
+    let owned = "{name: executor, ownerReferences: [{kind: Pod, name: driver}]}";
+    let pods = format!(
+        "[{{kind: Pod, metadata: {{name: driver}}, spec: {TWO_CPUS}}}, {{kind: Pod, metadata: {owned}, spec: {TWO_CPUS}}}]"
+    );
+    assert_eq!(result(&pods), "driver/app=2-3 executor/app=4-5");
+}
+
+#[test]
+fn jobs_count_the_pods_that_run_at_once() {
+    let job = |name: &str, spec: &str, status: &str| {
+        format!(
+            "---\nkind: Job\nmetadata: {{name: {name}}}\nspec: {{{spec}, template: {{spec: {TWO_CPUS}}}}}\nstatus: {status}\n"
+        )
+    };
+    let manifests = [
+        job("few", "parallelism: 5, completions: 2", "{}"),
+        job("paused", "suspend: true", "{}"),
+        job("done", "parallelism: 1", "{conditions: [{type: Complete, status: 'True'}]}"),
+        job("few", "replicas: 1", "{}").replace("Job", "Deployment"),
+    ];
+    assert_eq!(result(&manifests.concat()), "few-0/app=2-3 few-1/app=4-5 few-0-deployment/app=6-7");
+}
+
+#[test]
+fn an_operators_templates_count_and_a_limit_range_fills_them_in() {
+    let manifests = include_str!("../data/manifests/ray.yaml");
+    let outcome = simulate(manifests);
+    assert_eq!(steps(&outcome), ["ray-0/head=1 ray-1/worker=2-5 ray-2/worker=6-9"]);
+    assert_contains(&outcome.stderr, "counted from their pod templates: RayCluster ray (3 pods)");
+
+    let elsewhere = manifests.replace("name: defaults", "{name: defaults, namespace: other}");
+    assert_eq!(result(&elsewhere), "ray-0/head=0-15 ray-1/worker=0-15 ray-2/worker=0-15");
+    let capped = simulate(&manifests.replace("default:", "max:"));
+    assert_contains(&capped.stderr, "its cpu limit is above the max of LimitRange defaults");
+}
+
+#[test]
+fn a_custom_kind_is_not_taken_for_the_built_in_one() {
+    let tasks = format!("[{{replicas: 2, template: {{spec: {TWO_CPUS}}}}}]");
+    let outcome = simulate(&format!(
+        "apiVersion: batch.volcano.sh/v1alpha1\nkind: Job\nmetadata: {{name: mpi}}\nspec: {{tasks: {tasks}}}\n---\n\
+         apiVersion: monitoring.coreos.com/v1\nkind: Prometheus\nmetadata: {{name: main}}\nspec: {{replicas: 2}}"
+    ));
+    assert_eq!(steps(&outcome), ["mpi-0/app=2-3 mpi-1/app=4-5"]);
+    assert_contains(&outcome.stderr, "skipped, as they have no pod template: Prometheus main");
+}
+
+#[test]
+fn a_pods_missing_request_is_that_of_its_containers_or_else_its_limit() {
+    let pod = |resources: &str| {
+        let limits = "{limits: {cpu: 4, memory: 1Gi}}";
+        format!(
+            "kind: Pod\nmetadata: {{name: db}}\nspec: {{resources: {limits}, containers: [{{name: app, resources: {resources}}}]}}"
+        )
+    };
+    assert_eq!(result(&pod("{}")), "db/app=2-5");
+    // The pod then requests 2 of its 4, and is Burstable.
+    assert_eq!(result(&pod("{requests: {cpu: 2}}")), "db/app=0-15");
+    assert_contains(&simulate(&pod("{requests: {cpu: 5}}")).stderr, "its containers request more cpu than the pod has");
+}
+
+#[test]
+fn it_ends_with_what_fits_what_is_refused_and_the_room() {
+    let scenario = "shape: sockets=2,cores=4,threads=2\nsteps:\n- start: {name: db, cpu: 6, replicas: 3}\n- start: {name: web, cpu: 500m}";
+    let outcome = simulate_with(scenario, &["-o", "json"]);
+    let summary = &json_of(&outcome)["summary"];
+    assert_eq!(summary["fits"], json!({ "pods": 3, "pinnedContainers": 2, "sharedContainers": 1 }));
+    assert_eq!([&summary["refused"][0]["pod"], &summary["refused"][0]["step"]], [&json!("db-2"), &json!(1)]);
+    let nodes = json!([{ "id": 0, "cpus": "1", "count": 1 }, { "id": 1, "cpus": "14-15", "count": 2 }]);
+    assert_eq!(
+        summary["room"],
+        json!({ "cpus": "1,14-15", "count": 3, "nodes": nodes, "requestedMillis": 18500, "allocatableMillis": 15000 })
+    );
+
+    let failing = simulate_with(scenario, &["--fail-on-refusal"]);
+    let passing = simulate_with(&scenario.replace("replicas: 3", "replicas: 2"), &["--fail-on-refusal"]);
+    assert_eq!([outcome.code, failing.code, passing.code], [0, 1, 0]);
+    let reason = summary["refused"][0]["reason"].as_str().unwrap();
+    assert_contains(
+        &failing.stdout,
+        &format!(
+            "fits 3 pods; 2 pinned containers and 1 shared refused default/db-2/app at step 1: {reason} \
+             room 3 CPUs can still be granted: 1 on node 0, 2 on node 1 the pods request 18.5 of 15 allocatable CPUs, so"
+        ),
+    );
+}
+
+#[test]
+fn a_pod_follows_the_devices_that_it_is_given() {
+    let on_two_nodes = |text: &str, flags: &[&str]| {
+        simulate_with(text, &[&["--shape", "sockets=2,cores=4,threads=2", "-o", "json"], flags].concat())
+    };
+    let spec = TWO_CPUS.replace("cpu: 2", "cpu: 2, nvidia.com/gpu: 1");
+    let job = format!("kind: Job\nmetadata: {{name: trainer}}\nspec: {{template: {{spec: {spec}}}}}");
+    let unplaced = on_two_nodes(&job, &[]);
+    assert_eq!(steps(&unplaced), ["trainer-0/app=2-3"]);
+    assert_contains(&unplaced.stderr, "placed without regard to their devices: default/trainer-0");
+    for given in ["trainer=1", "default/trainer-0=1"] {
+        assert_eq!(steps(&on_two_nodes(&job, &["--device-nodes", given])), ["trainer-0/app=8-9"]);
+    }
+    assert_contains(&on_two_nodes(&job, &["--device-nodes", "traner=1"]).stderr, "did you mean trainer?");
+    assert_eq!(steps(&on_two_nodes("steps: [{start: {name: db, cpu: 2, deviceNodes: 1}}]", &[])), ["db/app=8-9"]);
+}
+
+#[test]
+fn a_long_run_lists_its_containers_once_unless_asked() {
+    let pod = |index| format!("---\nkind: Pod\nmetadata: {{name: p{index}}}\nspec: {{containers: [{{name: app}}]}}\n");
+    let listed = |pods: usize, flags: &[&str]| {
+        let manifests: String = (0..pods).map(pod).collect();
+        let simulation = json_of(&simulate_with(&manifests, &[&["--shape", "cores=4", "-o", "json"], flags].concat()));
+        let steps = simulation["steps"].as_array().unwrap();
+        assert!(steps.iter().all(|step| step["status"]["history"].as_array().unwrap().len() == 1));
+        steps.iter().filter_map(|step| step["status"]["containers"].as_array()).map(Vec::len).collect::<Vec<_>>()
+    };
+    assert_eq!(listed(50, &[]), Vec::from_iter(1..=50));
+    assert_eq!(listed(51, &[]), [51]);
+    assert_eq!(listed(51, &["--every-step"]), Vec::from_iter(1..=51));
+}
+
+#[test]
+fn a_dump_with_many_values_is_read() {
+    let fields: String = (0..1300).map(|index| format!("f{index}: {{}}, ")).collect();
+    let pod = |index| {
+        format!(
+            "- {{kind: Pod, metadata: {{name: p{index}, managedFields: [{{{fields}}}]}}, spec: {{containers: [{{name: app}}]}}}}\n"
+        )
+    };
+    let dump = format!("kind: List\nitems:\n{}", (0..100).map(pod).collect::<String>());
+    assert_eq!(json_of(&simulate(&dump))["summary"]["fits"]["pods"], 100);
 }

@@ -1,25 +1,34 @@
 //! `corepin simulate`: the real ledger, with no root and no runtime.
 
+mod devices;
+mod kinds;
 mod manifest;
 mod node;
+mod notes;
+mod resources;
 mod scenario;
+mod steps;
+mod summary;
+mod workloads;
 
 use std::path::PathBuf;
 
 use anyhow::{Result, anyhow, bail};
+use devices::DeviceNodes;
 use node::Node;
 use scenario::Script;
-use serde::Serialize;
 
-use super::screen::{self, BOLD, WARN, paint, wrap};
-use super::{Output, map, status};
+use super::{Output, screen};
 use crate::edge::sysfs::Sysfs;
-use crate::engine::model::Shape;
-use crate::engine::report::{Item, Report};
+use crate::engine::model::policy::Policy;
+use crate::engine::model::{Shape, Topology};
+use crate::util::text;
 use crate::util::yaml::Problem;
 
-/// Each step keeps a whole report.
-const MAX_STEPS: usize = 1000;
+const MAX_STEPS: usize = 20_000;
+/// A whole report lists every container, so one for each step grows with the square of the input.
+const MAX_WHOLE_STEPS: usize = 1000;
+const MAX_WHOLE_STEPS_UNASKED: usize = 50;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -35,81 +44,63 @@ pub struct Args {
     /// corepin's configuration [default: the scenario's, else built-in settings]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
+    /// The NUMA nodes of the devices of a pod, or of all pods of a workload: trainer=1. Can be repeated
+    #[arg(long, value_name = "[NAMESPACE/]NAME=NODES")]
+    device_nodes: Vec<DeviceNodes>,
+    /// Exit with 1 if a container or a resize is refused
+    #[arg(long)]
+    fail_on_refusal: bool,
+    /// Show the whole node after every step, even if there are more than 50
+    #[arg(long)]
+    every_step: bool,
     #[command(flatten)]
     output: Output,
 }
 
-#[derive(Serialize)]
-struct Simulation {
-    steps: Vec<Step>,
-}
-
-#[derive(Serialize)]
-struct Step {
-    title: String,
-    /// As `status` would give it; its history holds what this step caused.
-    status: Report,
-}
-
 pub fn run(args: &Args) -> Result<()> {
-    let mut script = Script::default();
-    args.files.iter().try_for_each(|file| script.read(file))?;
-    if !script.skipped.is_empty() {
-        super::note(&format!("note: skipped, as they make no running pods: {}", script.skipped.join(", ")));
+    let mut script = Script::read(&args.files)?;
+    args.device_nodes.iter().try_for_each(|given| given.apply(&mut script.pods()))?;
+    let unplaced = script.pods().into_iter().filter(|pod| devices::are_unplaced(pod));
+    script.workloads.notes.without_device_nodes = unplaced.map(|pod| pod.key()).collect();
+    script.workloads.notes.lines().iter().for_each(|line| super::note(line));
+
+    let step_count = script.actions.len();
+    if !(1..=MAX_STEPS).contains(&step_count) {
+        bail!("found {step_count} pods or steps to simulate; give from 1 to {MAX_STEPS}");
     }
-    if !(1..=MAX_STEPS).contains(&script.actions.len()) {
-        bail!("found {} pods or steps to simulate; give from 1 to {MAX_STEPS}", script.actions.len());
+    if args.every_step && step_count > MAX_WHOLE_STEPS {
+        bail!("--every-step shows up to {MAX_WHOLE_STEPS} steps, and there are {step_count}; leave it out");
     }
-    let machine = match (args.shape, &args.sysfs, &script.shape) {
+    let machine = machine(args, &script)?;
+    script.pods().iter().try_for_each(|pod| devices::check(pod, &machine))?;
+    let policy = policy(args, &script, &machine)?;
+
+    let every_step = args.every_step || step_count <= MAX_WHOLE_STEPS_UNASKED;
+    let simulation = steps::play(Node::new(machine, policy), &script.actions, every_step)?;
+    let shown = args.output.show(&simulation, |simulation| simulation.draw(screen::width()));
+    // Before the result of printing, since a closed pipe counts as success.
+    if args.fail_on_refusal && !simulation.summary.refused.is_empty() {
+        bail!("{}, and --fail-on-refusal is set", text::count(simulation.summary.refused.len(), "refusal"));
+    }
+    shown
+}
+
+fn machine(args: &Args, script: &Script) -> Result<Topology> {
+    Ok(match (args.shape, &args.sysfs, &script.shape) {
         (Some(shape), ..) => shape.build(),
         (_, None, Some(shape)) => shape.parse::<Shape>().map_err(|why| anyhow!("the scenario's shape: {why}"))?.build(),
         (_, sysfs, _) => Sysfs::new(sysfs.as_deref().unwrap_or("/sys".as_ref())).topology()?,
-    };
-    let policy = match (&args.config, &script.config) {
+    })
+}
+
+fn policy(args: &Args, script: &Script, machine: &Topology) -> Result<Policy> {
+    Ok(match (&args.config, &script.config) {
         (Some(file), _) => super::config::load(file, Some(&machine.online))?,
         (None, Some((text, file))) => {
             let located =
                 |problem: Problem| anyhow!(Problem::new(format!("under config: {}", problem.message)).in_file(file));
             crate::edge::config::parse(text, Some(&machine.online)).map_err(located)?.unwrap_or_default()
         }
-        (None, None) => Default::default(),
-    };
-
-    let mut node = Node::new(machine, policy);
-    let mut steps = Vec::new();
-    for (index, action) in script.actions.iter().enumerate() {
-        let title = node.play(action).map_err(|error| anyhow!("step {}: {error}", index + 1))?;
-        let history = node.manager.take_notices().iter().map(|notice| Item::new(node.now, notice)).collect();
-        let ledger = node.manager.ledger();
-        let troubles = ledger.pool_troubles().iter().map(|trouble| Item::new(node.now, trouble)).collect();
-        steps.push(Step { title, status: Report { history, troubles, state: "active".into(), ..Report::of(ledger) } });
-    }
-    args.output.show(&Simulation { steps }, |simulation| draw(&simulation.steps, screen::width()))
-}
-
-fn draw(steps: &[Step], width: usize) -> String {
-    let mut text = String::new();
-    for (index, Step { title, status }) in steps.iter().enumerate() {
-        text += &wrap(&paint(BOLD, format!("{}. ", index + 1)), title, width);
-        for item in status.history.iter().chain(&status.troubles) {
-            let kind = if item.warning { format!("{}: ", paint(WARN, &item.kind)) } else { String::new() };
-            let who = item
-                .subject
-                .as_ref()
-                .map(|subject| format!("{}/{} ", subject.pod, subject.container))
-                .unwrap_or_default();
-            text += &wrap("   ", &format!("{kind}{who}{}", item.message), width);
-        }
-        text += &format!("\n{}", map::draw(status, width));
-        let pinned = status.containers.iter().filter(|container| container.is_pinned()).enumerate();
-        let keys = pinned.map(|(position, container)| {
-            format!("{} {}/{}", map::key(position), container.subject.pod, container.subject.container)
-        });
-        let keys: Vec<String> =
-            keys.chain([format!("shared pool {}", screen::shorten(&status.pools.shared.to_string(), 50))]).collect();
-        text += &(screen::flow("       ", keys, "   ", width) + "\n");
-    }
-    steps.last().iter().fold(text, |text, last| {
-        format!("{text}{}\n{}", status::pools(&last.status, width), status::containers(&last.status, true, width))
+        (None, None) => Policy::default(),
     })
 }

@@ -5,24 +5,36 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 
-use super::manifest::{self, PodSpec};
+use super::manifest::{self, PodSpec, Role};
 use super::scenario::Action;
 use crate::engine::ledger::Ledger;
 use crate::engine::manager::{Event, Manager, NoCgroups};
 use crate::engine::model::policy::Policy;
-use crate::engine::model::{Annotations, Container, CpuSet, Pod, Qos, Resources, Time, Topology, shares_of_millis};
+use crate::engine::model::{
+    Annotations, Container, CpuSet, Locality, Pod, Qos, Resources, Time, Topology, shares_of_millis,
+};
+use crate::engine::report::{Item, Report};
 use crate::util::text;
 
 pub struct Node {
-    pub manager: Manager,
-    pub now: Time,
+    manager: Manager,
+    now: Time,
     machine: Topology,
     offline: CpuSet,
-    /// Each pod's running containers, by `namespace/name`.
-    pods: BTreeMap<String, Vec<Container>>,
+    /// By `namespace/name`.
+    pods: BTreeMap<String, BoundPod>,
     serial: usize,
 }
 
+#[derive(Default)]
+struct BoundPod {
+    running: Vec<Container>,
+    /// Its CPU request, which the scheduler counts whether or not it runs.
+    millis: u64,
+    was_refused: bool,
+}
+
+// Every call into the engine is in this block.
 impl Node {
     pub fn new(machine: Topology, policy: Policy) -> Self {
         let manager =
@@ -33,9 +45,39 @@ impl Node {
         node
     }
 
+    /// Returns false for a refusal.
     fn send(&mut self, event: Event) -> bool {
         self.now += Duration::from_millis(1);
         self.manager.handle(self.now, event, &mut NoCgroups).is_ok()
+    }
+
+    fn send_topology(&mut self) {
+        self.manager.set_topology(self.now, self.machine.without(&self.offline), &mut NoCgroups);
+    }
+
+    /// What has happened since the last call.
+    pub fn take_history(&mut self) -> Vec<Item> {
+        self.manager.take_notices().iter().map(|notice| Item::new(self.now, notice)).collect()
+    }
+
+    pub fn troubles(&self) -> Vec<Item> {
+        self.manager.ledger().pool_troubles().iter().map(|trouble| Item::new(self.now, trouble)).collect()
+    }
+
+    /// Without history. It lists every container, so it is costly on a full node.
+    pub fn report(&self) -> Report {
+        Report { troubles: self.troubles(), state: "active".into(), ..Report::of(self.manager.ledger()) }
+    }
+}
+
+impl Node {
+    /// The pods that have all their containers.
+    pub fn whole_pods(&self) -> usize {
+        self.pods.values().filter(|pod| !pod.was_refused).count()
+    }
+
+    pub fn requested_millis(&self) -> u64 {
+        self.pods.values().map(|pod| pod.millis).fold(0, u64::saturating_add)
     }
 
     /// Plays one action and returns its title.
@@ -43,14 +85,13 @@ impl Node {
         Ok(match action {
             Action::Start(pods) => {
                 pods.iter().try_for_each(|pod| self.start(pod))?;
-                let names: Vec<String> =
-                    pods.iter().take(3).map(|pod| format!("{}/{}", pod.namespace, pod.name)).collect();
+                let names: Vec<String> = pods.iter().take(3).map(PodSpec::key).collect();
                 let more = if pods.len() > 3 { format!(" and {} more", pods.len() - 3) } else { String::new() };
                 format!("start {}{more}", names.join(", "))
             }
             Action::Stop(name) => {
                 let name = self.find(name)?;
-                for container in self.pods.remove(&name).unwrap_or_default() {
+                for container in self.pods.remove(&name).unwrap_or_default().running {
                     self.send(Event::Stop(container.id));
                 }
                 self.send(Event::StopPod(name.as_str().into()));
@@ -58,10 +99,10 @@ impl Node {
             }
             Action::Restart(name) => {
                 let name = self.find(name)?;
-                for old in self.pods.insert(name.clone(), Vec::new()).unwrap_or_default() {
+                for old in std::mem::take(&mut self.pods.entry(name.clone()).or_default().running) {
                     self.send(Event::Stop(old.id.clone()));
                     let restarted = self.run(Container { restarts: old.restarts + 1, ..old });
-                    self.pods.entry(name.clone()).or_default().extend(restarted);
+                    self.pods.entry(name.clone()).or_default().running.extend(restarted);
                 }
                 format!("restart {name}")
             }
@@ -79,7 +120,7 @@ impl Node {
                         self.machine.online
                     );
                 }
-                self.manager.set_topology(self.now, self.machine.without(&self.offline), &mut NoCgroups);
+                self.send_topology();
                 format!("CPUs {cpus} {}", if goes_offline { "go offline" } else { "come online" })
             }
         })
@@ -105,7 +146,7 @@ impl Node {
     }
 
     fn start(&mut self, spec: &PodSpec) -> Result<()> {
-        let key = format!("{}/{}", spec.namespace, spec.name);
+        let key = spec.key();
         if self.pods.contains_key(&key) {
             bail!("the pod {key} is started twice; stop it first, or rename one");
         }
@@ -119,22 +160,26 @@ impl Node {
             cgroup: None,
             shares,
         };
-        let mut running = Vec::new();
+        let mut bound = BoundPod { millis: spec.millis, ..BoundPod::default() };
         for container in &spec.containers {
             let annotations = Annotations::parse(
                 spec.annotations.iter().map(|(key, value)| (key.as_str(), value.as_str())),
                 &container.name,
             );
             let (name, resources) = (container.name.clone(), container.resources.clone());
-            match self.run(Container { name, pod: pod.clone(), resources, annotations, ..Container::default() }) {
-                Some(started) if container.exits => drop(self.send(Event::Stop(started.id))),
-                Some(started) => running.push(started),
-                // kubelet goes no further while an init container cannot be created.
-                None if container.exits => break,
-                None => {}
+            let locality = Locality { nodes: container.device_nodes.clone(), ..Locality::default() };
+            let pod = pod.clone();
+            let started = self.run(Container { name, pod, resources, annotations, locality, ..Container::default() });
+            bound.was_refused |= started.is_none();
+            match (started, container.role) {
+                (Some(started), Role::Init) => drop(self.send(Event::Stop(started.id))),
+                (Some(started), _) => bound.running.push(started),
+                // kubelet goes no further while an init container or a sidecar cannot be created.
+                (None, Role::Init | Role::Sidecar) => break,
+                (None, Role::App) => {}
             }
         }
-        self.pods.insert(key, running);
+        self.pods.insert(key, bound);
         Ok(())
     }
 
@@ -148,7 +193,7 @@ impl Node {
     }
 
     fn resize(&mut self, pod: &str, name: Option<&str>, millis: u64) -> Result<()> {
-        let containers = self.pods.get(pod).cloned().unwrap_or_default();
+        let containers = self.pods.get(pod).map(|bound| bound.running.clone()).unwrap_or_default();
         let position =
             containers.iter().position(|container| name.map_or(containers.len() == 1, |name| container.name == name));
         let Some(position) = position else {
@@ -168,7 +213,9 @@ impl Node {
         if self.send(Event::Resize(old.clone(), Box::new(resources.clone()))) {
             let resized = Container { resources, ..old.clone() };
             self.send(Event::PostResize(resized.clone()));
-            self.pods.entry(pod.to_owned()).or_default()[position] = resized;
+            let bound = self.pods.entry(pod.to_owned()).or_default();
+            bound.millis = bound.millis.saturating_sub(old.resources.millis()).saturating_add(millis);
+            bound.running[position] = resized;
         }
         Ok(())
     }

@@ -8,13 +8,16 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
-use super::manifest::{self, PodSpec};
+use super::devices;
+use super::manifest::PodSpec;
+use super::workloads::Workloads;
 use crate::cli::config::read_text;
-use crate::engine::model::CpuSet;
+use crate::engine::model::{CpuSet, NodeSet};
 use crate::util::yaml::{self, Problem};
 use crate::util::{quantity, text};
 
-const MAX_INPUT_BYTES: usize = 16 << 20;
+/// A pod from `kubectl get -o json` takes up to 30 KiB.
+const MAX_INPUT_BYTES: usize = 128 << 20;
 
 pub enum Action {
     Start(Vec<PodSpec>),
@@ -31,7 +34,7 @@ pub struct Script {
     /// As JSON text, and the file that it came from.
     pub config: Option<(String, PathBuf)>,
     pub actions: Vec<Action>,
-    pub skipped: Vec<String>,
+    pub workloads: Workloads,
 }
 
 #[derive(Deserialize)]
@@ -63,7 +66,7 @@ enum Step {
 
 /// Shorthand for a pod with one container.
 #[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
 struct Start {
     name: String,
     namespace: Option<String>,
@@ -74,6 +77,8 @@ struct Start {
     replicas: Option<u64>,
     #[serde(default)]
     annotations: BTreeMap<String, Value>,
+    /// The NUMA nodes of its devices.
+    device_nodes: Option<NodeSet>,
 }
 
 impl Start {
@@ -93,8 +98,21 @@ impl Start {
 }
 
 impl Script {
-    pub fn read(&mut self, file: &Path) -> Result<()> {
-        self.read_file(file, true)
+    pub fn read(files: &[PathBuf]) -> Result<Self> {
+        let mut script = Self::default();
+        files.iter().try_for_each(|file| script.read_file(file, true))?;
+        script.start_workloads(None)?;
+        Ok(script)
+    }
+
+    pub fn pods(&mut self) -> Vec<&mut PodSpec> {
+        let mut all = Vec::new();
+        for action in &mut self.actions {
+            if let Action::Start(pods) = action {
+                all.extend(pods);
+            }
+        }
+        all
     }
 
     fn read_file(&mut self, file: &Path, may_be_scenario: bool) -> Result<()> {
@@ -105,18 +123,26 @@ impl Script {
             document["kind"] == "Scenario" || (document["kind"].is_null() && !document["steps"].is_null())
         };
         if !documents.iter().any(is_scenario) {
-            return documents.iter().try_for_each(|document| self.start(document).map_err(located));
+            return documents.into_iter().try_for_each(|document| self.add(file, document));
         }
         if documents.len() > 1 || !may_be_scenario {
             return Err(located(Problem::new("a Scenario stands alone in its file, and applies only manifests")));
         }
+        self.start_workloads(None)?;
         for scenario in yaml::documents::<Scenario>(&text).map_err(located)? {
             self.shape = scenario.shape.or(self.shape.take());
             self.config = scenario.config.map(|config| (config.to_string(), file.to_owned())).or(self.config.take());
             for step in scenario.steps {
                 match step {
-                    Step::Start(start) => self.start(&start.manifest()).map_err(located)?,
-                    Step::Apply(path) => self.read_file(&file.with_file_name("").join(path), false)?,
+                    Step::Start(mut start) => {
+                        let device_nodes = start.device_nodes.take();
+                        self.add(file, start.manifest())?;
+                        self.start_workloads(device_nodes.as_ref())?;
+                    }
+                    Step::Apply(path) => {
+                        self.read_file(&file.with_file_name("").join(path), false)?;
+                        self.start_workloads(None)?;
+                    }
                     Step::Stop(pod) => self.actions.push(Action::Stop(text::name(&pod))),
                     Step::Restart(pod) => self.actions.push(Action::Restart(text::name(&pod))),
                     Step::Offline(cpus) => self.actions.push(Action::Offline(cpus)),
@@ -138,9 +164,18 @@ impl Script {
         Ok(())
     }
 
-    fn start(&mut self, document: &Value) -> Result<(), Problem> {
-        let pods = manifest::pods(document, &mut self.skipped).map_err(Problem::new)?;
-        self.actions.extend((!pods.is_empty()).then_some(Action::Start(pods)));
+    fn add(&mut self, file: &Path, document: Value) -> Result<()> {
+        self.workloads.add(file, document).map_err(|why| anyhow!(Problem::new(why).in_file(file)))
+    }
+
+    /// Starts what was added, with a step for each document.
+    fn start_workloads(&mut self, device_nodes: Option<&NodeSet>) -> Result<()> {
+        for mut pods in self.workloads.take_pods()? {
+            if let Some(nodes) = device_nodes {
+                pods.iter_mut().for_each(|pod| devices::give(pod, nodes));
+            }
+            self.actions.push(Action::Start(pods));
+        }
         Ok(())
     }
 }

@@ -1,0 +1,148 @@
+//! The pod templates in each kind of object, and how many pods each stands for.
+
+use serde_json::Value;
+
+use super::manifest::{check_spelling, word};
+use crate::engine::ledger::MAX_CONTAINERS;
+use crate::util::text;
+
+const KNOWN: [&str; 10] = [
+    "Pod",
+    "Deployment",
+    "StatefulSet",
+    "ReplicaSet",
+    "ReplicationController",
+    "DaemonSet",
+    "Job",
+    "CronJob",
+    "LimitRange",
+    "Scenario",
+];
+
+pub struct Template {
+    /// With `metadata` and `spec`, as a Pod has.
+    pub pod: Value,
+    /// `None` for the one pod that has the object's own name.
+    pub copies: Option<usize>,
+}
+
+/// Volcano has a Job too, and Knative a Service. A custom resource's API group always has a dot.
+pub fn is_built_in(object: &Value) -> bool {
+    let group = object["apiVersion"].as_str().and_then(|version| version.split_once('/')).map(|(group, _)| group);
+    group.is_none_or(|group| !group.contains('.') || group.ends_with(".k8s.io"))
+}
+
+/// Whether the count is a guess at what an operator does.
+pub fn is_custom(object: &Value, kind: &str) -> bool {
+    !is_built_in(object) || !KNOWN.contains(&kind)
+}
+
+/// Empty for a kind that makes no pods.
+pub fn templates(object: &Value, kind: &str) -> Result<Vec<Template>, String> {
+    let spec = &object["spec"];
+    if is_custom(object, kind) {
+        let mut found = Vec::new();
+        // These hold patterns and blueprints of pods, and start none.
+        if !kind.ends_with("Policy") && !kind.ends_with("Template") {
+            search(spec, 1, &mut found)?;
+        }
+        check_kind(object, kind, !found.is_empty())?;
+        return Ok(found);
+    }
+    check_spelling(spec, &["replicas", "parallelism"])?;
+    let job = if kind == "CronJob" { &spec["jobTemplate"]["spec"] } else { spec };
+    let (pod, copies) = match kind {
+        "Pod" if matches!(object["status"]["phase"].as_str(), Some("Succeeded" | "Failed")) => (object, Some(0)),
+        "Pod" => (object, None),
+        "DaemonSet" => (&spec["template"], None),
+        "Job" | "CronJob" if spec["suspend"] == true || has_finished(object) => (&job["template"], Some(0)),
+        "Job" | "CronJob" => (&job["template"], Some(pods_at_once(job)?)),
+        "Deployment" | "StatefulSet" | "ReplicaSet" | "ReplicationController" => {
+            (&spec["template"], Some(count(&spec["replicas"])?))
+        }
+        _ => return Ok(Vec::new()),
+    };
+    Ok(vec![Template { pod: essentials(pod), copies }])
+}
+
+/// Leaves out the status and `managedFields`, which are most of a pod from `kubectl get`.
+fn essentials(pod: &Value) -> Value {
+    let mut essentials = serde_json::json!({ "spec": pod["spec"], "metadata": {} });
+    for (key, value) in pod["metadata"].as_object().into_iter().flatten() {
+        if key != "managedFields" {
+            essentials["metadata"][key] = value.clone();
+        }
+    }
+    essentials
+}
+
+fn has_finished(job: &Value) -> bool {
+    let mut conditions = job["status"]["conditions"].as_array().into_iter().flatten();
+    conditions.any(|condition| {
+        matches!(condition["type"].as_str(), Some("Complete" | "Failed")) && condition["status"] == "True"
+    })
+}
+
+fn pods_at_once(job: &Value) -> Result<usize, String> {
+    let completions = word(&job["completions"]).and_then(|number| number.parse().ok());
+    Ok(count(&job["parallelism"])?.min(completions.unwrap_or(usize::MAX)))
+}
+
+/// The API server's default is 1.
+fn count(value: &Value) -> Result<usize, String> {
+    if value.is_null() {
+        return Ok(1);
+    }
+    let count = word(value).and_then(|number| number.parse().ok()).filter(|count| *count <= MAX_CONTAINERS);
+    count.ok_or_else(|| {
+        format!("the number of pods must be from 0 to {MAX_CONTAINERS}, not {}", text::excerpt(&value.to_string()))
+    })
+}
+
+/// Finds an operator's pod templates at any depth. The counts on the way to one multiply, as in a JobSet.
+fn search(node: &Value, mut copies: usize, found: &mut Vec<Template>) -> Result<(), String> {
+    if let Some(items) = node.as_array() {
+        return items.iter().try_for_each(|item| search(item, copies, found));
+    }
+    if let Some(number) = ["replicas", "parallelism", "count"].into_iter().find_map(|key| node[key].as_u64()) {
+        copies = copies.saturating_mul(usize::try_from(number).unwrap_or(usize::MAX));
+    }
+    for (key, child) in node.as_object().into_iter().flatten() {
+        if key.to_lowercase().ends_with("template") && child["spec"]["containers"].is_array() {
+            found.push(Template { pod: with_container_names(child), copies: Some(count(&copies.into())?) });
+        } else {
+            search(child, copies, found)?;
+        }
+    }
+    Ok(())
+}
+
+/// Some operators, such as Knative, name the containers themselves.
+fn with_container_names(template: &Value) -> Value {
+    let mut pod = essentials(template);
+    for (index, container) in pod["spec"]["containers"].as_array_mut().into_iter().flatten().enumerate() {
+        if let Some(container) = container.as_object_mut() {
+            container.entry("name").or_insert(format!("container-{index}").into());
+        }
+    }
+    pod
+}
+
+/// `Deploymnet` must not pass for an operator's kind, nor `pod` for one that makes no pods.
+fn check_kind(object: &Value, kind: &str, has_template: bool) -> Result<(), String> {
+    let has_known_content = has_template
+        || object["spec"]["containers"].is_array()
+        || object["spec"]["limits"].is_array()
+        || object["steps"].is_array();
+    if !is_built_in(object) || !has_known_content {
+        return Ok(());
+    }
+    let one_slip_away = KNOWN.into_iter().find(|known| strsim::osa_distance(kind, known) == 1);
+    match one_slip_away.or_else(|| text::nearest(kind, KNOWN)) {
+        Some(meant) => {
+            Err(format!("unknown kind; did you mean \"{meant}\"? If it is an operator's, give its apiVersion"))
+        }
+        None if has_template => Ok(()),
+        None => Err(format!("unknown kind; valid here: {}, or an operator's with its apiVersion", KNOWN.join(", "))),
+    }
+}

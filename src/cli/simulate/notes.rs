@@ -1,0 +1,52 @@
+//! What `simulate` left out or had to assume, for standard error.
+
+use std::collections::BTreeSet;
+
+const LISTED: usize = 8;
+
+/// Objects are listed as `Kind name`.
+#[derive(Default)]
+pub struct Notes {
+    pub skipped: Vec<String>,
+    pub owners: Vec<String>,
+    pub without_template: Vec<String>,
+    pub guessed: Vec<String>,
+    /// The nodes that the pods are bound to.
+    pub nodes: BTreeSet<String>,
+    pub without_device_nodes: Vec<String>,
+}
+
+impl Notes {
+    pub fn lines(&self) -> Vec<String> {
+        let nodes = if self.nodes.len() > 1 { self.nodes.iter().cloned().collect() } else { Vec::new() };
+        let all = [
+            ("skipped, as they make no running pods", &self.skipped, ""),
+            ("counted through the pods or workloads that they own", &self.owners, ""),
+            (
+                "skipped, as they have no pod template",
+                &self.without_template,
+                "; if an operator makes pods for them, give those",
+            ),
+            ("counted from their pod templates", &self.guessed, "; their operators may add to these"),
+            (
+                "pods of several nodes are played on one",
+                &nodes,
+                "; choose one with kubectl's --field-selector spec.nodeName=NODE",
+            ),
+            (
+                "placed without regard to their devices",
+                &self.without_device_nodes,
+                "; give those NUMA nodes with --device-nodes",
+            ),
+        ];
+        let wanted = all.into_iter().filter(|(_, names, _)| !names.is_empty());
+        wanted.map(|(what, names, remedy)| format!("note: {what}: {}{remedy}", first_few(names))).collect()
+    }
+}
+
+fn first_few(names: &[String]) -> String {
+    if names.len() <= LISTED {
+        return names.join(", ");
+    }
+    format!("{} and {} more", names[..LISTED].join(", "), names.len() - LISTED)
+}

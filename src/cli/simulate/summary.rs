@@ -1,0 +1,134 @@
+//! How a simulation ends: what fits, what was refused, and the room that is left. Its JSON keys are public.
+
+use serde::Serialize;
+
+use crate::cli::screen::{BAD, BOLD, WARN, paint, wrap};
+use crate::engine::model::{CpuSet, Subject};
+use crate::engine::report::{MapNode, Report};
+use crate::util::text;
+
+/// The text lists this many refusals, and JSON all.
+const LISTED: usize = 20;
+
+#[derive(Serialize)]
+pub struct Summary {
+    pub fits: Fits,
+    pub refused: Vec<Refusal>,
+    /// Containers that run with less than they asked for.
+    pub degraded: Vec<Shortfall>,
+    pub room: Room,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Fits {
+    /// Those with all their containers running.
+    pods: usize,
+    pinned_containers: usize,
+    shared_containers: usize,
+}
+
+#[derive(Serialize)]
+pub struct Refusal {
+    /// Counted from 1.
+    pub step: usize,
+    #[serde(flatten)]
+    pub subject: Subject,
+    pub reason: String,
+}
+
+#[derive(Serialize)]
+pub struct Shortfall {
+    #[serde(flatten)]
+    subject: Subject,
+    reason: String,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Room {
+    /// What can still be granted.
+    cpus: CpuSet,
+    count: usize,
+    nodes: Vec<NodeRoom>,
+    /// By all pods, as the scheduler adds them up.
+    requested_millis: u64,
+    /// The machine less the reserved CPUs.
+    allocatable_millis: u64,
+}
+
+#[derive(Serialize)]
+struct NodeRoom {
+    id: Option<usize>,
+    cpus: CpuSet,
+    count: usize,
+}
+
+impl Summary {
+    pub fn new(last: &Report, refused: Vec<Refusal>, whole_pods: usize, requested_millis: u64) -> Self {
+        let (pools, containers) = (&last.pools, &last.containers);
+        let pinned_containers = containers.iter().filter(|container| container.is_pinned()).count();
+        let degraded = containers.iter().filter_map(|container| {
+            Some(Shortfall { reason: container.degraded.clone()?, subject: container.subject.clone() })
+        });
+        let node_room = |node: &MapNode| {
+            let cpus = &node.caches.iter().flatten().collect::<CpuSet>() & &pools.free;
+            NodeRoom { id: node.id, count: cpus.len(), cpus }
+        };
+        Self {
+            fits: Fits { pods: whole_pods, pinned_containers, shared_containers: containers.len() - pinned_containers },
+            refused,
+            degraded: degraded.collect(),
+            room: Room {
+                cpus: pools.free.clone(),
+                count: pools.free.len(),
+                nodes: last.map.iter().map(node_room).collect(),
+                requested_millis,
+                allocatable_millis: (&pools.machine - &pools.reserved).len() as u64 * 1000,
+            },
+        }
+    }
+
+    pub fn draw(&self, width: usize) -> String {
+        let section = |style, label: &str, lines: Vec<String>| {
+            let mut text = String::new();
+            for (index, line) in lines.iter().take(LISTED).enumerate() {
+                text += &wrap(&paint(style, format!("{:11}", if index == 0 { label } else { "" })), line, width);
+            }
+            if lines.len() > LISTED {
+                text += &format!("{:11}and {} more; -o json lists them\n", "", lines.len() - LISTED);
+            }
+            text
+        };
+        let Fits { pods, pinned_containers, shared_containers } = self.fits;
+        let (pods, pinned) = (text::count(pods, "pod"), text::count(pinned_containers, "pinned container"));
+        let refused = self.refused.iter().map(|it| format!("{} at step {}: {}", it.subject, it.step, it.reason));
+        let degraded = self.degraded.iter().map(|it| format!("{}: {}", it.subject, it.reason));
+
+        let mut text = section(BOLD, "fits", vec![format!("{pods}; {pinned} and {shared_containers} shared")]);
+        if self.refused.is_empty() {
+            text += &section(BOLD, "refused", vec!["none".into()]);
+        }
+        text += &section(BAD, "refused", refused.collect());
+        text += &section(WARN, "degraded", degraded.collect());
+        text + &section(BOLD, "room", self.room.lines())
+    }
+}
+
+impl Room {
+    fn lines(&self) -> Vec<String> {
+        let mut grantable = format!("{} can still be granted", text::count(self.count, "CPU"));
+        let with_room = self.nodes.iter().filter(|node| node.count > 0);
+        let by_node: Vec<_> =
+            with_room.filter_map(|node| Some(format!("{} on node {}", node.count, node.id?))).collect();
+        if self.nodes.len() > 1 && !by_node.is_empty() {
+            grantable += &format!(": {}", by_node.join(", "));
+        }
+        let [requested, allocatable] = [self.requested_millis, self.allocatable_millis].map(|it| it as f64 / 1000.0);
+        let mut requests = format!("the pods request {requested} of {allocatable} allocatable CPUs");
+        if self.requested_millis > self.allocatable_millis {
+            requests += ", so the scheduler would not put them all on this node";
+        }
+        vec![grantable, requests]
+    }
+}
