@@ -79,13 +79,8 @@ fn read<T: DeserializeOwned>(text: &str, duplicate_keys: DuplicateKeyPolicy) -> 
     };
     serde_saphyr::from_multiple_with_options(text, options).map_err(|error| {
         let line = error.location().map(|location| location.line()).filter(|line| *line > 0);
-        match line.and_then(|line| odd_space_near(text, line)) {
-            Some((line, space)) => Problem {
-                line: Some(line),
-                message: format!("YAML does not take U+{space:04X} for a space; type a plain one in its place"),
-            },
-            None => Problem { line, message: text::bounded(&describe(&error), 600) },
-        }
+        let pasted = line.and_then(|line| paste_mistake_near(text, line));
+        pasted.unwrap_or_else(|| Problem { line, message: text::bounded(&describe(&error), 600) })
     })
 }
 
@@ -112,19 +107,30 @@ fn describe(error: &Error) -> String {
             if message.contains("budget breached") {
                 return aliases.into();
             }
+            if message.contains("tabs disallowed") || message.contains("found a tab") {
+                return "YAML does not take a tab for indentation; indent with spaces".into();
+            }
             with_suggestion(message.rsplit_once(" at line ").map_or(&*message, |(message, _)| message))
         }
     }
 }
 
-/// Text copied from a web page has such spaces. The parser stumbles on their line or on the next.
-fn odd_space_near(text: &str, line: u64) -> Option<(u64, u32)> {
-    let mut near = (1..).zip(text.lines()).filter(|(number, _)| (line - 1..=line).contains(number));
-    near.find_map(|(number, text)| {
-        let before_comment_or_quote = text.chars().take_while(|c| !matches!(c, '#' | '"' | '\''));
-        let mut odd = before_comment_or_quote.filter(|c| !c.is_ascii() && c.is_whitespace());
-        Some((number, odd.next()?.into()))
-    })
+/// What comes along with text from a web page or a chat. The parser stumbles on its line or just after.
+fn paste_mistake_near(text: &str, line: u64) -> Option<Problem> {
+    let mut near = (1..).zip(text.lines()).filter(|(number, _)| (line.saturating_sub(2)..=line).contains(number));
+    near.find_map(|(number, text)| Some(Problem { line: Some(number), message: paste_mistake(text)? }))
+}
+
+fn paste_mistake(line: &str) -> Option<String> {
+    if line.starts_with("```") {
+        return Some("``` is Markdown, not YAML; remove the lines that start with it".into());
+    }
+    if line.trim_start().starts_with("//") {
+        return Some("// does not start a comment in YAML or JSON; remove the line".into());
+    }
+    let mut before_comment_or_quote = line.chars().take_while(|c| !matches!(c, '#' | '"' | '\''));
+    let space: u32 = before_comment_or_quote.find(|c| !c.is_ascii() && c.is_whitespace())?.into();
+    Some(format!("YAML does not take U+{space:04X} for a space; type a plain one in its place"))
 }
 
 /// Rewrites serde's "unknown field `x`, expected one of a, b" to lead with the likely meaning.
@@ -189,6 +195,14 @@ mod tests {
             refusal(&format!("- &a {}\n{}", "x".repeat(100_000), "- *a\n".repeat(1000))).starts_with("its aliases")
         );
         assert!(refusal(&"- ".repeat(100)).starts_with("it is nested more than 64 levels"));
+    }
+
+    #[test]
+    fn what_comes_along_with_pasted_text_is_named() {
+        assert!(refusal("```yaml\na: 1\n```\n").contains("is Markdown"));
+        assert!(refusal("a:\n\tb: 1\n").ends_with("indent with spaces"));
+        assert!(refusal("a: b\n\tc: 1\n").ends_with("indent with spaces"));
+        assert!(refusal("// why\n{\n  \"a\": 1\n}\n").contains("does not start a comment"));
     }
 
     #[test]

@@ -74,6 +74,8 @@ fn flags_are_read_in_every_spelling() {
         "kubelet-arg: [reserved-cpus=2-3]",
         "kubelet-arg+: ['--reserved-cpus=2-3']",
         "kubelet-arg: reserved-cpus=2,3",
+        "# --reserved-cpus=0\r--v=2\r--reserved-cpus=2-3\r",
+        "SITE=\u{6771}\u{4eac}\nARGS=--reserved-cpus=2-3",
         "export KUBELET_EXTRA_ARGS='--reserved_cpus 2-3' # not --reserved-cpus=0",
         "KUBELET_FLAGS=--v=2 --reserved-cpus=2-3 --fail-swap-on\nKUBELET_NODE_LABELS=a=b",
         "KUBELET_EXTRA_ARGS=--topology-manager-scope=pod\nKUBELET_EXTRA_ARGS=\"--v=2\n  --reserved-cpus=\\\"2-3\\\"\"",
@@ -156,6 +158,7 @@ fn there_is_no_empty_success() {
     for (text, message) in [
         ("", "input: no kubelet settings found: it is empty"),
         ("{}", "it has no kind"),
+        ("nodeRegistration: {}\n---\nkind: KubeletConfiguration", "it has no kind"),
         ("token: abc\nserver: x", "none of its keys (server, token) is one that corepin reads"),
         ("hello", "neither a map of keys nor a file of --flags"),
         ("kind: Config", "it is a kubeconfig"),

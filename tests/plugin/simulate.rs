@@ -194,6 +194,7 @@ fn an_operators_templates_count_and_a_limit_range_fills_them_in() {
     let outcome = simulate(manifests);
     assert_eq!(steps(&outcome), ["ray-0/head=1 ray-1/worker=2-5 ray-2/worker=6-9"]);
     assert_contains(&outcome.stderr, "counted from their pod templates: RayCluster ray (3 pods)");
+    assert_eq!(result(&manifests.replace("replicas: 2", "replicas: '2'")), steps(&outcome)[0]);
 
     let elsewhere = manifests.replace("name: defaults", "{name: defaults, namespace: other}");
     assert_eq!(result(&elsewhere), "ray-0/head=0-15 ray-1/worker=0-15 ray-2/worker=0-15");

@@ -104,8 +104,10 @@ fn search(node: &Value, mut copies: usize, found: &mut Vec<Template>) -> Result<
     if let Some(items) = node.as_array() {
         return items.iter().try_for_each(|item| search(item, copies, found));
     }
-    if let Some(number) = ["replicas", "parallelism", "count"].into_iter().find_map(|key| node[key].as_u64()) {
-        copies = copies.saturating_mul(usize::try_from(number).unwrap_or(usize::MAX));
+    if let Some(number) =
+        ["replicas", "parallelism", "count"].into_iter().find_map(|key| word(&node[key])?.parse::<usize>().ok())
+    {
+        copies = copies.saturating_mul(number);
     }
     for (key, child) in node.as_object().into_iter().flatten() {
         if key.to_lowercase().ends_with("template") && child["spec"]["containers"].is_array() {

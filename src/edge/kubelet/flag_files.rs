@@ -13,7 +13,7 @@ pub struct Group {
 
 /// Tells such a file from YAML by its first line that is no comment.
 pub fn is_flag_file(text: &str) -> bool {
-    let first_line = text.lines().map(str::trim).find(|line| !line.is_empty() && !line.starts_with('#'));
+    let first_line = text.split(['\n', '\r']).map(str::trim).find(|line| !line.is_empty() && !line.starts_with('#'));
     let word = first_line.and_then(|line| line.split_whitespace().next()).unwrap_or_default();
     let is_flag = word.starts_with("--") && !word.starts_with("---");
     is_flag || assignment(word).is_some() || matches!(word, "export" | "[Service]" | "[Unit]")
@@ -64,7 +64,8 @@ pub fn words(text: &str) -> Result<Vec<String>, String> {
 fn lines(text: &str) -> Result<Vec<Vec<String>>, String> {
     let (mut lines, mut line, mut word) = (Vec::new(), Vec::new(), String::new());
     let mut quote = None;
-    let mut chars = text.chars().filter(|c| *c != '\r').chain(['\n']).peekable();
+    let text = text.replace("\r\n", "\n").replace('\r', "\n");
+    let mut chars = text.chars().chain(['\n']).peekable();
     while let Some(c) = chars.next() {
         match c {
             '\\' if quote != Some('\'') => word.extend(chars.next().filter(|escaped| *escaped != '\n')),

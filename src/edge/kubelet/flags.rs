@@ -93,7 +93,7 @@ pub fn from_words(words: &[String]) -> Result<Vec<Flag>, String> {
     let mut flags: Vec<Flag> = Vec::new();
     let mut words = words.iter().peekable();
     while let Some(word) = words.next() {
-        if word.starts_with(|c: char| !c.is_ascii()) {
+        if word.starts_with(|c| matches!(c, '\u{2010}'..='\u{201f}' | '\u{2212}')) {
             return Err(format!(
                 "\"{}\" starts with a typographic dash or quote; type a plain one",
                 text::excerpt(word)

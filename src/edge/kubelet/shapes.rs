@@ -77,7 +77,7 @@ pub enum Found {
     Nothing(String),
 }
 
-/// Documents of no known shape are passed over, but are an error if there are no others.
+/// Documents of other kinds are passed over, but are an error if there are no others.
 pub fn parse(text: &str) -> Result<Found, yaml::Problem> {
     let documents = yaml::documents_with_repeated_keys::<Value>(text)?;
     // `kubectl get` prints a List.
@@ -92,6 +92,8 @@ pub fn parse(text: &str) -> Result<Found, yaml::Problem> {
             known = Some(shape);
         } else if let Some(why) = misspelt_kind(document) {
             return Err(yaml::Problem::new(why));
+        } else if document["kind"].is_null() {
+            return Err(yaml::Problem::new(why_unknown(document)));
         }
     }
     match (known, documents.first()) {
