@@ -15,14 +15,14 @@ use crate::edge::cgroup::CgroupFs;
 use crate::edge::kubelet::{Kubelet, KubeletFiles};
 use crate::edge::nri::{self, Endpoint, Identity, Message, Peer};
 use crate::edge::sysfs::Sysfs;
+use crate::engine::Cgroups;
 use crate::engine::ledger::Ledger;
-use crate::engine::manager::Cgroups;
 use crate::engine::model::Topology;
 use crate::engine::model::policy::{Interrupts, Isolcpus, Partitions, Policy};
 use crate::util::text::count;
 
 /// By the start of their process names.
-const RIVALS: [(&str, &str); 5] = [
+const OTHER_MANAGERS: [(&str, &str); 5] = [
     ("nri-resource-po", "an nri-plugins resource policy"),
     ("cri-resmgr", "CRI Resource Manager"),
     ("dracpu", "the DRA CPU driver"),
@@ -131,9 +131,9 @@ fn introduce(socket: &Path) -> Result<Peer, String> {
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(|error| error.to_string())?;
     runtime.block_on(async {
-        let ((sender, mut messages), (_pushes, pushed)) = (mpsc::channel(4), mpsc::channel(1));
+        let ((sender, mut messages), (_unsolicited, to_send)) = (mpsc::channel(4), mpsc::channel(1));
         let identity = Identity { name: "corepin-doctor".into(), index: "99".into() };
-        tokio::spawn(nri::serve(Endpoint::Socket(socket.to_owned()), identity, sender, pushed));
+        tokio::spawn(nri::serve(Endpoint::Socket(socket.to_owned()), identity, sender, to_send));
         match tokio::time::timeout(Duration::from_secs(5), messages.recv()).await {
             Ok(Some(Message::Configure { peer, answer, .. })) => {
                 let _ = answer.send(Err("corepin doctor only asked for the version".into()));
@@ -231,7 +231,7 @@ fn check_capacity(found: &mut Findings, topology: Topology, policy: Policy, kube
         topology.online.len(),
         if policy.placement.isolcpus == Isolcpus::Never { topology.isolated.clone() } else { Default::default() },
     );
-    let mut ledger = Ledger::new(topology, policy, Default::default());
+    let mut ledger = Ledger::new(topology, policy);
     ledger.set_inferred_reservation(kubelet.reservation);
     let grantable = (&ledger.grantable() - &unused).len();
     let allocatable = (online as u64 * 1000).saturating_sub(kubelet.reserved_millis);
@@ -257,15 +257,17 @@ fn check_neighbours(found: &mut Findings, proc_root: &Path, policy: &Policy) {
     let processes = processes::list(proc_root);
     let running =
         |start: &str| processes.iter().find(|process| process.name.starts_with(start)).map(|process| process.pid);
-    let rivals: Vec<String> =
-        RIVALS.iter().filter_map(|(start, name)| Some(format!("{name} (process {})", running(start)?))).collect();
-    if rivals.is_empty() {
+    let managers: Vec<String> = OTHER_MANAGERS
+        .iter()
+        .filter_map(|(start, name)| Some(format!("{name} (process {})", running(start)?)))
+        .collect();
+    if managers.is_empty() {
         found.ok("rivals", "no other CPU manager is running");
     } else {
         found.add(
             Level::Fail,
             "rivals",
-            format!("another CPU manager is running: {}", rivals.join(", ")),
+            format!("another CPU manager is running: {}", managers.join(", ")),
             "remove it from this node; two would fight over every cpuset",
         );
     }

@@ -112,6 +112,7 @@ fn describe(container: &ContainerReport, width: usize) -> String {
     };
     lines.extend(container.mems.as_ref().map(|mems| ("memory", format!("bound to NUMA node {mems}"))));
     lines.extend(container.degraded.clone().filter(|_| container.is_pinned()).map(|why| ("degraded", why)));
+    lines.extend(container.stale_environment.clone().map(|why| ("environment", why)));
     lines.extend(container.remedy.clone().map(|remedy| ("to pin it", remedy)));
     lines.extend(
         container

@@ -10,7 +10,7 @@ use super::screen::{self, BAD, GOOD, WARN, paint, wrap};
 use super::{Output, processes};
 use crate::daemon::{ProcRoot, StateDir};
 use crate::edge::cgroup::CgroupFs;
-use crate::engine::manager::Cgroups;
+use crate::engine::Cgroups;
 use crate::engine::model::{CgroupPath, CpuSet};
 use crate::engine::report::Report;
 use crate::util::text::count;

@@ -9,10 +9,10 @@ use nix::unistd::AccessFlags;
 use tokio::sync::mpsc;
 
 use super::instance::Instance;
-use super::publish::Reporters;
+use super::reporters::Reporters;
 use super::settings::Settings;
 use super::signals::{Signals, UNPIN_INTERRUPTED};
-use super::{Daemon, Exit, Goal, Options};
+use super::{Clock, Daemon, Exit, Goal, Options};
 use crate::edge::admin;
 use crate::edge::cgroup::CgroupFs;
 use crate::edge::host::privileges::Privileges;
@@ -22,9 +22,9 @@ use crate::edge::kubelet::KubeletFiles;
 use crate::edge::log::Log;
 use crate::edge::nri::{self, Endpoint, Identity};
 use crate::edge::store::{self, Store};
-use crate::edge::sysfs::Sysfs;
-use crate::engine::ledger::Ledger;
-use crate::engine::manager::Manager;
+use crate::edge::sysfs::{DeviceFiles, Sysfs};
+use crate::engine::Engine;
+use crate::engine::model::Time;
 use crate::engine::model::policy::Partitions;
 use crate::util::query::Asker;
 
@@ -65,7 +65,8 @@ pub fn run(options: Options, goal: Goal) -> Result<usize> {
         [&paths.config, &paths.kubelet_config, &options.kubeconfig].into_iter().flatten().map(|path| (&**path, read)),
     );
     // A plugin that the runtime launched gets its configuration later, and cannot be executed again.
-    let partitions = policy.partitions != Partitions::None || loaded.state.partitioned || nri::launched_by_runtime();
+    let partitions =
+        policy.partitions != Partitions::None || loaded.state.checkpoint.partitioned || nri::launched_by_runtime();
     let privileges = Privileges::reduce(partitions, &used);
 
     let (log, log_writer) = Log::start(options.log_format, options.log_level)?;
@@ -76,42 +77,46 @@ pub fn run(options: Options, goal: Goal) -> Result<usize> {
         .as_ref()
         .map(|node| Kube::start(node, options.kubeconfig.clone(), !options.no_events))
         .transpose()?;
-    let ledger = Ledger::new(topology, policy, loaded.state.ledger.clone());
-    let (pushes, pushed) = mpsc::channel(1);
+    let (unsolicited, to_send) = mpsc::channel(1);
     let mut daemon = Daemon {
-        manager: Manager::new(ledger, loaded.state.partitioned, options.audit_interval),
+        engine: Engine::new(topology, policy, loaded.state.checkpoint.clone(), options.audit_interval),
+        devices: DeviceFiles::new(&sysfs, &paths.proc.proc_root),
         cgroups: CgroupFs::new(&paths.cgroup_root).with_systemd(&paths.systemd_socket),
         kubelet: KubeletFiles::new(&paths.kubelet_dir, paths.kubelet_config.as_deref()),
-        kubelet_static: loaded.state.kubelet_static,
         store: Store::start(&loaded)?,
         reporters: Reporters::new(log, kube),
-        clock: (SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(), Instant::now()),
+        clock: Clock { started_at: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(), started: Instant::now() },
+        poll_at: Time::ZERO,
         peer: None,
         down: None,
-        steering: None,
+        interrupts: None,
         publish_at: None,
         exit: None,
         sysfs,
         settings,
         privileges,
-        pushes,
+        unsolicited,
         goal,
         options,
     };
-    loaded.notice.iter().for_each(|notice| daemon.reporters.tell(daemon.clock.0, notice));
+    if let Some(notice) = &loaded.notice {
+        daemon.reporters.notify(daemon.clock.now(), notice);
+    }
     drop(loaded);
 
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let exit = runtime.block_on(async {
         let (to_daemon, messages) = mpsc::channel(16);
         let (asker, queries) = mpsc::channel(16);
-        match http.map(|listener| Ok::<_, anyhow::Error>(tokio::net::TcpListener::from_std(listener?)?)) {
-            Some(Ok(listener)) => drop(tokio::spawn(http::serve(listener, Asker(asker.clone())))),
+        match http {
+            Some(Ok(listener)) => {
+                tokio::spawn(http::serve(tokio::net::TcpListener::from_std(listener)?, Asker(asker.clone())));
+            }
             Some(Err(error)) => tracing::warn!("{error:#}"),
             None => {}
         }
         tokio::spawn(admin::serve(admin_listeners, Asker(asker)));
-        tokio::spawn(nri::serve(endpoint, Identity::from_environment(), to_daemon, pushed));
+        tokio::spawn(nri::serve(endpoint, Identity::from_environment(), to_daemon, to_send));
         daemon.serve(messages, queries, signals.into_stream()?).await
     });
     // Disconnect first: the runtime must not wait for the disk.
@@ -119,7 +124,7 @@ pub fn run(options: Options, goal: Goal) -> Result<usize> {
     daemon.finish();
     log_writer.finish();
     match exit? {
-        Exit::Done => Ok(daemon.manager.ledger().entries().count()),
+        Exit::Done => Ok(daemon.engine.ledger().entries().count()),
         Exit::Failed(why) => Err(anyhow::anyhow!(why)),
         Exit::Again => {
             // By its own path if that still exists, since the process is named after it.

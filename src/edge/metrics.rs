@@ -9,6 +9,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
 
+use crate::engine::Pinning;
 use crate::engine::ledger::{Ledger, Mode, Refusal};
 use crate::engine::model::{Kind, Notice};
 use crate::engine::placement::{Obstacle, Span};
@@ -43,6 +44,7 @@ pub struct Metrics {
 pub struct Surroundings<'a> {
     pub connected: bool,
     pub troubles: &'a [Notice],
+    pub stale_records: usize,
     pub cgroup_writes: u64,
     pub log_lines_dropped: u64,
     pub events_dropped: u64,
@@ -81,11 +83,13 @@ impl Metrics {
         }
     }
 
-    /// A new container asked for exclusive CPUs, and got ones with this span or none.
-    pub fn pinning(&self, span: Option<&Span>) {
+    pub fn pinning(&self, pinning: &Pinning) {
         self.pinning_requests.inc();
-        self.pinning_errors.inc_by(span.is_none().into());
-        for (boundary, aligned) in span.into_iter().flat_map(alignment) {
+        let Pinning::Granted(span) = pinning else {
+            self.pinning_errors.inc();
+            return;
+        };
+        for (boundary, aligned) in alignment(span) {
             self.grants.get_or_create(&[label("boundary", boundary), label("aligned", aligned)].concat()).inc();
         }
     }
@@ -152,7 +156,7 @@ impl Metrics {
             "1 for each kind of trouble that the node has",
             troubles.iter().map(|(kind, on)| (label("kind", kind.name()), *on)).collect(),
         );
-        let pinned = count(&|entry| entry.seat.grant().is_some());
+        let pinned = count(&|entry| entry.grant().is_some());
         gauges(
             "containers",
             "Containers in each pool",
@@ -163,7 +167,7 @@ impl Metrics {
             "Containers that have less than they asked for",
             single(count(&|entry| ledger.shortfall(entry).is_some())),
         );
-        gauges("stale_records", "Containers whose record in the runtime lags behind", single(ledger.stale_records()));
+        gauges("stale_records", "Containers whose record in the runtime lags behind", single(around.stale_records));
         gauges("pool_cpus", "CPUs in each pool, by NUMA node", pool_sizes(ledger));
 
         let mut text = String::new();

@@ -1,7 +1,130 @@
-//! Decides who has which CPUs, and what to do about it. No system call, clock, async or protobuf.
+//! Decides who has which CPUs, and what to do about it. There is no system call, clock, async or protobuf in here.
+//!
+//! `Engine::handle` is the one entrance, and every input takes the same four steps through it. The daemon,
+//! `corepin simulate` and the simulation all run this same code, each with its own `Cgroups` and `Devices`.
 
+mod decide;
+mod enforce;
+mod input;
 pub mod ledger;
-pub mod manager;
 pub mod model;
+mod node;
+mod observe;
 pub mod placement;
+mod queries;
+mod recovery;
 pub mod report;
+#[cfg(test)]
+mod simulation;
+#[cfg(test)]
+mod tests;
+
+use std::time::Duration;
+
+use decide::Decided;
+use enforce::{Actions, Enforcer, Pass};
+pub use input::{Adjustment, Event, Input, KubeletSettings, ListedContainer, Listing, Output, Pinning, Reply};
+use ledger::{Ledger, Mode};
+use model::policy::{Enforcement, Policy};
+use model::{CgroupPath, Notice, Time, Topology};
+pub use node::{CgroupError, Cgroups, Devices, Unreachable};
+pub use queries::InterruptTarget;
+pub use recovery::{Checkpoint, SavedContainer};
+
+pub struct Engine {
+    ledger: Ledger,
+    enforcer: Enforcer,
+    /// The state file as it was read. It is emptied when the first Synchronize has accounted for it.
+    saved: Checkpoint,
+    /// Whether the runtime is connected and has listed its containers.
+    is_synchronized: bool,
+    /// Whether kubelet's CPU manager policy is `static`. `None` where there is no kubelet.
+    kubelet_static: Option<bool>,
+    /// The cgroup that holds all pods, once a container has shown where it is.
+    pods_root: Option<CgroupPath>,
+    audit_interval: Duration,
+    next_audit: Time,
+    notices: Vec<Notice>,
+}
+
+impl Engine {
+    /// An audit compares every cgroup with its target, and ends what has expired.
+    pub fn new(topology: Topology, policy: Policy, saved: Checkpoint, audit_interval: Duration) -> Self {
+        Self {
+            enforcer: Enforcer::new(topology.online.clone(), saved.partitioned),
+            ledger: Ledger::new(topology, policy),
+            is_synchronized: false,
+            kubelet_static: saved.kubelet_static,
+            saved,
+            pods_root: None,
+            audit_interval,
+            next_audit: Time::ZERO,
+            notices: Vec::new(),
+        }
+    }
+
+    pub fn handle(&mut self, now: Time, mut input: Input, cgroups: &mut dyn Cgroups, devices: &dyn Devices) -> Output {
+        self.ledger.set_time(now);
+        // 1. Observe: read as much of the node as this input calls for.
+        let observed = self.observe(now, &mut input, cgroups, devices);
+        // 2. Decide: tell the ledger, which works out what every container should have.
+        let decided = self.decide(now, input, observed);
+        // 3. Enforce: write cgroups and choose updates, until every container has that.
+        let actions = self.enforce(now, &decided, cgroups);
+        // 4. Report: gather the reply, and what an operator should hear.
+        self.report(decided, actions)
+    }
+
+    fn enforce(&mut self, now: Time, decided: &Decided, cgroups: &mut dyn Cgroups) -> Actions {
+        let pass = Pass {
+            now,
+            targets: &self.ledger.targets(),
+            reply: &decided.reply_kind,
+            setting: self.enforcement(),
+            recheck: &decided.recheck,
+            pods_root: self.pods_root.as_ref(),
+            is_synchronized: self.is_synchronized,
+        };
+        let actions = self.enforcer.enforce(&pass, cgroups);
+        if let Some(time) = actions.follow_up {
+            self.audit_by(time);
+        }
+        actions
+    }
+
+    fn enforcement(&self) -> Enforcement {
+        match self.ledger.mode() {
+            // corepin is about to be removed, and nobody will repair what an outdated record undoes after that.
+            Mode::Unpinned if self.enforcer.quirks().rewrites_whole_record => Enforcement::Updates,
+            Mode::Unpinned => Enforcement::Direct,
+            Mode::Active | Mode::Standby => self.ledger.policy().enforcement,
+        }
+    }
+
+    fn audit_by(&mut self, time: Time) {
+        self.next_audit = self.next_audit.min(time);
+    }
+
+    fn report(&mut self, decided: Decided, actions: Actions) -> Output {
+        let mut reply = Reply { adjustment: None, updates: actions.updates };
+        match (actions.adjustment.or(decided.untracked), decided.reply_kind.created()) {
+            (Some(change), _) => {
+                let grant = self.ledger.get(&change.id).and_then(|entry| entry.grant());
+                let pinned_nodes = grant.map(|grant| self.ledger.topology().nodes_of(&grant.cpus));
+                reply.adjustment = Some(Adjustment { change, pinned_nodes });
+            }
+            (None, Some(id)) => self.ledger.created_unadjusted(id),
+            (None, None) => {}
+        }
+        let mut notices = std::mem::take(&mut self.notices);
+        notices.extend(self.ledger.take_notices());
+        notices.extend(self.enforcer.take_notices());
+        Output {
+            reply: decided.refusal.map_or(Ok(reply), Err),
+            unsolicited: actions.unsolicited,
+            notices,
+            pinning: decided.pinning,
+            audited: decided.audited,
+        }
+    }
+}

@@ -6,8 +6,8 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::engine::ledger::{self, Entry, Ledger, Phase, Seat};
-use crate::engine::model::{CpuSet, NodeSet, Notice, Subject, Time, Topology};
+use crate::engine::ledger::{Assignment, Entry, Ledger};
+use crate::engine::model::{CpuSet, NodeSet, Notice, Phase, Subject, Time, Topology};
 use crate::engine::placement::Span;
 
 const HISTORY_LENGTH: usize = 500;
@@ -20,7 +20,7 @@ pub struct Report {
     /// `active`, `connecting`, `standby` or `unpinned`.
     pub state: String,
     pub runtime: Option<String>,
-    /// The mode in effect: `updates` or `direct`.
+    /// How a change of the shared pool would be made now: `updates` or `direct`.
     pub enforcement: String,
     pub partitions: String,
     pub capabilities: Vec<String>,
@@ -79,6 +79,8 @@ pub struct ContainerReport {
     /// What would get a shared container pinned.
     pub remedy: Option<String>,
     pub degraded: Option<String>,
+    /// Why `COREPIN_CPUS` in a pinned container does not name its CPUs, if it does not.
+    pub stale_environment: Option<String>,
     pub cgroup: Option<String>,
     /// Read by the client, so that the daemon need not.
     pub throttled_periods: Option<u64>,
@@ -143,9 +145,9 @@ impl ContainerReport {
 
     fn new(ledger: &Ledger, entry: &Entry, shared: &CpuSet) -> Self {
         let container = &entry.container;
-        let (reasons, remedy) = match &entry.seat {
-            Seat::Pinned(grant) => (grant.reasons.iter().map(ToString::to_string).collect(), None),
-            Seat::Shared(why) => (vec![why.to_string()], Some(why.remedy().to_owned())),
+        let (reasons, remedy) = match &entry.assignment {
+            Assignment::Pinned(grant) => (grant.reasons.iter().map(ToString::to_string).collect(), None),
+            Assignment::Shared(why) => (vec![why.to_string()], Some(why.remedy().to_owned())),
         };
         let state = match entry.phase {
             _ if entry.is_resizing() => "resizing",
@@ -154,18 +156,19 @@ impl ContainerReport {
         };
         Self {
             id: crate::util::text::name(&container.id),
-            subject: ledger::subject(container),
+            subject: container.subject(),
             pool: if remedy.is_none() { "exclusive" } else { "shared" }.into(),
-            cpus: ledger.wanted_cpus(entry, shared).into_owned(),
+            cpus: ledger.target(entry, shared).cpus,
             mems: entry.bound_mems.clone(),
             request_millis: container.resources.millis(),
             restarts: container.restarts,
             state: state.into(),
-            quota_removed: ledger.wants_quota_off(entry),
-            span: entry.seat.grant().map(|grant| grant.span.clone()),
+            quota_removed: ledger.removes_quota(entry),
+            span: entry.grant().map(|grant| ledger.span(grant)),
             reasons,
             remedy,
             degraded: ledger.shortfall(entry),
+            stale_environment: Ledger::stale_environment(entry),
             cgroup: container.cgroup.as_ref().map(|cgroup| format!("/{}", cgroup.as_str())),
             throttled_periods: None,
         }
@@ -187,12 +190,11 @@ impl Report {
                 reserved: ledger.reserved().clone(),
                 exclusive: ledger.exclusive().clone(),
                 free: ledger.free(),
-                parked: ledger.parked(None),
+                parked: ledger.parked(),
                 isolated: ledger.topology().isolated.clone(),
                 shared,
             },
             map: map(ledger.topology()),
-            stale_records: ledger.stale_records(),
             containers,
             ..Self::default()
         }

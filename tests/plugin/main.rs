@@ -2,11 +2,13 @@
 
 mod clients;
 mod commands;
+mod enforcement;
 mod faults;
 mod from_kubelet;
 mod options;
 mod protocol;
 mod reload;
+mod restarts;
 mod rules;
 mod scenarios;
 mod signals;
@@ -14,3 +16,4 @@ mod simulate;
 mod state_dir;
 #[path = "../support/mod.rs"]
 mod support;
+mod unpin;

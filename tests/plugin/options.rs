@@ -72,6 +72,24 @@ fn a_container_follows_its_device_or_says_that_it_cannot() {
 }
 
 #[test]
+fn a_device_is_followed_at_a_resize_and_after_a_synchronize() {
+    let mut host = Host::new(D16, "");
+    put(host.corepin.path("sys/bus/pci/devices/0000:3b:02.1/numa_node"), "1");
+    let start = |host: &mut Host, name, millis| {
+        let mut instance = host.runtime.prepare(name, &guaranteed(millis));
+        instance.container.env = vec!["PCIDEVICE_INTEL_COM_SRIOV=0000:3b:02.1".into()];
+        host.launch(name, instance).unwrap();
+    };
+    start(&mut host, "resized", 500);
+    assert_eq!(host.resize("resized", 2000).unwrap(), "4,12");
+    start(&mut host, "resized-later", 500);
+    host.stop_corepin();
+    start(&mut host, "found", 2000);
+    host.start_corepin();
+    assert_eq!([host.cpus("found"), host.resize("resized-later", 2000).unwrap()], ["5,13", "6,14"]);
+}
+
+#[test]
 fn a_bad_annotation_is_reported_and_stops_nothing() {
     let mut host = Host::new(W8, "");
     let ask = (0..5000).fold(guaranteed(2000), |ask, index| ask.annotated(&format!("k{index}.corepin.nri"), "x"));

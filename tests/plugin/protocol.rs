@@ -15,7 +15,7 @@ use crate::support::{assert_contains, burstable, corepin, guaranteed, until};
 
 #[test]
 fn one_reply_carries_500_updates() {
-    let mut host = Host::before_corepin(CONTAINERD, W8, "");
+    let mut host = Host::before_corepin(CONTAINERD, W8, "enforcement: updates");
     (0..500).for_each(|index| drop(host.start(&format!("web-{index}"), burstable(10))));
     host.start_corepin();
     assert_eq!(host.runtime.last_updates, 0, "nobody has to move yet");
@@ -28,7 +28,8 @@ fn one_reply_carries_500_updates() {
 fn a_reply_that_would_pass_4_mib_is_cut_and_the_rest_written() {
     let mut host = Host::before_corepin(CONTAINERD, Machine { cores: 1024, split: true, ..W8 }, "");
     let odd_cpus: Vec<String> = (1..2048).step_by(2).map(|cpu| cpu.to_string()).collect();
-    host.corepin.configure(&format!("reserved: {{strict: true, cpus: '{}'}}", odd_cpus.join(",")));
+    host.corepin
+        .configure(&format!("enforcement: updates\nreserved: {{strict: true, cpus: '{}'}}", odd_cpus.join(",")));
     (0..1000).for_each(|index| drop(host.start(&format!("web-{index}"), burstable(10))));
     host.start_corepin();
     assert!((1..1000).contains(&host.runtime.last_updates));

@@ -1,11 +1,7 @@
 //! Who is pinned, and what becomes of CPUs and quotas through a container's life.
 
-use std::fs::{self, Permissions};
-use std::os::unix::fs::PermissionsExt;
-
 use crate::support::host::Host;
 use crate::support::machine::{D16, Machine, S8, W8, put};
-use crate::support::nri::Created;
 use crate::support::stand_in::{CONTAINERD, CONTAINERD_2_3, CRIO, cpu_of};
 use crate::support::{assert_contains, burstable, guaranteed, until};
 
@@ -115,17 +111,6 @@ fn parked_cpus_go_to_another_pod_only_if_nothing_else_will_do() {
 }
 
 #[test]
-fn parking_ends_with_the_pod_and_with_the_last_instance() {
-    let mut host = Host::new(W8, "");
-    host.start("a", guaranteed(2000));
-    host.delete("a");
-    assert_eq!(host.start("b", guaranteed(2000)), "2-3");
-    let stopped = host.stop("b");
-    host.runtime.notify(11, "RemoveContainer", stopped.request());
-    assert_eq!(host.start("c", guaranteed(2000)), "2-3");
-}
-
-#[test]
 fn a_refusal_says_what_is_free_and_changes_nothing() {
     let mut host = Host::new(W8, "");
     host.start("web", burstable(500));
@@ -209,45 +194,6 @@ fn the_pods_quota_comes_back_for_a_container_that_has_none() {
     assert_eq!(host.pod_quota("pod/app"), "250000");
     host.stop("pod/debugger");
     assert_eq!(host.pod_quota("pod/app"), "max");
-}
-
-#[test]
-fn direct_mode_writes_cgroups_and_lets_records_catch_up_a_few_at_a_time() {
-    let mut host = Host::new(W8, "enforcement: direct");
-    let names = ["a", "b", "c", "d", "e"];
-    names.iter().for_each(|name| drop(host.start(name, burstable(100))));
-    host.start("db", guaranteed(2000));
-    assert_eq!((host.runtime.last_updates, names.map(|name| host.cpus(name))), (0, ["0-1,4-7"; 5].map(String::from)));
-    let carried = ["f", "g", "h", "i"].map(|name| (host.start(name, burstable(100)), host.runtime.last_updates).1);
-    assert_eq!(carried, [2, 2, 1, 0]);
-}
-
-#[test]
-fn direct_mode_tries_a_first_write_before_the_reply_and_leaves_the_others_until_after_it() {
-    let mut host = Host::new(W8, "enforcement: direct");
-    host.start("known", burstable(100));
-    host.start("earlier", guaranteed(1000));
-    host.start("closed", burstable(100));
-    let file = host.runtime.instances["closed"].cgroup.join("cpuset.cpus");
-    fs::set_permissions(file, Permissions::from_mode(0o444)).unwrap();
-
-    let request = host.runtime.prepare("db", &guaranteed(2000)).request();
-    let reply: Created = host.runtime.wire().call("CreateContainer", &request).unwrap();
-    let updated: Vec<_> = reply.updates.iter().map(|update| &update.id).collect();
-    assert_eq!(updated, [&host.runtime.instances["closed"].container.id]);
-    // No further event is needed.
-    until("0,4-7", || host.cpus("known"));
-}
-
-#[test]
-fn direct_mode_falls_back_to_updates_where_it_cannot_write() {
-    let mut host = Host::before_corepin(CONTAINERD, W8, "enforcement: direct");
-    host.corepin.set("CGROUP_ROOT", "/nonexistent");
-    host.start_corepin();
-    host.start("web", burstable(500));
-    host.start("db", guaranteed(2000));
-    assert_eq!((host.cpus("web"), host.corepin.status()["enforcement"].clone()), ("0-1,4-7".into(), "updates".into()));
-    assert_contains(&host.corepin.trouble("CgroupsUnavailable"), "no cgroups are mounted at /nonexistent");
 }
 
 #[test]

@@ -106,7 +106,9 @@ impl Host {
     }
 
     pub fn delete(&mut self, name: &str) {
-        let request = self.stop(name).request();
+        let stopped = self.stop(name);
+        self.runtime.pods.remove(&stopped.pod.id);
+        let request = stopped.request();
         self.runtime.notify(2, "StopPodSandbox", super::nri::Lifecycle { container: None, ..request.clone() });
         self.runtime.notify(11, "RemoveContainer", request);
     }

@@ -83,6 +83,8 @@ pub struct StandIn {
     cgroup_root: PathBuf,
     /// Live containers, by the name that the test gave them.
     pub instances: BTreeMap<String, Instance>,
+    /// The pods that have had a container and are not removed, by sandbox id. Stopped ones are listed too.
+    pub pods: BTreeMap<String, nri::Pod>,
     restarts: BTreeMap<String, u32>,
     serial: usize,
     /// How many updates the last reply carried.
@@ -92,7 +94,7 @@ pub struct StandIn {
 impl StandIn {
     pub fn new(flavour: Flavour, socket: PathBuf, cgroup_root: PathBuf) -> Self {
         put(cgroup_root.join("cgroup.controllers"), "cpuset cpu");
-        let (instances, restarts) = Default::default();
+        let (instances, pods, restarts) = Default::default();
         Self {
             flavour,
             socket,
@@ -101,6 +103,7 @@ impl StandIn {
             events: 0,
             cgroup_root,
             instances,
+            pods,
             restarts,
             serial: 0,
             last_updates: 0,
@@ -144,10 +147,8 @@ impl StandIn {
     }
 
     pub fn listing(&self) -> nri::Synchronize {
-        let pods: BTreeMap<&str, &nri::Pod> =
-            self.instances.values().map(|instance| (&*instance.pod.id, &instance.pod)).collect();
         let containers = self.instances.values().filter_map(|instance| instance.request().container).collect();
-        nri::Synchronize { pods: pods.into_values().cloned().collect(), containers, more: false }
+        nri::Synchronize { pods: self.pods.values().cloned().collect(), containers, more: false }
     }
 
     pub fn synchronize(&mut self) {
@@ -266,10 +267,16 @@ impl StandIn {
                     .extend(adjustment.env.iter().map(|variable| format!("{}={}", variable.key, variable.value)));
             }
         }
+        self.store(name, instance);
+        Ok(())
+    }
+
+    /// The creation has succeeded.
+    pub fn store(&mut self, name: &str, mut instance: Instance) {
         (instance.cpu_at_creation, instance.container.state) = (instance.cpu.clone(), 1);
         self.notify(5, "PostCreateContainer", instance.request());
+        self.pods.insert(instance.pod.id.clone(), instance.pod.clone());
         self.instances.insert(name.into(), instance);
-        Ok(())
     }
 
     /// The OCI runtime makes the cgroup from the record. Later updates do not reach it until it runs.

@@ -1,4 +1,4 @@
-//! A pretend kubelet and runtime that drive the real manager.
+//! A pretend kubelet and runtime that drive the real engine.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -7,17 +7,18 @@ use anyhow::{Result, bail};
 
 use super::manifest::{self, PodSpec, Role};
 use super::scenario::Action;
-use crate::engine::ledger::Ledger;
-use crate::engine::manager::{Event, Manager, NoCgroups};
 use crate::engine::model::policy::Policy;
 use crate::engine::model::{
     Annotations, Container, CpuSet, Locality, Pod, Qos, Resources, Time, Topology, shares_of_millis,
 };
 use crate::engine::report::{Item, Report};
+use crate::engine::{Checkpoint, Engine, Event, Input, Listing, Unreachable};
 use crate::util::text;
 
 pub struct Node {
-    manager: Manager,
+    engine: Engine,
+    /// What has happened since `take_history`.
+    history: Vec<Item>,
     now: Time,
     machine: Topology,
     offline: CpuSet,
@@ -34,43 +35,46 @@ struct BoundPod {
     was_refused: bool,
 }
 
-// Every call into the engine is in this block.
 impl Node {
     pub fn new(machine: Topology, policy: Policy) -> Self {
-        let manager =
-            Manager::new(Ledger::new(machine.clone(), policy, Default::default()), false, Duration::from_secs(3600));
-        let mut node =
-            Self { manager, now: Time::ZERO, machine, offline: CpuSet::new(), pods: BTreeMap::new(), serial: 0 };
-        node.send(Event::Synchronize(Vec::new()));
+        let mut node = Self {
+            engine: Engine::new(machine.clone(), policy, Checkpoint::default(), Duration::from_secs(3600)),
+            history: Vec::new(),
+            now: Time::ZERO,
+            machine,
+            offline: CpuSet::new(),
+            pods: BTreeMap::new(),
+            serial: 0,
+        };
+        node.send(Event::Synchronize(Listing::default()));
         node
     }
 
     /// Returns false for a refusal.
-    fn send(&mut self, event: Event) -> bool {
+    fn handle(&mut self, input: Input) -> bool {
         self.now += Duration::from_millis(1);
-        self.manager.handle(self.now, event, &mut NoCgroups).is_ok()
+        let output = self.engine.handle(self.now, input, &mut Unreachable, &Unreachable);
+        self.history.extend(output.notices.iter().map(|notice| Item::new(self.now, notice)));
+        output.reply.is_ok()
     }
 
-    fn send_topology(&mut self) {
-        self.manager.set_topology(self.now, self.machine.without(&self.offline), &mut NoCgroups);
+    fn send(&mut self, event: Event) -> bool {
+        self.handle(Input::Event(event))
     }
 
-    /// What has happened since the last call.
     pub fn take_history(&mut self) -> Vec<Item> {
-        self.manager.take_notices().iter().map(|notice| Item::new(self.now, notice)).collect()
+        std::mem::take(&mut self.history)
     }
 
     pub fn troubles(&self) -> Vec<Item> {
-        self.manager.ledger().pool_troubles().iter().map(|trouble| Item::new(self.now, trouble)).collect()
+        self.engine.ledger().troubles().iter().map(|trouble| Item::new(self.now, trouble)).collect()
     }
 
     /// Without history. It lists every container, so it is costly on a full node.
     pub fn report(&self) -> Report {
-        Report { troubles: self.troubles(), state: "active".into(), ..Report::of(self.manager.ledger()) }
+        Report { troubles: self.troubles(), state: "active".into(), ..Report::of(self.engine.ledger()) }
     }
-}
 
-impl Node {
     /// The pods that have all their containers.
     pub fn whole_pods(&self) -> usize {
         self.pods.values().filter(|pod| !pod.was_refused).count()
@@ -120,7 +124,7 @@ impl Node {
                         self.machine.online
                     );
                 }
-                self.send_topology();
+                self.handle(Input::Hotplug(self.machine.without(&self.offline)));
                 format!("CPUs {cpus} {}", if goes_offline { "go offline" } else { "come online" })
             }
         })

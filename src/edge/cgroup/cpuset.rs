@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use super::CRUN_LEAF;
 use super::file::{read_list, write};
-use crate::engine::manager::CgroupError;
+use crate::engine::CgroupError;
 use crate::engine::model::CpuSet;
 
 /// One cgroup's set, now and afterwards.

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use nix::errno::Errno;
 
-use crate::engine::manager::CgroupError;
+use crate::engine::CgroupError;
 use crate::engine::model::CpuSet;
 use crate::util::files::read_value;
 

@@ -16,11 +16,11 @@ use cpuset::write_cpuset;
 use file::{read_list, write};
 use nix::sys::statfs;
 use nix::unistd::{AccessFlags, access};
+use partitions::Partitions;
 use systemd::Systemd;
 
-use crate::engine::ledger::Change;
-use crate::engine::manager::{CgroupError, Cgroups, Partition};
-use crate::engine::model::{CgroupPath, CpuSet, DEFAULT_PERIOD, Quota, Weight};
+use crate::engine::model::{CgroupPath, Change, CpuSet, DEFAULT_PERIOD, Partition, Quota, Weight};
+use crate::engine::{CgroupError, Cgroups};
 use crate::util::files::read_value as read;
 
 /// Under systemd, crun puts the processes in a child of the container's scope, and limits both.
@@ -34,7 +34,7 @@ pub struct CgroupFs {
     unified: bool,
     obstacle: Option<String>,
     systemd: Option<Systemd>,
-    exclusive: partitions::Chain,
+    partitions: Partitions,
     writes: u64,
 }
 
@@ -56,13 +56,13 @@ impl CgroupFs {
         };
         let pids_root = if unified { root.to_owned() } else { root.join("pids") };
         Self {
+            partitions: Partitions::new(&cpuset_root),
             cpuset_root,
             cpu_root,
             pids_root,
             unified,
             obstacle,
             systemd: None,
-            exclusive: Default::default(),
             writes: 0,
         }
     }
@@ -216,15 +216,14 @@ impl Cgroups for CgroupFs {
         }
     }
 
-    fn partition(&mut self, root: &CgroupPath, plan: &[Partition], recheck: bool) -> Result<(), String> {
-        if !self.unified {
-            return if plan.is_empty() {
-                Ok(())
-            } else {
-                Err("partitions need cgroup v2, and this node has v1".into())
-            };
+    fn set_partitions(&mut self, root: &CgroupPath, plan: &[Partition]) -> Result<(), String> {
+        if self.unified {
+            self.partitions.apply(root, plan)
+        } else if plan.iter().all(|partition| partition.cpus.is_empty()) {
+            Ok(())
+        } else {
+            Err("partitions need cgroup v2, and this node has v1".into())
         }
-        self.exclusive.apply(&self.cpuset_root, root, plan, recheck)
     }
 }
 

@@ -1,104 +1,137 @@
-//! cpuset partitions. A container's cgroup can be one only if every ancestor lists its CPUs as exclusive.
+//! cpuset partitions. A container's cgroup can be one only if it and all its ancestors list its CPUs in
+//! `cpuset.cpus.exclusive`. The ancestors are shared with any partitions that others have made, which must stay.
 
-use std::collections::BTreeMap;
-use std::path::Path;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
 
 use super::{children, read, write};
-use crate::engine::manager::{CgroupError, Partition};
-use crate::engine::model::{CgroupPath, CpuSet};
+use crate::engine::CgroupError;
+use crate::engine::model::{CgroupPath, CpuSet, Partition};
 
 const EXCLUSIVE: &str = "cpuset.cpus.exclusive";
 const PARTITION: &str = "cpuset.cpus.partition";
+const NO_PARTITION: &str = "member";
 
-/// What each cgroup's `cpuset.cpus.exclusive` holds. A parent sorts before its children.
-#[derive(Default)]
-pub struct Chain(BTreeMap<CgroupPath, CpuSet>);
+/// What each cgroup's `cpuset.cpus.exclusive` lists. A parent sorts before its children.
+type Lists = BTreeMap<CgroupPath, CpuSet>;
 
+pub struct Partitions {
+    hierarchy: PathBuf,
+    /// The cgroups of earlier plans that may still list CPUs.
+    planned_before: BTreeSet<CgroupPath>,
+}
+
+/// The cgroup, and then its ancestors.
 fn lineage(cgroup: &CgroupPath) -> impl Iterator<Item = CgroupPath> {
     std::iter::successors(Some(cgroup.clone()), CgroupPath::parent)
 }
 
-impl Chain {
-    pub fn apply(
-        &mut self,
-        hierarchy: &Path,
-        root: &CgroupPath,
-        plan: &[Partition],
-        recheck: bool,
-    ) -> Result<(), String> {
-        let file = |cgroup: &CgroupPath, name: &str| hierarchy.join(cgroup.as_str()).join(name);
-        if !plan.is_empty() && !file(root, EXCLUSIVE).exists() {
-            return Err("partitions need Linux 6.7 or later, with the cpuset controller enabled".into());
-        }
-        let mut wanted = BTreeMap::<CgroupPath, CpuSet>::new();
-        for partition in plan {
-            lineage(&partition.cgroup).for_each(|cgroup| *wanted.entry(cgroup).or_default() |= &partition.cpus);
-        }
-        if recheck {
-            self.discover(hierarchy, root, &wanted);
-        }
-
-        let mut trouble = None;
-        let mut put = |cgroup: &CgroupPath, name: &str, value: &str| match write(&file(cgroup, name), value) {
-            Ok(()) | Err(CgroupError::Missing) => true,
-            Err(CgroupError::Failed(why)) => trouble.get_or_insert(why).is_empty(),
-        };
-        // CPUs are given up from the leaves upwards, so that no two siblings ever list the same one.
-        for (cgroup, held) in self.0.iter_mut().rev() {
-            let kept = wanted.get(cgroup).map(|cpus| cpus & held).unwrap_or_default();
-            if kept.is_empty() && read(&file(cgroup, PARTITION)).is_ok_and(|state| state != "member") {
-                put(cgroup, PARTITION, "member");
-            }
-            if kept != *held && put(cgroup, EXCLUSIVE, &kept.to_string()) {
-                *held = kept;
-            }
-        }
-        self.0.retain(|_, held| !held.is_empty());
-        let mut grown = Vec::new();
-        for (cgroup, cpus) in &wanted {
-            if self.0.get(cgroup) != Some(cpus) && put(cgroup, EXCLUSIVE, &cpus.to_string()) {
-                self.0.insert(cgroup.clone(), cpus.clone());
-                grown.push(cgroup);
-            }
-        }
-
-        let mut invalid = None;
-        for Partition { cgroup, isolated, .. } in
-            plan.iter().filter(|partition| recheck || grown.contains(&&partition.cgroup))
-        {
-            let kind = if *isolated { "isolated" } else { "root" };
-            let state = || read(&file(cgroup, PARTITION)).ok().filter(|state| state != kind);
-            if let Some(before) = state() {
-                // An invalid partition recovers only by way of `member`.
-                if before.contains("invalid") {
-                    put(cgroup, PARTITION, "member");
-                }
-                put(cgroup, PARTITION, kind);
-                // The kernel accepts the write and reports failure in the file.
-                if let Some(after) = state() {
-                    put(cgroup, PARTITION, "member");
-                    invalid
-                        .get_or_insert(format!("the kernel refuses a partition, as it does on a nested node: {after}"));
-                }
-            }
-        }
-        trouble.or(invalid).map_or(Ok(()), Err)
+impl Partitions {
+    pub fn new(hierarchy: &Path) -> Self {
+        Self { hierarchy: hierarchy.to_owned(), planned_before: BTreeSet::new() }
     }
 
-    /// Reads what is really set, by this process, by one that crashed, or by anyone else.
-    fn discover(&mut self, hierarchy: &Path, root: &CgroupPath, wanted: &BTreeMap<CgroupPath, CpuSet>) {
-        let listed = |cgroup: &CgroupPath| {
-            read(&hierarchy.join(cgroup.as_str()).join(EXCLUSIVE)).ok()?.parse::<CpuSet>().ok()?.non_empty()
-        };
-        let mut pending: Vec<CgroupPath> = lineage(root).chain(wanted.keys().cloned()).collect();
-        self.0.clear();
-        while let Some(cgroup) = pending.pop() {
-            if let Some(cpus) = listed(&cgroup).filter(|_| !self.0.contains_key(&cgroup)) {
-                if lineage(&cgroup).any(|ancestor| ancestor == *root) {
-                    pending.extend(children(hierarchy, &cgroup));
-                }
-                self.0.insert(cgroup, cpus);
+    /// Goes as far as it can, and returns the first failure.
+    pub fn apply(&mut self, root: &CgroupPath, plan: &[Partition]) -> Result<(), String> {
+        let made: Vec<&Partition> = plan.iter().filter(|partition| !partition.cpus.is_empty()).collect();
+        if !made.is_empty() && !self.file(root, EXCLUSIVE).exists() {
+            return Err("partitions need Linux 6.7 or later, with the cpuset controller enabled".into());
+        }
+        self.planned_before.extend(plan.iter().map(|partition| partition.cgroup.clone()));
+        let found = self.read_lists(root, &made);
+
+        let ours = made.iter().map(|partition| (&partition.cgroup, &partition.cpus));
+        let others = found.iter().filter(|(cgroup, _)| self.is_somebody_elses(cgroup));
+        let mut wanted = Lists::new();
+        for (cgroup, cpus) in ours.chain(others) {
+            for level in lineage(cgroup) {
+                *wanted.entry(level).or_default() |= cpus;
             }
+        }
+
+        let mut errors = Vec::new();
+        // CPUs are given up from the leaves upwards, and first, so that no two siblings ever list the same one.
+        for (cgroup, listed) in found.iter().rev() {
+            let kept = wanted.get(cgroup).map(|cpus| cpus & listed).unwrap_or_default();
+            if kept.is_empty() && self.is_partition(cgroup) {
+                errors.extend(self.write(cgroup, PARTITION, NO_PARTITION).err());
+            }
+            if kept != *listed {
+                errors.extend(self.write(cgroup, EXCLUSIVE, &kept.to_string()).err());
+            }
+        }
+        for (cgroup, cpus) in &wanted {
+            if !found.get(cgroup).is_some_and(|listed| cpus.is_subset(listed)) {
+                errors.extend(self.write(cgroup, EXCLUSIVE, &cpus.to_string()).err());
+            }
+        }
+        for partition in &made {
+            errors.extend(self.set_kind(partition).err());
+        }
+
+        self.planned_before.retain(|cgroup| found.contains_key(cgroup) || wanted.contains_key(cgroup));
+        errors.into_iter().next().map_or(Ok(()), Err)
+    }
+
+    /// Reads what is really set: by this process, by one that crashed, or by anyone else.
+    fn read_lists(&self, root: &CgroupPath, made: &[&Partition]) -> Lists {
+        let mut found = Lists::new();
+        let mut pending: Vec<CgroupPath> = lineage(root).collect();
+        pending.extend(made.iter().flat_map(|partition| lineage(&partition.cgroup)));
+        while let Some(cgroup) = pending.pop() {
+            if found.contains_key(&cgroup) {
+                continue;
+            }
+            let listed = read(&self.file(&cgroup, EXCLUSIVE)).ok().and_then(|list| list.parse::<CpuSet>().ok());
+            // Below a cgroup that lists nothing there can be no partition.
+            let Some(listed) = listed.and_then(CpuSet::non_empty) else { continue };
+            // What a container does inside its own cgroup is its own business.
+            if !self.planned_before.contains(&cgroup) {
+                pending.extend(children(&self.hierarchy, &cgroup));
+            }
+            found.insert(cgroup, listed);
+        }
+        found
+    }
+
+    fn is_somebody_elses(&self, cgroup: &CgroupPath) -> bool {
+        if self.planned_before.contains(cgroup) || !self.is_partition(cgroup) {
+            return false;
+        }
+        // A container that exited while corepin was down can leave its cgroup behind, and nobody needs that partition.
+        let is_container = cgroup.parent().is_some_and(|parent| parent.pod_class().is_some());
+        let is_empty = read(&self.file(cgroup, "cgroup.events")).is_ok_and(|events| events.contains("populated 0"));
+        !(is_container && is_empty)
+    }
+
+    fn is_partition(&self, cgroup: &CgroupPath) -> bool {
+        read(&self.file(cgroup, PARTITION)).is_ok_and(|state| state != NO_PARTITION)
+    }
+
+    fn set_kind(&self, partition: &Partition) -> Result<(), String> {
+        let cgroup = &partition.cgroup;
+        let kind = if partition.isolated { "isolated" } else { "root" };
+        let wrong_state = || read(&self.file(cgroup, PARTITION)).ok().filter(|state| state != kind);
+        let Some(before) = wrong_state() else { return Ok(()) };
+        // An invalid partition recovers only by being ended and made again.
+        if before.contains("invalid") {
+            self.write(cgroup, PARTITION, NO_PARTITION)?;
+        }
+        self.write(cgroup, PARTITION, kind)?;
+        // The kernel accepts the write in any case, and reports a failure in the file.
+        let Some(after) = wrong_state() else { return Ok(()) };
+        self.write(cgroup, PARTITION, NO_PARTITION)?;
+        Err(format!("the kernel refuses a partition, as it does on a nested node: {after}"))
+    }
+
+    fn file(&self, cgroup: &CgroupPath, name: &str) -> PathBuf {
+        self.hierarchy.join(cgroup.as_str()).join(name)
+    }
+
+    fn write(&self, cgroup: &CgroupPath, name: &str, value: &str) -> Result<(), String> {
+        match write(&self.file(cgroup, name), value) {
+            Ok(()) | Err(CgroupError::Missing) => Ok(()),
+            Err(CgroupError::Failed(why)) => Err(why),
         }
     }
 }

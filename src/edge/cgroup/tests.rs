@@ -98,25 +98,54 @@ fn on_v1_returned_cpus_reach_pods_but_no_container() {
     );
 }
 
-#[test]
-fn a_new_process_clears_the_whole_chain_that_a_crashed_one_left() {
-    let cgroups = ["k", "k/pod1", "k/pod1/a", "k/pod2", "k/pod2/b"];
+const CHAIN: [&str; 5] = ["kubepods", "kubepods/pod1", "kubepods/pod1/a", "kubepods/pod2", "kubepods/pod2/b"];
+
+fn tree_without_partitions() -> Tree {
     let tree = Tree::new(&[]);
-    for cgroup in cgroups {
+    for cgroup in CHAIN {
         tree.put(&format!("{cgroup}/cpuset.cpus.exclusive"), "");
         tree.put(&format!("{cgroup}/cpuset.cpus.partition"), "member");
     }
-    let all = |file: &str| cgroups.map(|cgroup| tree.get(&format!("{cgroup}/cpuset.cpus.{file}")));
-    let partition = |cgroup, cpus, isolated| Partition { cgroup: path(cgroup), cpus: set(cpus), isolated };
+    tree
+}
 
-    tree.open()
-        .partition(&path("/k"), &[partition("/k/pod1/a", "2-3", false), partition("/k/pod2/b", "5", true)], true)
-        .unwrap();
-    assert_eq!(all("exclusive"), ["2-3,5", "2-3", "2-3", "5", "5"]);
-    assert_eq!(all("partition"), ["member", "member", "root", "member", "isolated"]);
-    tree.open().partition(&path("/k"), &[partition("/k/pod2/b", "3,5", false)], true).unwrap();
-    assert_eq!(all("exclusive"), ["3,5", "", "", "3,5", "3,5"]);
-    assert_eq!(all("partition"), ["member", "member", "member", "member", "root"]);
+fn chain(tree: &Tree, file: &str) -> [String; 5] {
+    CHAIN.map(|cgroup| tree.get(&format!("{cgroup}/cpuset.cpus.{file}")))
+}
+
+/// As a new process does it.
+fn set_partitions(tree: &Tree, plan: &[(&str, &str, bool)]) {
+    let partition = |&(cgroup, cpus, isolated)| Partition { cgroup: path(cgroup), cpus: set(cpus), isolated };
+    tree.open().set_partitions(&path("/kubepods"), &plan.iter().map(partition).collect::<Vec<_>>()).unwrap();
+}
+
+#[test]
+fn a_new_process_clears_the_whole_chain_that_a_crashed_one_left() {
+    for first_has_exited in [false, true] {
+        let tree = tree_without_partitions();
+        set_partitions(&tree, &[(CHAIN[2], "2-3", false), (CHAIN[4], "5", true)]);
+        assert_eq!(chain(&tree, "exclusive"), ["2-3,5", "2-3", "2-3", "5", "5"]);
+        assert_eq!(chain(&tree, "partition"), ["member", "member", "root", "member", "isolated"]);
+        if first_has_exited {
+            tree.put("kubepods/pod1/a/cgroup.events", "populated 0\n");
+            set_partitions(&tree, &[(CHAIN[4], "3,5", false)]);
+        } else {
+            set_partitions(&tree, &[(CHAIN[2], "", false), (CHAIN[4], "3,5", false)]);
+        }
+        assert_eq!(chain(&tree, "exclusive"), ["3,5", "", "", "3,5", "3,5"]);
+        assert_eq!(chain(&tree, "partition"), ["member", "member", "member", "member", "root"]);
+    }
+}
+
+#[test]
+fn somebody_elses_partition_stays_while_ours_comes_and_goes() {
+    let tree = tree_without_partitions();
+    set_partitions(&tree, &[(CHAIN[2], "6-7", true)]);
+    set_partitions(&tree, &[(CHAIN[4], "2", false)]);
+    assert_eq!(chain(&tree, "exclusive"), ["2,6-7", "6-7", "6-7", "2", "2"]);
+    set_partitions(&tree, &[(CHAIN[4], "", false)]);
+    assert_eq!(chain(&tree, "exclusive"), ["6-7", "6-7", "6-7", "", ""]);
+    assert_eq!(chain(&tree, "partition"), ["member", "member", "isolated", "member", "member"]);
 }
 
 /// Docker in Docker: `all` has what its parent has, at two depths, and `narrow` was given `--cpuset-cpus`.

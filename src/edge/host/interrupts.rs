@@ -7,19 +7,12 @@ use std::{fs, io};
 use nix::errno::Errno;
 use serde::{Deserialize, Serialize};
 
+use crate::engine::InterruptTarget;
 use crate::engine::model::CpuSet;
 use crate::util::worker::Job;
 use crate::util::{files, text};
 
 const JOURNAL: &str = "interrupts.json";
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Goal {
-    /// Empty gives everything back.
-    pub avoid: CpuSet,
-    /// For an interrupt that has no other CPU.
-    pub fallback: CpuSet,
-}
 
 /// Written before any interrupt is moved, so that a crash loses no original.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -86,7 +79,7 @@ impl Steering {
         Ok(affinities)
     }
 
-    fn apply(&mut self, goal: &Goal) -> Result<(), String> {
+    fn apply(&mut self, goal: &InterruptTarget) -> Result<(), String> {
         let affinities = self.read_affinities()?;
         // The number of an interrupt that is gone may be given to a movable one.
         self.immovable.retain(|irq| affinities.contains_key(irq));
@@ -154,8 +147,8 @@ impl Steering {
     }
 }
 
-impl Job<Goal> for Steering {
-    fn run(&mut self, goal: &Goal) -> Result<(), String> {
+impl Job<InterruptTarget> for Steering {
+    fn run(&mut self, goal: &InterruptTarget) -> Result<(), String> {
         self.apply(goal)
     }
 
@@ -194,8 +187,9 @@ mod tests {
             fs::write(file(irq), list).unwrap();
         }
         let affinities = || [0, 1, 2, 3].map(|irq| fs::read_to_string(file(irq)).unwrap());
-        let avoid =
-            |cpus: &str| Steering::new(root, root).apply(&Goal { avoid: set(cpus), fallback: set("0-1") }).unwrap();
+        let avoid = |cpus: &str| {
+            Steering::new(root, root).apply(&InterruptTarget { avoid: set(cpus), fallback: set("0-1") }).unwrap()
+        };
 
         avoid("2-3");
         assert_eq!(affinities(), ["0-1,4-7", "0-1", "5", "4"]);
@@ -220,8 +214,8 @@ mod tests {
         Err(io::Error::from_raw_os_error(ERRNO))
     }
 
-    fn avoiding(cpus: &str) -> Goal {
-        Goal { avoid: set(cpus), fallback: set("0") }
+    fn avoiding(cpus: &str) -> InterruptTarget {
+        InterruptTarget { avoid: set(cpus), fallback: set("0") }
     }
 
     #[test]

@@ -19,7 +19,7 @@ const RETRY_AFTER: Duration = Duration::from_secs(15);
 pub fn describe(node_name: &str, ledger: &Ledger) -> Value {
     let topology = ledger.topology();
     let (grantable, free, room, empty) =
-        (ledger.grantable(), ledger.free(), ledger.memory_room(None), MemoryRoom::default());
+        (ledger.grantable(), ledger.free(), ledger.memory_room(), MemoryRoom::default());
     let resource = |name: &str, amounts: [u64; 3]| {
         let [capacity, allocatable, available] = amounts.map(|amount| amount.to_string());
         json!({ "name": name, "capacity": capacity, "allocatable": allocatable, "available": available })

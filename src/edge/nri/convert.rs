@@ -1,11 +1,11 @@
-//! From protobuf messages to the core's types. Nothing here can fail: what cannot be read counts as not given.
+//! From protobuf messages to the engine's types. Nothing here can fail: what cannot be read counts as not given.
 
 use std::borrow::Cow;
 
-use super::wire;
-use crate::engine::ledger::{ListedContainer, Phase};
+use super::{CPUS_VARIABLE, wire};
+use crate::engine::ListedContainer;
 use crate::engine::model::{
-    ANNOTATION_DOMAIN, Annotations, CgroupPath, Container, Device, Id, MemoryNeed, ORDINARY, Pod, Resources,
+    ANNOTATION_DOMAIN, Annotations, CgroupPath, Container, Device, Id, MemoryNeed, ORDINARY, Phase, Pod, Resources,
 };
 use crate::util::text;
 
@@ -24,7 +24,7 @@ pub fn name(bytes: &[u8]) -> String {
 /// A pod with those of its annotations that are meant for corepin.
 #[derive(Default)]
 pub struct Sandbox {
-    pod: Pod,
+    pub pod: Pod,
     annotations: Vec<(String, String)>,
 }
 
@@ -63,6 +63,8 @@ impl UnmatchedContainer {
             cgroup: CgroupPath::parse(&string(&container.linux.cgroups_path)),
             resources: resources(&container.linux.resources),
             restarts: restarts.and_then(|annotation| string(&annotation.value).parse().ok()).unwrap_or(0),
+            devices: devices(container),
+            cpus_variable: variable(container, CPUS_VARIABLE).and_then(|list| list.parse().ok()),
             ..Container::default()
         };
         let phase = if container.state == CONTAINER_CREATED { Phase::Created } else { Phase::Running };
@@ -118,7 +120,13 @@ fn page_bytes(size: &str) -> Option<u64> {
     units.into_iter().find_map(|(unit, bytes)| size.strip_suffix(unit)?.parse::<u64>().ok()?.checked_mul(bytes))
 }
 
-pub fn devices(container: &wire::Container) -> Vec<Device> {
+/// The value of one of the container's environment variables.
+fn variable<'a>(container: &'a wire::Container, name: &str) -> Option<Cow<'a, str>> {
+    let value = |entry: &'a Vec<u8>| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"=");
+    container.env.iter().rev().find_map(value).map(string)
+}
+
+fn devices(container: &wire::Container) -> Vec<Device> {
     let nodes = &container.linux.devices;
     let privileged = nodes.len() > MAX_DEVICES || nodes.iter().any(|node| node.path == b"/dev/loop-control");
     let from_nodes = nodes.iter().filter(|_| !privileged).map(|node| {

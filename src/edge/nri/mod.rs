@@ -17,12 +17,13 @@ pub use peer::Peer;
 use tokio::net::UnixStream;
 use tokio::sync::{mpsc, oneshot};
 
-use crate::engine::ledger::Change;
-use crate::engine::manager::{Event, Reply};
-use crate::engine::model::Device;
+use crate::engine::model::Change;
+use crate::engine::{Event, Reply};
 
 pub const HOW_TO_ENABLE: &str = "to enable NRI, set disable = false under [plugins.\"io.containerd.nri.v1.nri\"] in \
                                  containerd's configuration, or enable_nri = true under [crio.nri] in CRI-O's";
+const CPUS_VARIABLE: &str = "COREPIN_CPUS";
+const NODES_VARIABLE: &str = "COREPIN_NUMA_NODES";
 const FIRST_RETRY: Duration = Duration::from_millis(100);
 /// Looking for an absent socket costs the runtime nothing.
 const SLOWEST_DIAL: Duration = Duration::from_secs(1);
@@ -39,9 +40,8 @@ pub enum Message {
         answer: oneshot::Sender<Result<(), String>>,
     },
     Call(Box<Call>),
-    /// An answer has gone out, so the runtime no longer waits.
-    Replied,
-    PushReturned {
+    /// The UpdateContainers call has returned.
+    CallReturned {
         succeeded: bool,
     },
     /// There is no connection, and why.
@@ -52,8 +52,6 @@ pub struct Call {
     pub method: &'static str,
     pub received: Instant,
     pub event: Event,
-    /// Of a container that is being created.
-    pub devices: Vec<Device>,
     pub answer: oneshot::Sender<Result<Reply, String>>,
 }
 
@@ -105,13 +103,13 @@ pub async fn serve(
     endpoint: Endpoint,
     identity: Identity,
     daemon: mpsc::Sender<Message>,
-    mut pushes: mpsc::Receiver<Vec<Change>>,
+    mut unsolicited: mpsc::Receiver<Vec<Change>>,
 ) {
     let path = match endpoint {
         Endpoint::Socket(path) => path,
         Endpoint::Inherited(socket) => {
             let why = match socket.set_nonblocking(true).and_then(|()| UnixStream::from_std(socket)) {
-                Ok(socket) => session::run(socket, &identity, &daemon, &mut pushes).await,
+                Ok(socket) => session::run(socket, &identity, &daemon, &mut unsolicited).await,
                 Err(error) => error.to_string(),
             };
             let _ = daemon.send(Message::Down(why)).await;
@@ -123,7 +121,7 @@ pub async fn serve(
         let (why, slowest) = match UnixStream::connect(&path).await {
             Ok(socket) => {
                 let since = Instant::now();
-                let why = session::run(socket, &identity, &daemon, &mut pushes).await;
+                let why = session::run(socket, &identity, &daemon, &mut unsolicited).await;
                 if since.elapsed() >= HEALTHY_SESSION {
                     pause = FIRST_RETRY;
                 }

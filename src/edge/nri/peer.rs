@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::engine::manager::Runtime;
+use crate::engine::model::Quirks;
 
 /// Pod stop and removal, and every container event. Older runtimes hang up on any higher bit.
 const LIFECYCLE_EVENTS: i32 = 0x7fe;
@@ -37,8 +37,9 @@ impl Peer {
         matches!(self.name.as_str(), "containerd" | "v2")
     }
 
-    pub fn behaviour(&self) -> Runtime {
-        Runtime { is_crio: self.is_crio(), takes_pushes: at_least(&self.nri_version, [0, 12, 1]) }
+    pub fn quirks(&self) -> Quirks {
+        let quirks = if self.is_crio() { Quirks::CRI_O } else { Quirks::CONTAINERD };
+        Quirks { unsolicited_updates_deadlock: !at_least(&self.nri_version, [0, 12, 1]), ..quirks }
     }
 
     /// Whether it has `required_plugins` and the validation hook.
@@ -84,9 +85,9 @@ mod tests {
 
     #[test]
     fn unsolicited_updates_wait_for_the_deadlock_fix() {
-        let pushes = |nri_version| peer("containerd", "v2.4.0", nri_version).behaviour().takes_pushes;
-        assert!(["v0.12.1", "0.12.2", "v0.13.0", "v1.0.0"].into_iter().all(pushes));
-        assert!(!["", "v0.12.0", "v0.9.9", "unknown", "v0.12.1-0.20260101000000-abcdef"].into_iter().any(pushes));
+        let is_safe = |nri_version| !peer("containerd", "v2.4.0", nri_version).quirks().unsolicited_updates_deadlock;
+        assert!(["v0.12.1", "0.12.2", "v0.13.0", "v1.0.0"].into_iter().all(is_safe));
+        assert!(!["", "v0.12.0", "v0.9.9", "unknown", "v0.12.1-0.20260101000000-abcdef"].into_iter().any(is_safe));
     }
 
     #[test]

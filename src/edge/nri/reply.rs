@@ -2,13 +2,9 @@
 
 use protobuf::{Message, MessageField};
 
-use super::wire;
-use crate::engine::ledger::{Adjustment, Change};
-use crate::engine::manager::Reply;
-use crate::engine::model::CpuSet;
-
-const CPUS_VARIABLE: &str = "COREPIN_CPUS";
-const NODES_VARIABLE: &str = "COREPIN_NUMA_NODES";
+use super::{CPUS_VARIABLE, NODES_VARIABLE, wire};
+use crate::engine::model::{Change, CpuSet};
+use crate::engine::{Adjustment, Reply};
 
 /// The response to CreateContainer.
 pub fn created(reply: &Reply) -> protobuf::Result<Vec<u8>> {

@@ -12,8 +12,8 @@ use ttrpc::{Code, Request, Response};
 use super::convert::{self, Sandbox, UnmatchedContainer};
 use super::{Call, Message, Peer, reply, wire};
 use crate::engine::ledger::MAX_CONTAINERS;
-use crate::engine::manager::{Event, Reply};
-use crate::engine::model::{Device, Id};
+use crate::engine::model::Id;
+use crate::engine::{Event, Listing, Reply};
 
 const SERVICE: &str = "nri.pkg.api.v1alpha1.Plugin";
 /// Pods and containers in one Synchronize, all parts together. Stopped pods are listed too.
@@ -109,13 +109,13 @@ impl MethodHandler for Method {
 impl Plugin {
     async fn serve(&self, method: &'static str, payload: Vec<u8>) -> Result<Vec<u8>, Failure> {
         let received = Instant::now();
-        let ask = |method, event, devices| self.ask(method, received, event, devices);
+        let ask = |method, event| self.ask(method, received, event);
         Ok(match method {
             "Configure" => {
                 self.configure(wire::ConfigureRequest::parse_from_bytes(&payload)?).await?.write_to_bytes()?
             }
             "Synchronize" => match self.add_part(wire::SynchronizeRequest::parse_from_bytes(&payload)?)? {
-                Some(event) => reply::synchronized(&ask(method, event, Vec::new()).await?)?,
+                Some(event) => reply::synchronized(&ask(method, event).await?)?,
                 None => wire::SynchronizeResponse { more: true, ..Default::default() }.write_to_bytes()?,
             },
             "CreateContainer" => {
@@ -124,7 +124,7 @@ impl Plugin {
                     return Ok(Vec::new());
                 }
                 let event = Event::Create(convert::container(&request.pod, &request.container));
-                reply::created(&ask(method, event, convert::devices(&request.container)).await?)?
+                reply::created(&ask(method, event).await?)?
             }
             "UpdateContainer" => {
                 let request = wire::UpdateContainerRequest::parse_from_bytes(&payload)?;
@@ -133,18 +133,18 @@ impl Plugin {
                 }
                 let asked = Box::new(convert::resources(&request.linux_resources));
                 let event = Event::Resize(convert::container(&request.pod, &request.container), asked);
-                reply::updates(&ask(method, event, Vec::new()).await?.updates, Some(&request.container.id))?
+                reply::updates(&ask(method, event).await?.updates, Some(&request.container.id))?
             }
             "StopContainer" => {
                 let request = wire::LifecycleRequest::parse_from_bytes(&payload)?;
                 let event = Event::Stop(request.container.id.as_str().into());
-                reply::updates(&ask(method, event, Vec::new()).await?.updates, None)?
+                reply::updates(&ask(method, event).await?.updates, None)?
             }
             // An empty validation response accepts the adjustment.
             "UpdatePodSandbox" | "ValidateContainerAdjustment" | "Shutdown" => Vec::new(),
             _ => {
                 if let Some((method, event)) = notification(method, &payload)? {
-                    ask(method, event, Vec::new()).await?;
+                    ask(method, event).await?;
                 }
                 Vec::new()
             }
@@ -185,17 +185,13 @@ impl Plugin {
             let pod = pods.get(&container.sandbox);
             container.with_pod(pod)
         });
-        Ok(Some(Event::Synchronize(matched.collect())))
+        let containers = matched.collect();
+        let pods = pods.into_values().map(|sandbox| sandbox.pod).collect();
+        Ok(Some(Event::Synchronize(Listing { pods, containers })))
     }
 
-    async fn ask(
-        &self,
-        method: &'static str,
-        received: Instant,
-        event: Event,
-        devices: Vec<Device>,
-    ) -> Result<Reply, Failure> {
-        self.send(|answer| Message::Call(Box::new(Call { method, received, event, devices, answer }))).await
+    async fn ask(&self, method: &'static str, received: Instant, event: Event) -> Result<Reply, Failure> {
+        self.send(|answer| Message::Call(Box::new(Call { method, received, event, answer }))).await
     }
 
     async fn send<T>(&self, message: impl FnOnce(oneshot::Sender<Result<T, String>>) -> Message) -> Result<T, Failure> {

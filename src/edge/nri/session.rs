@@ -15,7 +15,7 @@ use ttrpc::asynchronous::{Client, Server};
 
 use super::frames::{self, Connection, Demux, TTRPC_HEADER_BYTES};
 use super::{Identity, Message, reply, service, wire};
-use crate::engine::ledger::Change;
+use crate::engine::model::Change;
 use crate::util::text;
 
 const BUFFER_BYTES: usize = 64 << 10;
@@ -25,7 +25,7 @@ pub async fn run(
     socket: UnixStream,
     identity: &Identity,
     daemon: &mpsc::Sender<Message>,
-    pushes: &mut mpsc::Receiver<Vec<Change>>,
+    unsolicited: &mut mpsc::Receiver<Vec<Change>>,
 ) -> String {
     let (plugin, served) = tokio::io::duplex(BUFFER_BYTES);
     let (runtime, called) = tokio::io::duplex(BUFFER_BYTES);
@@ -47,10 +47,10 @@ pub async fn run(
     let why = tokio::select! {
         biased;
         Some(why) = breaks.recv() => why,
-        Err(error) = send(Connection::Plugin, plugin_out, &to_runtime, || drop(daemon.try_send(Message::Replied))) => error.to_string(),
+        Err(error) = send(Connection::Plugin, plugin_out, &to_runtime) => error.to_string(),
         Err(error) = receive(from_runtime, plugin_in, runtime_in) => error.to_string(),
-        Err(error) = send(Connection::Runtime, runtime_out, &to_runtime, || ()) => error.to_string(),
-        why = call_runtime(&client, identity, daemon, pushes) => why,
+        Err(error) = send(Connection::Runtime, runtime_out, &to_runtime) => error.to_string(),
+        why = call_runtime(&client, identity, daemon, unsolicited) => why,
     };
     drop((to_runtime, breaks));
     let _ = tokio::time::timeout(Duration::from_secs(1), server.shutdown()).await;
@@ -80,7 +80,6 @@ async fn send(
     connection: Connection,
     mut messages: ReadHalf<DuplexStream>,
     socket: &Mutex<OwnedWriteHalf>,
-    sent: impl Fn(),
 ) -> io::Result<Infallible> {
     loop {
         let mut header = [0; TTRPC_HEADER_BYTES];
@@ -90,17 +89,16 @@ async fn send(
         bytes.resize(start + frames::body_length(&header), 0);
         messages.read_exact(&mut bytes[start..]).await?;
         socket.lock().await.write_all(&bytes).await?;
-        sent();
     }
 }
 
-/// Registers, and then sends what the daemon pushes. Neither has a time limit: a runtime that waits
+/// Registers, and then sends the updates that the daemon has for it. Neither has a time limit: a runtime that waits
 /// for a slow stop delays both, and reconnecting would only start the wait again.
 async fn call_runtime(
     client: &Client,
     identity: &Identity,
     daemon: &mpsc::Sender<Message>,
-    pushes: &mut mpsc::Receiver<Vec<Change>>,
+    unsolicited: &mut mpsc::Receiver<Vec<Change>>,
 ) -> String {
     let call = |method: &str, payload: protobuf::Result<Vec<u8>>| {
         let service = "nri.pkg.api.v1alpha1.Runtime".to_owned();
@@ -111,16 +109,16 @@ async fn call_runtime(
             ..Default::default()
         })
     };
-    // What was pushed for an earlier connection is out of date.
-    while pushes.try_recv().is_ok() {}
+    // What was meant for an earlier connection is out of date.
+    while unsolicited.try_recv().is_ok() {}
     let (plugin_name, plugin_idx) = (identity.name.clone(), identity.index.clone());
     let registration = wire::RegisterPluginRequest { plugin_name, plugin_idx, ..Default::default() };
     if let Err(error) = call("RegisterPlugin", registration.write_to_bytes()).await {
         return format!("the registration failed: {}", text::bounded(&error.to_string(), 500));
     }
-    while let Some(changes) = pushes.recv().await {
+    while let Some(changes) = unsolicited.recv().await {
         let succeeded = call("UpdateContainers", reply::updates(&changes, None)).await.is_ok();
-        let _ = daemon.send(Message::PushReturned { succeeded }).await;
+        let _ = daemon.send(Message::CallReturned { succeeded }).await;
     }
     "corepin is stopping".into()
 }

@@ -6,8 +6,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::State;
-use crate::engine::ledger::{Checkpoint, Reason, SavedContainer, SavedPark};
+use crate::engine::ledger::{Park, Reason};
 use crate::engine::model::{CpuSet, Id, NodeSet, Quota};
+use crate::engine::{Checkpoint, SavedContainer};
 
 const VERSION: u64 = 1;
 
@@ -64,7 +65,7 @@ struct QuotaV1 {
 }
 
 pub fn encode(state: &State) -> Vec<u8> {
-    let State { ledger, kubelet_static, partitioned, last_good_config, rejected_config } = state.clone();
+    let State { checkpoint, last_good_config, rejected_config } = state.clone();
     let container = |saved: SavedContainer| ContainerV1 {
         cpus: saved.cpus,
         reasons: saved.reasons.iter().filter_map(|reason| serde_json::to_value(reason).ok()).collect(),
@@ -74,18 +75,18 @@ pub fn encode(state: &State) -> Vec<u8> {
         quota_micros: saved.quota,
         cgroup_seen: saved.cgroup_seen,
     };
-    let park = |SavedPark { pod_uid, container, instance, sandbox, cpus, since }| {
+    let park = |Park { pod_uid, container, instance, sandbox, cpus, since }| {
         let since_unix_seconds = Duration::as_secs(&since);
         ParkV1 { pod_uid, container, instance, sandbox, cpus, since_unix_seconds }
     };
     let quota = |quota: Quota| QuotaV1 { quota_micros: quota.micros, period_micros: quota.period };
     let file = V1 {
         version: VERSION,
-        containers: ledger.containers.into_iter().map(|(id, saved)| (id, container(saved))).collect(),
-        parked: ledger.parks.into_iter().map(park).collect(),
-        pod_quotas: ledger.pod_quotas.into_iter().map(|(uid, saved)| (uid, quota(saved))).collect(),
-        kubelet_static,
-        partitioned,
+        containers: checkpoint.containers.into_iter().map(|(id, saved)| (id, container(saved))).collect(),
+        parked: checkpoint.parks.into_iter().map(park).collect(),
+        pod_quotas: checkpoint.pod_quotas.into_iter().map(|(uid, saved)| (uid, quota(saved))).collect(),
+        kubelet_static: checkpoint.kubelet_static,
+        partitioned: checkpoint.partitioned,
         last_good_config,
         rejected_config,
     };
@@ -116,17 +117,17 @@ pub fn decode(bytes: &[u8]) -> Result<State, Unreadable> {
     };
     let park = |ParkV1 { pod_uid, container, instance, sandbox, cpus, since_unix_seconds }| {
         let since = Duration::from_secs(since_unix_seconds);
-        SavedPark { pod_uid, container, instance, sandbox, cpus, since }
+        Park { pod_uid, container, instance, sandbox, cpus, since }
     };
     let quota = |saved: QuotaV1| Quota { micros: saved.quota_micros, period: saved.period_micros };
     Ok(State {
-        ledger: Checkpoint {
+        checkpoint: Checkpoint {
             containers: file.containers.into_iter().map(|(id, saved)| (id, container(saved))).collect(),
             parks: file.parked.into_iter().map(park).collect(),
             pod_quotas: file.pod_quotas.into_iter().map(|(uid, saved)| (uid, quota(saved))).collect(),
+            kubelet_static: file.kubelet_static,
+            partitioned: file.partitioned,
         },
-        kubelet_static: file.kubelet_static,
-        partitioned: file.partitioned,
         last_good_config: file.last_good_config,
         rejected_config: file.rejected_config,
     })
@@ -143,12 +144,15 @@ mod tests {
     #[test]
     fn version_1_opens_whole() {
         let state = decode(RELEASED_V1).unwrap();
-        let container = &state.ledger.containers["4f1c"];
+        let container = &state.checkpoint.containers["4f1c"];
         assert_eq!((&container.cpus, &container.bound_mems), (&set("2-5"), &Some(set("0"))));
         assert_eq!((container.shares, container.created_shares, container.quota), (4096, 2048, Some(400_000)));
         assert_eq!(container.reasons, [Reason::Resized, Reason::NearDevice]);
-        assert_eq!((&state.ledger.parks[0].cpus, state.ledger.parks[0].since.as_secs()), (&set("1"), 1_798_000_000));
-        assert_eq!(state.ledger.pod_quotas["uid-1"], Quota { micros: Some(450_000), period: 100_000 });
+        assert_eq!(
+            (&state.checkpoint.parks[0].cpus, state.checkpoint.parks[0].since.as_secs()),
+            (&set("1"), 1_798_000_000)
+        );
+        assert_eq!(state.checkpoint.pod_quotas["uid-1"], Quota { micros: Some(450_000), period: 100_000 });
         assert_eq!(encode(&state), RELEASED_V1);
     }
 

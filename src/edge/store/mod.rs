@@ -9,7 +9,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use crate::engine::ledger::Checkpoint;
+use crate::engine::Checkpoint;
 use crate::engine::model::{Kind, Notice};
 use crate::util::files;
 use crate::util::worker::{Job, Worker};
@@ -18,10 +18,7 @@ const MAX_STATE_BYTES: usize = 32 << 20;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct State {
-    pub ledger: Checkpoint,
-    /// kubelet's last known policy, for while its own state file is missing.
-    pub kubelet_static: Option<bool>,
-    pub partitioned: bool,
+    pub checkpoint: Checkpoint,
     pub last_good_config: Option<String>,
     pub rejected_config: Option<String>,
 }

@@ -4,14 +4,26 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::{Sysfs, number, text};
+use crate::engine::Devices;
 use crate::engine::model::{Device, Locality, MAX_CPUS};
 
 const NVIDIA_MAJOR: i64 = 195;
 
-pub fn locate(sysfs: &Sysfs, proc_root: &Path, devices: &[Device]) -> Locality {
-    let mut locality = Locality::default();
-    for device in devices {
-        for dir in hardware(&sysfs.root, proc_root, device) {
+pub struct DeviceFiles {
+    sysfs_root: PathBuf,
+    proc_root: PathBuf,
+}
+
+impl DeviceFiles {
+    pub fn new(sysfs: &Sysfs, proc_root: &Path) -> Self {
+        Self { sysfs_root: sysfs.root.clone(), proc_root: proc_root.to_owned() }
+    }
+}
+
+impl Devices for DeviceFiles {
+    fn locate(&self, devices: &[Device]) -> Locality {
+        let mut locality = Locality::default();
+        for dir in devices.iter().flat_map(|device| hardware(&self.sysfs_root, &self.proc_root, device)) {
             // The nearest ancestor that knows a node is the PCI function or its bridge.
             let real = fs::canonicalize(dir).unwrap_or_default();
             if real.ancestors().any(|dir| dir.ends_with("devices/virtual")) {
@@ -23,8 +35,8 @@ pub fn locate(sysfs: &Sysfs, proc_root: &Path, devices: &[Device]) -> Locality {
                 None => locality.unknown = true,
             }
         }
+        locality
     }
-    locality
 }
 
 /// The sysfs folders of the hardware behind a device; none for a mere control node.

@@ -10,7 +10,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
-pub use devices::locate as locate_devices;
+pub use devices::DeviceFiles;
 
 use crate::engine::model::{CpuSet, MAX_CPUS, Topology};
 use crate::util::files;

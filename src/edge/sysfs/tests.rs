@@ -1,6 +1,7 @@
 use std::os::unix::fs::symlink;
 
 use super::*;
+use crate::engine::Devices;
 use crate::engine::model::{Device, Locality, set};
 
 fn tree(files: &[(&str, &str)]) -> tempfile::TempDir {
@@ -129,7 +130,7 @@ fn devices_are_traced_to_their_node() {
         fs::create_dir_all(root.join(link).parent().unwrap()).unwrap();
         symlink(root.join("devices").join(target), root.join(link)).unwrap();
     }
-    let locate = |device| locate_devices(&Sysfs::new(root), &root.join("proc"), &[device]);
+    let locate = |device| DeviceFiles::new(&Sysfs::new(root), &root.join("proc")).locate(&[device]);
     let char = |major, minor| Device::Char { major, minor };
     for device in [char(226, 0), char(195, 2), Device::IommuGroup(7), Device::Pci("0000:3b:00.0".into())] {
         assert_eq!(locate(device), Locality { nodes: set("1"), unknown: false });

@@ -1,20 +1,16 @@
-//! A container's way into the ledger: by its create, which may be refused, or by turning up.
+//! How a container enters the ledger: by its creation, which may be refused, or by being found later.
 
-use super::grant::Decision;
-use super::{Change, Entry, Ledger, Mode, Phase, Reason, Seat, WhyShared, subject};
-use crate::engine::model::policy::{OnShortage, Scope};
-use crate::engine::model::{Container, CpuSet, Id, Kind, NodeSet, Notice};
+use super::{Decision, Entry, Existing, Ledger, MAX_CONTAINERS, Reason, WhyShared};
+use crate::engine::model::policy::OnShortage;
+use crate::engine::model::{Container, CpuSet, Kind, Notice, Phase};
 use crate::engine::placement::Shortage;
 
-/// Forty times what kubelet allows by default, at two containers a pod.
-pub const MAX_CONTAINERS: usize = 10_000;
-
-/// What a container is created with.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Adjustment {
-    pub change: Change,
-    /// The nodes of its exclusive CPUs, if it has any.
-    pub pinned_nodes: Option<NodeSet>,
+/// The answer to a creation that is not refused.
+pub enum Admission {
+    /// The container is in the ledger, and has a target.
+    Tracked,
+    /// The ledger is full. The container should run on these CPUs, which will never be granted.
+    Untracked(CpuSet),
 }
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -36,181 +32,142 @@ impl Refusal {
     }
 }
 
-impl Ledger {
-    /// Whether the container would ask for exclusive CPUs.
-    pub fn would_claim(&self, container: &Container) -> bool {
-        self.own_claim(&Entry::new(container.clone(), Phase::Creating, self.now)).is_ok()
-    }
-
-    /// Returns no adjustment while standing by. `drop_exited` is called where a late stop event could
-    /// change the outcome.
-    pub fn create(
-        &mut self,
-        container: Container,
-        drop_exited: impl FnOnce(&mut Self),
-    ) -> Result<Option<Adjustment>, Refusal> {
-        let id = container.id.clone();
-        self.departed.remove(&id);
-        if !self.entries.contains_key(&id) {
-            let mut entry = Entry::new(container, Phase::Creating, self.now);
-            let replaced = self.namesake(&entry.container);
-            let park_key = (entry.container.pod.uid.clone(), entry.container.name.clone());
-            entry.restart |= replaced.is_some() || self.parks.contains_key(&park_key);
-            if let Some(old) = replaced {
-                self.retire(&old, "was replaced by a new instance");
-            } else if self.entries.len() >= MAX_CONTAINERS {
-                return self.overflow(&entry);
-            }
-            if !entry.container.resources.cpus.is_empty() && self.mode == Mode::Active {
-                self.report_rival(&entry.container, &entry.container.resources.cpus);
-            }
-            let outcome = match self.first_seat_despite_late_stops(&entry, drop_exited) {
-                Err(WhyNot::Short(shortage)) if !entry.restart && self.policy.on_shortage == OnShortage::Refuse => {
-                    return Err(self.refuse(&entry.container, Refusal::Shortage(shortage)));
-                }
-                outcome => outcome,
-            };
-            let verb = if entry.restart { "restarted" } else { "created" };
-            self.enter(entry, outcome, verb);
-        }
-        Ok(self.adjustment(&id))
-    }
-
-    fn namesake(&self, container: &Container) -> Option<Id> {
-        let found = self.members(&container.pod.uid).find(|other| other.container.name == container.name);
-        found.map(|other| other.container.id.clone())
-    }
-
-    /// Past the limit nothing is tracked, so a shared container goes where no grant will ever be.
-    fn overflow(&mut self, entry: &Entry) -> Result<Option<Adjustment>, Refusal> {
-        if self.own_claim(entry).is_ok() && !entry.restart {
-            return Err(self.refuse(&entry.container, Refusal::TooManyContainers));
-        }
-        let cpus = &self.reserved - &self.exclusive;
-        let message =
-            format!("is past the limit of {MAX_CONTAINERS} containers, so it runs on the reserved CPUs {cpus}");
-        self.announce(Notice { kind: Kind::TooManyContainers, subject: Some(subject(&entry.container)), message });
-        let change = Change { id: entry.container.id.clone(), cpus: Some(cpus), mems: None, quota: None };
-        Ok((self.mode == Mode::Active).then_some(Adjustment { change, pinned_nodes: None }))
-    }
-
-    pub(super) fn refuse(&mut self, container: &Container, refusal: Refusal) -> Refusal {
-        let (kind, message) = (Kind::Refused(refusal.label()), refusal.to_string());
-        self.announce(Notice { kind, subject: Some(subject(container)), message });
-        refusal
-    }
-
-    pub(super) fn report_rival(&mut self, container: &Container, cpus: &CpuSet) {
-        let message = format!(
-            "another manager set its cpuset to {cpus}, which corepin overrides; set kubelet's cpuManagerPolicy to \
-             none and remove other CPU plugins"
-        );
-        self.announce(Notice { kind: Kind::ManagerConflict, subject: Some(subject(container)), message });
-    }
-
-    fn first_seat_despite_late_stops(
-        &mut self,
-        entry: &Entry,
-        drop_exited: impl FnOnce(&mut Self),
-    ) -> Result<Decision, WhyNot> {
-        // Another pod's CPUs would only become parked, and a first start takes those only as a last resort.
-        let is_alone = !entry.restart
-            && self.policy.placement.scope == Scope::Container
-            && self.members(&entry.container.pod.uid).next().is_none();
-        if is_alone || self.own_claim(entry).is_err() {
-            match self.first_seat(entry) {
-                Err(WhyNot::Short(_)) => {}
-                Ok(decision) if decision.may_be_a_fallback() => {}
-                outcome => return outcome,
-            }
-        }
-        drop_exited(self);
-        self.first_seat(entry)
-    }
-
-    fn first_seat(&self, entry: &Entry) -> Result<Decision, WhyNot> {
-        let count = self.claim(entry).map_err(WhyNot::Shared)?;
-        let none = CpuSet::new();
-        if !entry.restart {
-            return Ok(self.decide(entry, count, &none)?.because(Reason::BestFit));
-        }
-        let Some(park) = self.parks.get(&(entry.container.pod.uid.clone(), entry.container.name.clone())) else {
-            return Ok(self.insist(entry, count, &none)?.because(Reason::BestFit));
-        };
-        let bound = self.topology().cpus_of(&entry.container.resources.mems);
-        if !park.cpus.is_subset(&self.free()) {
-            return Ok(self.insist(entry, count, &none)?.because(Reason::LostOldCpus));
-        }
-        if bound.is_empty() || park.cpus.is_subset(&bound) {
-            if park.cpus.len() == count {
-                return Ok(self.describe(entry, park.cpus.clone()).because(Reason::SameAsBefore));
-            }
-            // A resize with the RestartContainer policy.
-            if let Ok(decision) = self.decide(entry, count, &park.cpus) {
-                return Ok(decision.because(Reason::SameAsBefore));
-            }
-        }
-        Ok(self.insist(entry, count, &none)?.because(Reason::BestFit))
-    }
-
-    fn enter(&mut self, mut entry: Entry, outcome: Result<Decision, WhyNot>, verb: &str) {
-        let (id, at_creation) = (entry.container.id.clone(), entry.phase == Phase::Creating);
-        let had_park = self.parks.remove(&(entry.container.pod.uid.clone(), entry.container.name.clone())).is_some();
-        match outcome {
-            Ok(decision) => {
-                if entry.inherits() && entry.restart && !had_park {
-                    // It now holds the pod-level request, which a parked sibling must not get a second time.
-                    self.end_parking(&entry.container.pod.uid);
-                }
-                self.insert(entry);
-                self.pin(&id, decision, at_creation);
-            }
-            Err(why) => {
-                entry.seat = Seat::Shared(match why {
-                    WhyNot::Shared(why) => why,
-                    WhyNot::Short(shortage) => WhyShared::Waiting(shortage.to_string()),
-                });
-                self.insert(entry);
-            }
-        }
-        self.tell_seat(Kind::Pinned, &id, verb);
-        self.report_ignored_annotations(&id);
-    }
-
-    /// Takes in a container whose create was missed or has expired. It exists, so it cannot be refused.
-    pub fn ensure(&mut self, container: &Container, phase: Phase) {
-        let known = self.entries.contains_key(&container.id) || self.departed.contains_key(&container.id);
-        if known || self.entries.len() >= MAX_CONTAINERS {
-            return;
-        }
-        if let Some(old) = self.namesake(container) {
-            if self.entries[&old].container.restarts > container.restarts {
-                return;
-            }
-            self.retire(&old, "was replaced by a new instance");
-        }
-        let mut entry = Entry::new(container.clone(), phase, self.now);
-        self.recall_settings(&mut entry, None, true);
-        // Its cgroup may be from an adjustment that the record no longer shows.
-        entry.delivery.quota_touched |= self.own_claim(&entry).is_ok();
-        let reported = &container.resources.cpus;
-        let outcome = match self.claim(&entry) {
-            Ok(count) if count == reported.len() && reported.is_subset(&self.free()) => {
-                Ok(self.describe(&entry, reported.clone()).because(Reason::Adopted))
-            }
-            _ => self.first_seat(&entry),
-        };
-        self.enter(entry, outcome, "was found");
-    }
-}
-
-enum WhyNot {
+/// What the allocator found for a container that has no CPUs yet.
+pub(super) enum Outcome {
+    Pinned(Decision),
     Shared(WhyShared),
     Short(Shortage),
 }
 
-impl From<Shortage> for WhyNot {
-    fn from(shortage: Shortage) -> Self {
-        Self::Short(shortage)
+impl Ledger {
+    /// Admits a container that the runtime is about to create.
+    pub fn create(&mut self, container: Container) -> Result<Admission, Refusal> {
+        let id = container.id.clone();
+        if self.containers.get(&id).is_some() {
+            return Ok(Admission::Tracked);
+        }
+        self.stopped.remove(&id);
+        let mut entry = Entry::new(container, Phase::Creating, self.now);
+        entry.is_restart |= self.replace_earlier_instance(&entry.container);
+        entry.is_restart |= self.parking.get(&entry.container).is_some();
+        if self.containers.len() >= MAX_CONTAINERS {
+            return self.admit_past_the_limit(&entry);
+        }
+
+        let outcome = self.choose(&entry);
+        match &outcome {
+            Outcome::Short(shortage) if !entry.is_restart && self.policy.on_shortage == OnShortage::Refuse => {
+                return Err(self.refuse(&entry.container, Refusal::Shortage(shortage.clone())));
+            }
+            // The environment and the memory binding can only be set now, before the container exists.
+            Outcome::Pinned(decision) => {
+                entry.container.cpus_variable = Some(decision.grant.cpus.clone());
+                if self.binds_memory(&entry.container) && entry.container.resources.mems.is_empty() {
+                    entry.bound_mems = decision.memory_nodes.clone().non_empty();
+                }
+            }
+            _ => {}
+        }
+        let verb = if entry.is_restart { "restarted" } else { "created" };
+        self.insert(entry);
+        self.assign(&id, outcome);
+        self.announce(Kind::Pinned, &id, verb);
+        self.report_ignored_annotations(&id);
+        Ok(Admission::Tracked)
+    }
+
+    /// Admits a container whose creation was missed or has expired. It exists, so it cannot be refused.
+    pub fn track(&mut self, existing: Existing) {
+        let id = existing.container.id.clone();
+        if self.containers.get(&id).is_some() || self.stopped.contains(&id) || self.containers.len() >= MAX_CONTAINERS {
+            return;
+        }
+        let live_instance = self.containers.earlier_instance(&existing.container);
+        if live_instance.is_some_and(|live| live.container.restarts > existing.container.restarts) {
+            // This is a late event about an instance that has been replaced already.
+            return;
+        }
+        self.replace_earlier_instance(&existing.container);
+
+        let entry = Entry::existing(existing, self.now);
+        let has = &entry.container.resources.cpus;
+        let outcome = if self.allocator().cpus_due(&entry) == Ok(has.len()) && has.is_subset(&self.free()) {
+            Outcome::Pinned(self.allocator().describe(&entry, has.clone()).because(Reason::Adopted))
+        } else {
+            self.choose(&entry)
+        };
+        self.insert(entry);
+        self.assign(&id, outcome);
+        self.announce(Kind::Pinned, &id, "was found");
+        self.report_ignored_annotations(&id);
+    }
+
+    /// Notes that the container is being created without corepin's adjustment, and so without `COREPIN_CPUS`.
+    pub fn created_unadjusted(&mut self, id: &str) {
+        self.containers.update(id, |entry| entry.container.cpus_variable = None);
+        self.report_stale_environment(id);
+    }
+
+    /// The stop of an instance can arrive after the creation of the next. Returns whether there was one.
+    fn replace_earlier_instance(&mut self, container: &Container) -> bool {
+        let Some(earlier) = self.containers.earlier_instance(container) else { return false };
+        let id = earlier.container.id.clone();
+        self.stop(&id, "was replaced by a new instance");
+        true
+    }
+
+    fn admit_past_the_limit(&mut self, entry: &Entry) -> Result<Admission, Refusal> {
+        if self.requested_cpus(&entry.container).is_ok() && !entry.is_restart {
+            return Err(self.refuse(&entry.container, Refusal::TooManyContainers));
+        }
+        let cpus = self.reserved() - self.exclusive();
+        let message =
+            format!("is past the limit of {MAX_CONTAINERS} containers, so it runs on the reserved CPUs {cpus}");
+        self.notices.push(Notice::about(entry.container.subject(), Kind::TooManyContainers, message));
+        Ok(Admission::Untracked(cpus))
+    }
+
+    pub(super) fn refuse(&mut self, container: &Container, refusal: Refusal) -> Refusal {
+        self.notices.push(Notice::about(container.subject(), Kind::Refused(refusal.label()), refusal.to_string()));
+        refusal
+    }
+
+    pub(super) fn choose(&self, entry: &Entry) -> Outcome {
+        let allocator = self.allocator();
+        let count = match allocator.cpus_due(entry) {
+            Ok(count) => count,
+            Err(why) => return Outcome::Shared(why),
+        };
+        match allocator.place_first(entry, count) {
+            Ok(decision) => Outcome::Pinned(decision),
+            Err(shortage) => Outcome::Short(shortage),
+        }
+    }
+
+    /// Enters what `choose` found, and ends the parking that this makes pointless.
+    pub(super) fn assign(&mut self, id: &str, outcome: Outcome) {
+        let Some(entry) = self.containers.get(id) else { return };
+        let uid = &entry.container.pod.uid;
+        let had_own_park = self.parking.get(&entry.container).is_some();
+        self.parking.remove(&entry.container);
+        match outcome {
+            Outcome::Pinned(decision) => {
+                // A first creation may still fail, so there the parking ends only at its start.
+                let is_certain = entry.is_restart || entry.phase > Phase::Creating;
+                if is_certain && entry.shows_pod_request() && !had_own_park {
+                    // It now holds the pod's request, which a stopped sibling must not get a second time.
+                    self.parking.remove_in_pod(uid, |park| park.cpus.len() == decision.grant.cpus.len());
+                }
+                self.pin(id, decision);
+            }
+            Outcome::Short(shortage) => {
+                if !entry.is_restart {
+                    // It follows an init container just as it would if it were pinned, so that one will not be back.
+                    self.parking.remove_pod(uid);
+                }
+                self.share(id, WhyShared::Waiting(shortage.to_string()));
+            }
+            Outcome::Shared(why) => self.share(id, why),
+        }
     }
 }

@@ -4,57 +4,58 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::Delivery;
-use crate::engine::model::{Container, CpuSet, Id, NodeSet, Resources, Time};
-use crate::engine::placement::{Charge, Span};
+use crate::engine::model::{Container, CpuSet, NodeSet, Phase, Resources, Time};
+use crate::engine::placement::Charge;
 
 #[derive(Clone, Debug)]
 pub struct Entry {
     /// Its `resources` are what kubelet asked for last, not what corepin made of them.
     pub container: Container,
-    pub seat: Seat,
+    pub assignment: Assignment,
     pub phase: Phase,
-    pub delivery: Delivery,
     /// The `cpuset.mems` that corepin set.
     pub bound_mems: Option<NodeSet>,
+    /// Its CPU shares before any resize.
+    pub created_shares: u64,
+    /// corepin has taken its quota away at some time, and so has to give it back when it is not pinned.
+    pub quota_was_removed: bool,
+    /// When it reached its phase.
     pub(super) since: Time,
-    pub(super) created_shares: u64,
     /// An earlier instance has run, so this one is never refused.
-    pub(super) restart: bool,
+    pub(super) is_restart: bool,
     pub(super) resize: Option<Box<Resize>>,
-    /// Whose updates rode on this container's create or resize. They are void if that fails.
-    pub(super) carried: Vec<Id>,
 }
 
-/// The last hook seen for a container.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Phase {
-    Creating,
-    Created,
-    Starting,
-    Running,
+/// A container that the runtime already has, with what corepin did to it earlier.
+pub struct Existing {
+    pub container: Container,
+    pub phase: Phase,
+    pub bound_mems: Option<NodeSet>,
+    pub created_shares: u64,
+    pub quota_was_removed: bool,
 }
 
+/// The pool that a container is in.
 #[derive(Clone, Debug)]
-pub enum Seat {
+pub enum Assignment {
     Shared(WhyShared),
-    Pinned(Box<Grant>),
+    Pinned(Grant),
 }
 
-/// A decision: which CPUs, what they span, and why.
+/// The exclusive CPUs of a container, and why it has these.
 #[derive(Clone, Debug)]
 pub struct Grant {
     pub cpus: CpuSet,
-    pub span: Span,
     pub reasons: Vec<Reason>,
+    /// The memory that it is counted for on each node.
     pub(super) charges: Vec<Charge>,
 }
 
-/// A resize that the runtime has not confirmed, with what to go back to.
+/// A resize that the runtime has not confirmed yet, with what to go back to if it fails.
 #[derive(Clone, Debug)]
 pub(super) struct Resize {
-    pub seat: Seat,
-    pub resources: Resources,
+    pub old_assignment: Assignment,
+    pub old_resources: Resources,
     pub since: Time,
 }
 
@@ -69,10 +70,12 @@ pub enum WhyShared {
     OptedOut,
     /// The pod has pod-level resources, and another of its containers holds them.
     Inherited,
-    /// It should be pinned; holds the shortage that prevents it.
+    /// It should be pinned. Holds the shortage that prevents it.
     Waiting(String),
+    /// It is new to the ledger. This never outlasts the input that brought it.
+    Undecided,
     Standby,
-    Released,
+    Unpinned,
 }
 
 /// Stored in the state file by name: add to these, never rename them.
@@ -95,7 +98,7 @@ pub enum Reason {
     LostOldCpus,
 }
 
-impl Seat {
+impl Assignment {
     pub fn grant(&self) -> Option<&Grant> {
         match self {
             Self::Pinned(grant) => Some(grant),
@@ -103,6 +106,7 @@ impl Seat {
         }
     }
 
+    /// Its exclusive CPUs. A shared container has none.
     pub(super) fn cpus(&self) -> CpuSet {
         self.grant().map(|grant| grant.cpus.clone()).unwrap_or_default()
     }
@@ -111,51 +115,73 @@ impl Seat {
 impl Entry {
     pub(super) fn new(container: Container, phase: Phase, now: Time) -> Self {
         Self {
-            seat: Seat::Shared(WhyShared::Standby),
+            assignment: Assignment::Shared(WhyShared::Undecided),
             phase,
-            delivery: Delivery::reported(&container.resources),
             bound_mems: None,
-            since: now,
             created_shares: container.resources.shares,
-            restart: container.restarts > 0,
+            quota_was_removed: false,
+            since: now,
+            is_restart: container.restarts > 0,
             resize: None,
-            carried: Vec::new(),
             container,
         }
     }
 
-    /// The CPUs that nobody else may have: during a resize, both the old and the new.
-    pub fn held(&self) -> CpuSet {
+    pub(super) fn existing(existing: Existing, now: Time) -> Self {
+        let Existing { container, phase, bound_mems, created_shares, quota_was_removed } = existing;
+        Self { bound_mems, created_shares, quota_was_removed, ..Self::new(container, phase, now) }
+    }
+
+    pub fn grant(&self) -> Option<&Grant> {
+        self.assignment.grant()
+    }
+
+    /// The grant without a resize that the runtime has yet to confirm.
+    pub fn confirmed_grant(&self) -> Option<&Grant> {
         match &self.resize {
-            Some(resize) => &resize.seat.cpus() | &self.seat.cpus(),
-            None => self.seat.cpus(),
+            Some(resize) => resize.old_assignment.grant(),
+            None => self.grant(),
         }
     }
 
-    /// The grant as the runtime has confirmed it.
-    pub fn settled_grant(&self) -> Option<&Grant> {
-        self.resize.as_ref().map_or(&self.seat, |resize| &resize.seat).grant()
+    /// The resources without a resize that the runtime has yet to confirm.
+    pub fn confirmed_resources(&self) -> &Resources {
+        match &self.resize {
+            Some(resize) => &resize.old_resources,
+            None => &self.container.resources,
+        }
     }
 
-    /// Whether it has exclusive CPUs, or is in line for some.
-    pub fn wants_cpus(&self) -> bool {
-        self.settled_grant().is_some()
-            || matches!(self.seat, Seat::Pinned(_) | Seat::Shared(WhyShared::Waiting(_) | WhyShared::Inherited))
+    /// The CPUs that nobody else may have. During a resize these are both the old and the new ones.
+    pub fn held(&self) -> CpuSet {
+        match &self.resize {
+            Some(resize) => &resize.old_assignment.cpus() | &self.assignment.cpus(),
+            None => self.assignment.cpus(),
+        }
     }
 
     pub fn is_resizing(&self) -> bool {
         self.resize.is_some()
     }
 
-    /// With pod-level resources, each container shows the pod's request as its own.
-    pub(super) fn inherits(&self) -> bool {
+    pub fn is_waiting(&self) -> bool {
+        matches!(self.assignment, Assignment::Shared(WhyShared::Waiting(_)))
+    }
+
+    /// Whether its request may really be its pod's. With pod-level resources, a container that has no request
+    /// of its own shows the pod's.
+    pub(super) fn shows_pod_request(&self) -> bool {
         self.created_shares == self.container.pod.shares
     }
 }
 
 impl Reason {
-    pub(super) fn is_degraded(self) -> bool {
-        matches!(self, Self::AwayFromDevice | Self::RulesWaived | Self::LostOldCpus)
+    /// Whether it says how the CPUs were chosen. The others say where they are, and are worked out anew each time.
+    pub(super) fn is_history(self) -> bool {
+        !matches!(
+            self,
+            Self::NearDevice | Self::AwayFromDevice | Self::DeviceUnknown | Self::Isolated | Self::MemoryWidened
+        )
     }
 }
 
@@ -193,8 +219,9 @@ impl WhyShared {
             Self::OptedOut => "remove the pool.corepin.nri annotation",
             Self::Inherited => "give the container a CPU request and limit of its own",
             Self::Waiting(_) => "nothing: it is pinned as soon as the CPUs come free",
+            Self::Undecided => "nothing",
             Self::Standby => "set kubelet's cpuManagerPolicy to none",
-            Self::Released => "restart corepin",
+            Self::Unpinned => "restart corepin",
         }
     }
 }
@@ -210,8 +237,9 @@ impl fmt::Display for WhyShared {
             Self::OptedOut => f.write_str("it opted out by annotation"),
             Self::Inherited => f.write_str("another container holds the CPUs of the pod-level request"),
             Self::Waiting(shortage) => write!(f, "it waits for CPUs: it {shortage}"),
+            Self::Undecided => f.write_str("corepin has only just found it"),
             Self::Standby => f.write_str("corepin stands by while kubelet's policy is static"),
-            Self::Released => f.write_str("corepin unpin-all was run"),
+            Self::Unpinned => f.write_str("corepin unpin-all was run"),
         }
     }
 }

@@ -1,108 +1,94 @@
-//! A container's way from its start to its removal. Every handler is idempotent and takes events in any order.
+//! A container's way from its creation to its stop. Every operation is idempotent, and they may come in any order.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::{Ledger, MAX_CONTAINERS, Park, Phase, subject};
-use crate::engine::model::{CpuSet, Id, Kind, Notice};
+use super::{Entry, Ledger, Park};
+use crate::engine::model::{Id, Kind, Notice, Phase, Pod};
 
-/// How long CPUs stay parked, and how long stopped containers and empty pods are remembered.
-const MEMORY_SPAN: Duration = Duration::from_secs(600);
-/// How long a create may wait for its start. Runtimes report nothing for most failed creates.
-const CREATE_EXPIRY: Duration = Duration::from_secs(60);
+/// How long a container may stay in one phase before it runs. Runtimes report nothing for most failed creations.
+const START_EXPIRY: Duration = Duration::from_secs(60);
 
 impl Ledger {
-    /// Notes a post-create, start or post-start.
-    pub fn reach(&mut self, id: &str, phase: Phase) {
-        let Some(entry) = self.entries.get_mut(id) else { return };
-        let first_start = entry.phase < Phase::Starting && phase >= Phase::Starting && !entry.restart;
-        if entry.phase == Phase::Creating {
-            entry.carried = Vec::new();
+    /// Notes a post-create, start or post-start event.
+    pub fn advance(&mut self, id: &str, phase: Phase) {
+        let Some(entry) = self.containers.get(id).filter(|entry| entry.phase < phase) else { return };
+        let starts_first_time = entry.phase < Phase::Starting && phase >= Phase::Starting && !entry.is_restart;
+        if starts_first_time && entry.grant().is_some() {
+            // Whatever stopped before it in this pod was an init container, and will not be back.
+            self.parking.remove_pod(&entry.container.pod.uid);
         }
-        if phase > entry.phase {
-            (entry.phase, entry.since) = (phase, self.now);
-        }
-        if first_start && entry.seat.grant().is_some() {
-            let uid = entry.container.pod.uid.clone();
-            self.end_parking(&uid);
-        }
+        let now = self.now;
+        self.containers.update(id, |entry| {
+            entry.phase = phase;
+            entry.since = now;
+        });
     }
 
-    pub(super) fn end_parking(&mut self, pod_uid: &Id) {
-        self.parks.retain(|(owner, _), _| owner != pod_uid);
-    }
-
-    pub fn stop(&mut self, id: &str) {
-        self.retire(id, "stopped");
-        self.depart(id.into());
-    }
-
-    pub fn remove(&mut self, id: &str) {
-        self.stop(id);
-        self.parks.retain(|_, park| *park.instance != *id);
+    /// Ends a container for good. Its CPUs go back to the shared pool, parked for a restart.
+    pub fn stop(&mut self, id: &Id, what_happened: &str) {
+        self.release(id, Kind::Stopped, what_happened);
+        self.stopped.insert(id.clone(), self.now);
     }
 
     pub fn stop_pod(&mut self, sandbox: &str) {
-        for id in self.ids(|entry| *entry.container.pod.sandbox == *sandbox) {
-            self.retire(&id, "stopped with its pod");
+        for id in self.containers.ids(|entry| *entry.container.pod.sandbox == *sandbox) {
+            self.stop(&id, "stopped with its pod");
         }
-        self.parks.retain(|_, park| *park.sandbox != *sandbox);
-        self.pods.retain(|_, record| *record.pod.sandbox != *sandbox || !record.members.is_empty());
+        self.parking.remove_where(|park| *park.sandbox == *sandbox);
+        self.pods.remove_where(&self.containers, |pod| *pod.sandbox == *sandbox);
     }
 
-    /// Ends a container for good: its CPUs go back to the shared pool, parked for a restart.
-    pub fn retire(&mut self, id: &str, what_happened: &str) {
-        if let Some(id) = self.release(id, Kind::Stopped, what_happened) {
-            self.depart(id);
+    /// The pods that are remembered although none of their containers is live.
+    pub fn empty_pods(&self) -> impl Iterator<Item = &Pod> {
+        self.pods.iter().filter(|pod| !self.containers.has_pod(&pod.uid))
+    }
+
+    /// Forgets empty pods that have been deleted, and what was parked for them.
+    pub fn forget_pods(&mut self, uids: &BTreeSet<Id>) {
+        if !uids.is_empty() {
+            self.parking.remove_where(|park| uids.contains(&park.pod_uid));
+            self.pods.remove_where(&self.containers, |pod| uids.contains(&pod.uid));
         }
     }
 
-    fn depart(&mut self, id: Id) {
-        if self.departed.len() >= MAX_CONTAINERS {
-            let mut times: Vec<_> = self.departed.values().copied().collect();
-            let median = *times.select_nth_unstable(MAX_CONTAINERS / 2).1;
-            self.departed.retain(|_, since| *since > median);
-        }
-        self.departed.insert(id, self.now);
-    }
-
-    pub(super) fn release(&mut self, id: &str, kind: Kind, what_happened: &str) -> Option<Id> {
-        let entry = self.take(id)?;
-        self.void_updates(&entry.carried);
+    /// Takes a container out of the ledger. Unlike after `stop`, a later event can bring it back.
+    pub(super) fn release(&mut self, id: &str, kind: Kind, what_happened: &str) {
+        let Some(entry) = self.containers.remove(id) else { return };
         let container = &entry.container;
+        self.pods.touch(&container.pod, self.now);
         let mut message = what_happened.to_owned();
-        if let Some(grant) = entry.settled_grant() {
+        if let Some(grant) = entry.confirmed_grant() {
             message += &format!("; CPUs {} are shared again", grant.cpus);
-            if entry.restart || entry.phase >= Phase::Starting {
-                let (instance, sandbox) = (container.id.clone(), container.pod.sandbox.clone());
-                let park = Park { cpus: grant.cpus.clone(), instance, sandbox, since: self.now };
-                self.parks.insert((container.pod.uid.clone(), container.name.clone()), park);
+            // A first creation that failed leaves nothing to come back to.
+            if entry.is_restart || entry.phase > Phase::Creating {
+                self.parking.insert(Park::new(container, grant.cpus.clone(), self.now));
             }
         }
-        self.announce(Notice { kind, subject: Some(subject(container)), message });
-        Some(entry.container.id)
+        self.notices.push(Notice::about(container.subject(), kind, message));
+    }
+
+    /// The containers that were started, and whose post-start event has not come in time.
+    pub fn overdue_starts(&self) -> Vec<Id> {
+        self.containers.ids(|entry| entry.phase == Phase::Starting && self.is_overdue(entry))
+    }
+
+    fn is_overdue(&self, entry: &Entry) -> bool {
+        self.now.saturating_sub(entry.since) >= START_EXPIRY
     }
 
     /// Lets time end what no event will.
     pub fn expire(&mut self) {
-        let now = self.now;
-        for id in self.ids(|entry| entry.phase < Phase::Running && now.saturating_sub(entry.since) >= CREATE_EXPIRY) {
-            let entry = &self.entries[&id];
-            if entry.phase == Phase::Starting {
-                self.started(&id, None);
-            } else {
-                // It is not marked as departed: should it start after all, it is taken in again.
-                let kind = if entry.seat.grant().is_some() { Kind::Expired } else { Kind::Stopped };
-                self.release(&id, kind, "was created but never started");
-            }
+        for id in self.overdue_starts() {
+            self.advance(&id, Phase::Running);
         }
-        let recent = |since: &Duration| now.saturating_sub(*since) < MEMORY_SPAN;
-        self.parks.retain(|_, park| recent(&park.since));
-        self.departed.retain(|_, since| recent(since));
-        self.pods.retain(|_, record| !record.members.is_empty() || recent(&record.last_seen));
-        for plan in self.pods.values_mut().filter_map(|record| record.plan.as_mut()) {
-            if !recent(&plan.since) {
-                plan.cpus = CpuSet::new();
-            }
+        for id in self.containers.ids(|entry| entry.phase < Phase::Starting && self.is_overdue(entry)) {
+            let was_pinned = self.containers.get(&id).is_some_and(|entry| entry.grant().is_some());
+            let kind = if was_pinned { Kind::Expired } else { Kind::Stopped };
+            self.release(&id, kind, "was created but never started");
         }
+        self.parking.expire(self.now);
+        self.stopped.expire(self.now);
+        self.pods.expire(&self.containers, self.now);
     }
 }

@@ -1,122 +1,87 @@
-//! Who has which CPU, and why. No I/O and no clock: the caller supplies the time and what it saw.
+//! Decides who has which CPUs, and why. The result is a `Target` for each container.
 //!
-//! The ledger is level-triggered. Events change what each container should have; `delivery`
-//! works out the difference from what the runtime and the kernel are believed to hold.
+//! The ledger knows nothing of cgroups, replies or the runtime's records. It is made of four parts, each of which
+//! guards one invariant: `Pools`, `Containers`, `Parking` and `Pods`. `Allocator` reads them to choose CPUs. The
+//! other files hold the operations that change several parts together.
 
 mod admission;
-mod adopt;
-mod delivery;
+mod allocator;
+mod containers;
+mod describe;
+mod eligibility;
 mod entry;
-mod grant;
 mod lifecycle;
-mod pod_quota;
+mod parking;
+mod pods;
 mod pools;
-mod recollection;
-mod recover;
+mod rebalance;
 mod resize;
-mod settle;
+mod restore;
+mod settings;
+mod stopped;
+mod targets;
 
-use crate::engine::model::{Container, CpuSet, Id, Kind, NodeSet, Notice, Pod, Quota, Subject, Time, Topology};
-use std::collections::BTreeMap;
+use std::time::Duration;
 
-pub use admission::{Adjustment, MAX_CONTAINERS, Refusal};
-pub use delivery::{Change, Delivery};
-pub use entry::{Entry, Phase, Reason, Seat, WhyShared};
+pub use admission::{Admission, Refusal};
+use allocator::{Allocator, Decision};
+use containers::Containers;
+pub use entry::{Assignment, Entry, Existing, Grant, Reason, WhyShared};
+pub use parking::Park;
+use parking::Parking;
+use pods::Pods;
+use pools::Pools;
 pub use pools::{Reservation, check_reservation};
-pub use recollection::{Checkpoint, SavedContainer, SavedPark};
-pub use recover::{ListedContainer, Observed};
+use stopped::Stopped;
 
-use crate::engine::model::policy::Policy;
-use crate::engine::placement::Layout;
+use crate::engine::model::policy::{Memory, Policy, QuotaPolicy};
+use crate::engine::model::{Container, CpuSet, Kind, Notice, Pod, Time, Topology};
+use crate::engine::placement::{MemoryRoom, Span};
+
+/// Forty times what kubelet allows by default, at two containers a pod.
+pub const MAX_CONTAINERS: usize = 10_000;
+/// How long CPUs stay parked, and how long stopped containers and empty pods are remembered.
+const REMEMBERED_FOR: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
     Active,
     /// kubelet manages the CPUs: watch, and change nothing.
     Standby,
-    /// After `unpin-all`: everyone gets everything.
-    Released,
+    /// After `unpin-all`: every container gets every CPU.
+    Unpinned,
 }
 
+#[derive(Clone)]
 pub struct Ledger {
-    layout: Layout,
-    /// The CPUs that pods can be given.
-    machine: CpuSet,
     policy: Policy,
-    /// Used when the policy names no reservation.
-    inferred: Option<Reservation>,
-    reserved: CpuSet,
-    /// The union of what the entries hold. Only `insert`, `take` and `edit` change it.
-    exclusive: CpuSet,
     mode: Mode,
     now: Time,
-    /// Boxed, because a tree moves its values about and keeps room for more.
-    entries: BTreeMap<Id, Box<Entry>>,
-    pods: BTreeMap<Id, PodRecord>,
-    /// By pod UID and container name.
-    parks: BTreeMap<(Id, String), Park>,
-    /// Containers that have stopped, so that a late event does not bring them back.
-    departed: BTreeMap<Id, Time>,
-    /// From the state file, until the first Synchronize.
-    restored: Checkpoint,
+    pools: Pools,
+    containers: Containers,
+    parking: Parking,
+    pods: Pods,
+    stopped: Stopped,
     notices: Vec<Notice>,
 }
 
-#[derive(Default)]
-struct PodRecord {
-    pod: Pod,
-    members: Vec<Id>,
-    last_seen: Time,
-    /// With `scope: pod`: the CPUs picked out for the whole pod, and their nodes.
-    plan: Option<Plan>,
-    /// The pod's own quota, while corepin has it lifted.
-    lifted_quota: Option<Quota>,
-}
-
-#[derive(Clone)]
-struct Plan {
-    cpus: CpuSet,
-    nodes: NodeSet,
-    since: Time,
-}
-
-/// CPUs that a stopped container hopes to get back. They are in the shared pool meanwhile.
-#[derive(Clone)]
-struct Park {
-    cpus: CpuSet,
-    instance: Id,
-    sandbox: Id,
-    since: Time,
-}
-
 impl Ledger {
-    pub fn new(topology: Topology, policy: Policy, restored: Checkpoint) -> Self {
-        let mut ledger = Self {
-            machine: topology.online.clone(),
-            layout: Layout::new(topology),
+    pub fn new(topology: Topology, policy: Policy) -> Self {
+        Self {
+            pools: Pools::new(topology, policy.reserved.clone()),
             policy,
-            inferred: None,
-            reserved: CpuSet::new(),
-            exclusive: CpuSet::new(),
             mode: Mode::Active,
             now: Time::ZERO,
-            entries: BTreeMap::new(),
-            pods: BTreeMap::new(),
-            parks: BTreeMap::new(),
-            departed: BTreeMap::new(),
-            restored,
+            containers: Containers::default(),
+            parking: Parking::default(),
+            pods: Pods::default(),
+            stopped: Stopped::default(),
             notices: Vec::new(),
-        };
-        ledger.resolve_reservation();
-        ledger
+        }
     }
 
-    pub fn advance(&mut self, now: Time) {
+    pub fn set_time(&mut self, now: Time) {
         self.now = now;
-    }
-
-    pub fn topology(&self) -> &Topology {
-        &self.layout.topology
     }
 
     pub fn policy(&self) -> &Policy {
@@ -127,73 +92,135 @@ impl Ledger {
         self.mode
     }
 
+    pub fn topology(&self) -> &Topology {
+        self.pools.topology()
+    }
+
+    /// The CPUs that pods can use.
+    pub fn machine(&self) -> &CpuSet {
+        self.pools.machine()
+    }
+
+    pub fn reserved(&self) -> &CpuSet {
+        self.pools.reserved()
+    }
+
+    pub fn exclusive(&self) -> &CpuSet {
+        self.containers.exclusive()
+    }
+
+    /// The CPUs that could be granted if nothing were.
+    pub fn grantable(&self) -> CpuSet {
+        self.pools.grantable()
+    }
+
+    /// The CPUs that can still be granted.
+    pub fn free(&self) -> CpuSet {
+        self.allocator().free()
+    }
+
+    pub fn shared(&self) -> CpuSet {
+        self.shared_without(self.exclusive())
+    }
+
+    /// The free CPUs that some pod hopes to get.
+    pub fn parked(&self) -> CpuSet {
+        self.allocator().parked(None)
+    }
+
+    pub fn span(&self, grant: &Grant) -> Span {
+        self.pools.span(&grant.cpus)
+    }
+
+    /// What pinned containers have claimed of each node's memory.
+    pub fn memory_room(&self) -> &MemoryRoom {
+        self.containers.memory_room()
+    }
+
     pub fn get(&self, id: &str) -> Option<&Entry> {
-        self.entries.get(id).map(Box::as_ref)
+        self.containers.get(id)
     }
 
     pub fn entries(&self) -> impl Iterator<Item = &Entry> {
-        self.entries.values().map(Box::as_ref)
+        self.containers.iter()
     }
 
-    /// Pods with a live container, or one that may be about to restart.
+    /// The pods with a live container, or with one that may be about to restart.
     pub fn pods(&self) -> impl Iterator<Item = &Pod> {
-        self.pods.values().map(|record| &record.pod)
+        self.pods.iter()
+    }
+
+    /// How many exclusive CPUs the container asks for, leaving aside what is free and the rest of its pod.
+    pub fn requested_cpus(&self, container: &Container) -> Result<usize, WhyShared> {
+        eligibility::requested_cpus(container, &self.policy, self.mode)
     }
 
     pub fn take_notices(&mut self) -> Vec<Notice> {
         std::mem::take(&mut self.notices)
     }
 
-    pub fn announce(&mut self, notice: Notice) {
-        self.notices.push(notice);
+    fn shared_without(&self, exclusive: &CpuSet) -> CpuSet {
+        if self.mode == Mode::Unpinned { self.machine().clone() } else { self.pools.shared(exclusive) }
     }
 
-    pub fn tell(&mut self, kind: Kind, id: &str, message: String) {
-        let subject = self.entries.get(id).map(|entry| subject(&entry.container));
-        self.notices.push(Notice { kind, subject, message });
+    fn allocator(&self) -> Allocator<'_> {
+        Allocator {
+            policy: &self.policy,
+            mode: self.mode,
+            now: self.now,
+            pools: &self.pools,
+            containers: &self.containers,
+            parking: &self.parking,
+            pods: &self.pods,
+        }
     }
 
-    pub fn ids(&self, wanted: impl Fn(&Entry) -> bool) -> Vec<Id> {
-        self.entries().filter(|entry| wanted(entry)).map(|entry| entry.container.id.clone()).collect()
-    }
-
-    fn members(&self, uid: &str) -> impl Iterator<Item = &Entry> {
-        self.pods.get(uid).into_iter().flat_map(|pod| &pod.members).filter_map(|id| self.get(id))
+    fn notify(&mut self, kind: Kind, id: &str, message: String) {
+        if let Some(entry) = self.containers.get(id) {
+            self.notices.push(Notice::about(entry.container.subject(), kind, message));
+        }
     }
 
     fn insert(&mut self, entry: Entry) {
-        let container = &entry.container;
-        let record = self.pods.entry(container.pod.uid.clone()).or_default();
-        record.pod = container.pod.clone();
-        record.members.push(container.id.clone());
-        self.exclusive |= &entry.held();
-        self.entries.insert(container.id.clone(), Box::new(entry));
+        self.pods.touch(&entry.container.pod, self.now);
+        self.containers.insert(entry);
     }
 
-    fn take(&mut self, id: &str) -> Option<Entry> {
-        let entry = self.entries.remove(id)?;
-        if let Some(record) = self.pods.get_mut(&entry.container.pod.uid) {
-            record.members.retain(|member| **member != *id);
-            record.last_seen = self.now;
+    /// Gives a container the CPUs that were chosen for it.
+    fn pin(&mut self, id: &str, decision: Decision) {
+        let Some(entry) = self.containers.get(id) else { return };
+        self.parking.remove(&entry.container);
+        if let Some(plan) = decision.plan {
+            self.pods.set_plan(&entry.container.pod.uid, plan);
         }
-        self.exclusive = &self.exclusive - &entry.held();
-        Some(*entry)
+        let removes_quota = self.policy.quota == QuotaPolicy::Remove;
+        self.containers.update(id, |entry| {
+            entry.assignment = Assignment::Pinned(decision.grant);
+            entry.quota_was_removed |= removes_quota;
+            // Pages do not follow the CPUs, so a binding only ever widens.
+            if let Some(mems) = &mut entry.bound_mems {
+                *mems |= &decision.memory_nodes;
+            }
+        });
     }
 
-    fn edit(&mut self, id: &str, change: impl FnOnce(&mut Entry)) {
-        if let Some(entry) = self.entries.get_mut(id) {
-            let others = &self.exclusive - &entry.held();
-            change(entry);
-            self.exclusive = &others | &entry.held();
+    fn share(&mut self, id: &str, why: WhyShared) {
+        self.containers.update(id, |entry| entry.assignment = Assignment::Shared(why));
+    }
+
+    /// Whether the policy and the container's annotations ask for its memory to be bound.
+    pub fn binds_memory(&self, container: &Container) -> bool {
+        eligibility::rules(container, &self.policy).memory == Memory::Local
+    }
+
+    /// The rules that hold between any two inputs. In a release build this does nothing.
+    fn check_invariants(&self) {
+        if !cfg!(debug_assertions) {
+            return;
         }
-    }
-}
-
-pub fn subject(container: &Container) -> Subject {
-    Subject {
-        namespace: container.pod.namespace.clone(),
-        pod: container.pod.name.clone(),
-        uid: container.pod.uid.to_string(),
-        container: container.name.clone(),
+        self.containers.check_invariant();
+        self.pools.check_invariant(self.exclusive());
+        self.parking.check_invariant(&self.containers);
+        self.pods.check_invariant(&self.containers);
     }
 }

@@ -1,9 +1,10 @@
-//! The reserved, exclusive and shared pools, and the changes of machine and policy that redraw them.
+//! The machine, and how it divides into the reserved, grantable and shared CPUs.
 
-use super::{Ledger, Mode, Seat, WhyShared};
-use crate::engine::model::policy::{Policy, Reserved, Scope};
+use std::sync::Arc;
+
+use crate::engine::model::policy::Reserved;
 use crate::engine::model::{CpuSet, Kind, Notice, Topology};
-use crate::engine::placement::Layout;
+use crate::engine::placement::{Capacity, Layout, Span};
 use crate::util::text;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -37,7 +38,50 @@ pub fn check_reservation(reserved: &Reserved, online: &CpuSet) -> Result<(), Str
     Ok(())
 }
 
-impl Ledger {
+/// Invariant: at least one reserved CPU is in no grant, so the shared pool is never empty.
+#[derive(Clone)]
+pub(super) struct Pools {
+    layout: Arc<Layout>,
+    machine: CpuSet,
+    reserved: CpuSet,
+    /// The administrator's setting.
+    setting: Reserved,
+    /// What kubelet reserves. It is used when the setting names no reservation.
+    inferred: Option<Reservation>,
+    /// Of the `ordinary` CPUs. It is kept because counting them for each grant would take quadratic time.
+    capacity: Capacity,
+}
+
+/// Whether a reservation by count may take CPUs that are granted.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Displace {
+    /// Only when the administrator has just set the count.
+    Grants,
+    Nobody,
+}
+
+impl Pools {
+    pub fn new(topology: Topology, setting: Reserved) -> Self {
+        let mut pools = Self {
+            machine: topology.online.clone(),
+            layout: Arc::new(Layout::new(topology)),
+            reserved: CpuSet::new(),
+            setting,
+            inferred: None,
+            capacity: Capacity::default(),
+        };
+        pools.reserve(&CpuSet::new(), Displace::Nobody);
+        pools
+    }
+
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    pub fn topology(&self) -> &Topology {
+        &self.layout.topology
+    }
+
     pub fn machine(&self) -> &CpuSet {
         &self.machine
     }
@@ -46,179 +90,147 @@ impl Ledger {
         &self.reserved
     }
 
-    pub fn exclusive(&self) -> &CpuSet {
-        &self.exclusive
-    }
-
     pub fn grantable(&self) -> CpuSet {
         &self.machine - &self.reserved
     }
 
-    pub fn free(&self) -> CpuSet {
-        &self.grantable() - &self.exclusive
+    /// The grantable CPUs that the kernel's `isolcpus` does not name.
+    fn ordinary(&self) -> CpuSet {
+        &self.grantable() - &self.topology().isolated
     }
 
-    /// Never empty: to a runtime, an empty cpuset means "no change".
-    pub fn shared(&self) -> CpuSet {
-        self.shared_without(&self.exclusive)
+    /// If nothing else is left, shared containers fall back to the reserved CPUs.
+    pub fn shared(&self, exclusive: &CpuSet) -> CpuSet {
+        self.shared_by_the_rules(exclusive).non_empty().unwrap_or_else(|| &self.reserved - exclusive)
     }
 
-    pub(super) fn shared_without(&self, exclusive: &CpuSet) -> CpuSet {
-        self.ordinary_pool(exclusive).non_empty().unwrap_or_else(|| &self.reserved - exclusive)
-    }
-
-    fn ordinary_pool(&self, exclusive: &CpuSet) -> CpuSet {
-        if self.mode == Mode::Released {
-            return self.machine.clone();
-        }
+    fn shared_by_the_rules(&self, exclusive: &CpuSet) -> CpuSet {
         let pool = &(&self.machine - exclusive) - &self.topology().isolated;
-        if self.policy.reserved.strict { &pool - &self.reserved } else { pool }
+        if self.setting.strict { &pool - &self.reserved } else { pool }
     }
 
-    /// Free CPUs that a pod hopes to get; with `except`, only those of other pods.
-    pub fn parked(&self, except: Option<&str>) -> CpuSet {
-        let parks = self.parks.iter().map(|((uid, _), park)| (uid, &park.cpus));
-        let planning = (self.policy.placement.scope == Scope::Pod).then_some(&self.pods);
-        let plans = planning.into_iter().flatten().filter_map(|(uid, pod)| Some((uid, &pod.plan.as_ref()?.cpus)));
-        let hoped: CpuSet = parks.chain(plans).filter(|(uid, _)| except != Some(uid)).map(|(_, cpus)| cpus).collect();
-        &hoped & &self.free()
+    pub fn span(&self, cpus: &CpuSet) -> Span {
+        // A grant is not misaligned for the lack of isolcpus, which it would not be mixed with.
+        if cpus.is_subset(&self.ordinary()) {
+            self.layout.span_within(cpus, &self.capacity)
+        } else {
+            self.layout.span(cpus, &self.grantable())
+        }
     }
 
-    /// CPUs that a grant must give up. An inferred reservation displaces nobody.
-    pub(super) fn forbidden(&self, cpus: &CpuSet) -> CpuSet {
+    /// Those of `cpus` that a grant must give up. A reservation that was only inferred displaces nobody.
+    pub fn forbidden(&self, cpus: &CpuSet) -> CpuSet {
         let gone = cpus - &self.machine;
-        match configured(&self.policy.reserved) {
+        match configured(&self.setting) {
             Some(_) => &gone | &(cpus & &self.reserved),
             None => gone,
         }
     }
 
+    /// Whether the administrator's count of reserved CPUs is not met yet.
+    pub fn reserves_too_few(&self) -> bool {
+        self.setting.count.is_some_and(|count| count > self.reserved.len())
+    }
+
+    pub fn set_topology(&mut self, topology: Topology) {
+        self.layout = Arc::new(Layout::new(topology));
+        self.capacity = self.layout.capacity(&self.ordinary());
+    }
+
+    /// Limits the machine to the cpuset of the pods' root cgroup, if that has one. Returns whether it changed.
+    pub fn limit_machine(&mut self, limit: &CpuSet) -> bool {
+        let online = &self.topology().online;
+        let machine = (limit & online).non_empty().unwrap_or_else(|| online.clone());
+        let changed = machine != self.machine;
+        self.machine = machine;
+        changed
+    }
+
+    /// Returns whether it asks for other reserved CPUs than before.
+    pub fn configure(&mut self, setting: Reserved) -> bool {
+        let changed = configured(&setting) != configured(&self.setting);
+        self.setting = setting;
+        changed
+    }
+
+    /// Returns whether it changed.
+    pub fn set_inferred(&mut self, inferred: Option<Reservation>) -> bool {
+        let changed = inferred != self.inferred;
+        self.inferred = inferred;
+        changed
+    }
+
+    /// Chooses the reserved CPUs. If every CPU is granted, returns the one that has to be taken from its grant.
+    pub fn reserve(&mut self, exclusive: &CpuSet, displace: Displace) -> Option<usize> {
+        let configured = configured(&self.setting);
+        let may_take_granted = displace == Displace::Grants && configured.is_some();
+        let candidates = self.candidates(exclusive);
+        self.reserved = match configured.as_ref().or(self.inferred.as_ref()) {
+            Some(Reservation::Cpus(cpus)) => cpus & &self.machine,
+            Some(Reservation::Count(count)) => {
+                let first: CpuSet = candidates.iter().copied().take(*count).collect();
+                if may_take_granted { first } else { &first - exclusive }
+            }
+            None => CpuSet::new(),
+        };
+
+        let mut taken_from_grant = None;
+        if self.reserved.is_subset(exclusive)
+            && let Some(&best) = candidates.first()
+        {
+            if exclusive.contains(best) {
+                taken_from_grant = Some(self.reserved.first().unwrap_or(best));
+            }
+            self.reserved.insert(taken_from_grant.unwrap_or(best));
+        }
+        self.capacity = self.layout.capacity(&self.ordinary());
+        taken_from_grant
+    }
+
+    /// The machine's CPUs in the order in which they are reserved: core by core from the first node on, with
+    /// isolated CPUs after the others, and granted ones last.
+    fn candidates(&self, exclusive: &CpuSet) -> Vec<usize> {
+        let topology = self.topology();
+        let first_cpu_of_node = |core: &CpuSet| {
+            let node = topology.nodes.iter().find(|node| node.cpus.intersects(core));
+            node.map_or(core, |node| &node.cpus).first()
+        };
+        let mut cores: Vec<&CpuSet> = topology.cores.iter().collect();
+        cores.sort_by_cached_key(|core| first_cpu_of_node(core));
+        let mut cpus: Vec<usize> = cores.iter().flat_map(|core| core.iter()).collect();
+        cpus.retain(|&cpu| self.machine.contains(cpu));
+        cpus.sort_by_key(|&cpu| (exclusive.contains(cpu), topology.isolated.contains(cpu)));
+        cpus
+    }
+
     /// What is wrong with the pools right now.
-    pub fn pool_troubles(&self) -> Vec<Notice> {
+    pub fn troubles(&self, exclusive: &CpuSet) -> Vec<Notice> {
         let mut troubles = Vec::new();
-        if self.ordinary_pool(&self.exclusive).is_empty() {
+        if self.shared_by_the_rules(exclusive).is_empty() {
             let message = format!(
                 "no CPU is left for the shared pool, so shared containers run on the reserved CPUs {}",
-                self.shared()
+                self.shared(exclusive)
             );
             troubles.push(Notice::node(Kind::SharedPoolEmpty, message));
         }
-        if let Some(missing) = self.policy.reserved.cpus.as_ref().and_then(|cpus| (cpus - &self.machine).non_empty()) {
+        if let Some(missing) = self.setting.cpus.as_ref().and_then(|cpus| (cpus - &self.machine).non_empty()) {
             let message = format!("the reserved CPUs {missing} are not available; {} stay reserved", self.reserved);
             troubles.push(Notice::node(Kind::ReservationUnmet, message));
         }
-        if self.reservation_deficit() > 0 {
+        if self.reserves_too_few() {
             let message = format!("only CPUs {} are reserved, until more come free", self.reserved);
             troubles.push(Notice::node(Kind::ReservationUnmet, message));
         }
-        if let Some(waiting) = (&self.topology().online - &self.machine).non_empty() {
+        if let Some(missing) = (&self.topology().online - &self.machine).non_empty() {
             let message =
-                format!("CPUs {waiting} are online but not in the pods' root cgroup; restart kubelet to add them");
+                format!("CPUs {missing} are online but not in the pods' root cgroup; restart kubelet to add them");
             troubles.push(Notice::node(Kind::CpusUnavailable, message));
         }
         troubles
     }
 
-    /// `limit` is the cpuset of the pods' root cgroup, where it has one.
-    pub fn set_machine(&mut self, topology: Option<Topology>, limit: Option<&CpuSet>) {
-        if let Some(topology) = topology {
-            self.layout = Layout::new(topology);
-        }
-        let online = &self.layout.topology.online;
-        let machine = limit.and_then(|limit| (limit & online).non_empty()).unwrap_or_else(|| online.clone());
-        if machine != self.machine {
-            let message = format!("pods can now use CPUs {machine}, where they had {}", self.machine);
-            self.announce(Notice::node(Kind::MachineChanged, message));
-            self.machine = machine;
-            self.resolve_reservation();
-        }
-    }
-
-    pub fn set_inferred_reservation(&mut self, inferred: Option<Reservation>) {
-        if inferred != self.inferred {
-            self.inferred = inferred;
-            self.resolve_reservation();
-        }
-    }
-
-    /// Applies `policy` wholly, or not at all if a grant on newly reserved CPUs has nowhere to go.
-    pub fn set_policy(&mut self, policy: Policy) -> Result<(), String> {
-        let before = (std::mem::replace(&mut self.policy, policy), self.reserved.clone());
-        if configured(&before.0.reserved) == configured(&self.policy.reserved) {
-            return Ok(());
-        }
-        let (entries, exclusive, notices) = (self.entries.clone(), self.exclusive.clone(), self.notices.len());
-        self.reserve(true);
-        self.refit_grants();
-        let stuck = self.entries().find_map(|entry| {
-            let was = entries.get(&entry.container.id)?.seat.cpus();
-            let lost = entry.seat.cpus().len() < was.len() || self.forbidden(&entry.seat.cpus()).intersects(&was);
-            (lost && was.intersects(&self.reserved)).then(|| (super::subject(&entry.container), &was & &self.reserved))
-        });
-        let Some((who, cpus)) = stuck else { return Ok(()) };
-        (self.policy, self.reserved) = before;
-        (self.entries, self.exclusive) = (entries, exclusive);
-        self.notices.truncate(notices);
-        Err(format!(
-            "it reserves CPUs {cpus}, which {who} holds, and too few are free to move it; reserve other CPUs or stop \
-             a pinned pod"
-        ))
-    }
-
-    /// Unpins everyone and stays out of the way: `Standby` or `Released`.
-    pub fn withdraw(&mut self, mode: Mode) {
-        self.mode = mode;
-        let why = if mode == Mode::Standby { WhyShared::Standby } else { WhyShared::Released };
-        for id in self.ids(|_| true) {
-            self.edit(&id, |entry| (entry.seat, entry.resize) = (Seat::Shared(why.clone()), None));
-        }
-        self.parks.clear();
-        self.resolve_reservation();
-    }
-
-    pub(super) fn resolve_reservation(&mut self) {
-        self.reserve(false);
-    }
-
-    /// How many more CPUs a reservation by count should have.
-    pub(super) fn reservation_deficit(&self) -> usize {
-        self.policy.reserved.count.map_or(0, |count| count.saturating_sub(self.reserved.len()))
-    }
-
-    /// A count takes granted CPUs only when the administrator has `just_configured` it. Afterwards at
-    /// least one reserved CPU is in no grant, which keeps the shared pool from being empty.
-    fn reserve(&mut self, just_configured: bool) {
-        let explicit = configured(&self.policy.reserved);
-        let topology = self.topology();
-        let node_start = |core: &CpuSet| {
-            let node = topology.nodes.iter().find(|node| node.cpus.intersects(core));
-            node.map_or(core, |node| &node.cpus).first()
-        };
-        let mut cores: Vec<&CpuSet> = topology.cores.iter().collect();
-        cores.sort_by_cached_key(|core| node_start(core));
-        let mut order: Vec<usize> = cores.iter().flat_map(|core| core.iter()).collect();
-        order.retain(|&cpu| self.machine.contains(cpu));
-        order.sort_by_key(|&cpu| (self.exclusive.contains(cpu), topology.isolated.contains(cpu)));
-
-        let mut reserved = match explicit.as_ref().or(self.inferred.as_ref()) {
-            Some(Reservation::Cpus(cpus)) => cpus & &self.machine,
-            Some(Reservation::Count(count)) => {
-                let allowed = |cpu: &usize| (just_configured && explicit.is_some()) || !self.exclusive.contains(*cpu);
-                order.iter().copied().take(*count).filter(allowed).collect()
-            }
-            None => CpuSet::new(),
-        };
-        if let Some(&first) = order.first().filter(|_| reserved.is_subset(&self.exclusive)) {
-            // Where every CPU is granted, one has to be taken back.
-            let granted = self.exclusive.contains(first);
-            let last_resort = reserved.first().filter(|_| granted).unwrap_or(first);
-            reserved.insert(last_resort);
-            self.reserved = reserved;
-            if granted {
-                self.revoke(&[last_resort].into_iter().collect());
-            }
-        } else {
-            self.reserved = reserved;
-        }
+    pub fn check_invariant(&self, exclusive: &CpuSet) {
+        debug_assert!(self.reserved.is_subset(&self.machine), "a reserved CPU is not in the machine");
+        debug_assert!(!self.reserved.is_subset(exclusive), "every reserved CPU is granted");
     }
 }

@@ -1,116 +1,126 @@
-//! In-place resize. The old CPUs stay held until the runtime confirms that the container has left them.
+//! In-place resize. A container holds both its old and its new CPUs until the runtime confirms the resize.
 
 use std::time::Duration;
 
 use super::entry::Resize;
-use super::{Ledger, Mode, Reason, Refusal, Seat, WhyShared};
+use super::{Decision, Entry, Ledger, Mode, Reason, Refusal, WhyShared};
 use crate::engine::model::policy::OnShortage;
-use crate::engine::model::{Id, Kind, Resources};
+use crate::engine::model::{Kind, Resources};
+use crate::engine::placement::Shortage;
 
-/// A failed resize sends no event.
+/// How long to wait for the confirmation. A resize that fails sends no event.
 const RESIZE_EXPIRY: Duration = Duration::from_secs(30);
 
+/// What a resize does to a container's assignment.
+enum Resized {
+    Pinned(Decision),
+    Shared(WhyShared),
+    /// It was shared, and stays so for the same reason.
+    Unchanged,
+}
+
 impl Ledger {
-    /// Begins a resize to `asked`. The previous one must have been finished.
-    pub fn resize(&mut self, id: &str, asked: &Resources) -> Result<(), Refusal> {
-        let Some(entry) = self.get(id) else { return Ok(()) };
+    /// Begins a resize to `asked`. An earlier one must have been ended.
+    pub fn begin_resize(&mut self, id: &str, asked: &Resources) -> Result<(), Refusal> {
+        let Some(entry) = self.containers.get(id) else { return Ok(()) };
         let mut resized = entry.clone();
         resized.container.resources = entry.container.resources.updated(asked);
         if self.mode == Mode::Standby {
-            self.edit(id, |entry| *entry = resized);
+            self.containers.update(id, |entry| *entry = resized);
             return Ok(());
         }
-        let (before, after) = (&entry.container.resources, &resized.container.resources);
-        let current = entry.seat.cpus();
-        let asks_less = after.millis() < before.millis();
-        let waits = matches!(entry.seat, Seat::Shared(WhyShared::Waiting(_)));
-        let outcome = match self.claim(&resized) {
-            _ if before.millis() == after.millis() && current.is_empty() => Err(None),
-            _ if before.millis() == after.millis() => Ok(self.describe(&resized, current)),
-            Err(why) => Err(Some(why)),
-            Ok(count) if count == current.len() => Ok(self.describe(&resized, current)),
-            Ok(count) => match self.decide(&resized, count, &current) {
-                Ok(decision) => Ok(decision.because(Reason::Resized)),
-                // One that already has less than it asked for may always ask for less.
-                Err(_) if count > current.len() && !current.is_empty() && asks_less => {
-                    Ok(self.describe(&resized, current))
-                }
-                Err(shortage)
-                    if current.is_empty() && (self.policy.on_shortage == OnShortage::Share || (waits && asks_less)) =>
-                {
-                    Err(Some(WhyShared::Waiting(shortage.to_string())))
-                }
-                Err(shortage) => return Err(self.refuse(&resized.container, Refusal::Shortage(shortage))),
-            },
+        let outcome = match self.choose_resized(entry, &resized) {
+            Ok(outcome) => outcome,
+            Err(shortage) => return Err(self.refuse(&resized.container, Refusal::Shortage(shortage))),
         };
-
-        let resize = Resize { seat: entry.seat.clone(), resources: before.clone(), since: self.now };
-        let earlier_reasons = entry.seat.grant().map(|grant| grant.reasons.clone()).unwrap_or_default();
-        let unmoved = outcome.as_ref().is_ok_and(|decision| *decision.cpus() == entry.seat.cpus());
-        if !asked.cpus.is_empty() && self.mode == Mode::Active && asked.cpus != *self.wanted_cpus(entry, &self.shared())
-        {
-            self.report_rival(&resized.container, &asked.cpus);
-        }
-        self.edit(id, |entry| {
-            entry.container.resources = resized.container.resources;
-            entry.resize = Some(Box::new(resize));
-            entry.delivery.overwritten_by(asked);
-        });
+        resized.resize = Some(Box::new(Resize {
+            old_assignment: entry.assignment.clone(),
+            old_resources: entry.container.resources.clone(),
+            since: self.now,
+        }));
+        self.containers.update(id, |entry| *entry = resized);
         match outcome {
-            Ok(decision) if unmoved => self.pin(id, decision.because_of(&earlier_reasons), false),
-            Ok(decision) => self.pin(id, decision, false),
-            Err(Some(why)) => self.edit(id, |entry| entry.seat = Seat::Shared(why)),
-            Err(None) => {}
+            Resized::Pinned(decision) => self.pin(id, decision),
+            Resized::Shared(why) => self.share(id, why),
+            Resized::Unchanged => {}
         }
         Ok(())
     }
 
-    /// The runtime reports that a resize is done and that the container now has `reported`.
+    fn choose_resized(&self, entry: &Entry, resized: &Entry) -> Result<Resized, Shortage> {
+        let allocator = self.allocator();
+        let current = &entry.assignment.cpus() & self.machine();
+        let keep_current = || match entry.grant() {
+            // It is described anew because its memory limit may have changed.
+            Some(grant) => {
+                Resized::Pinned(allocator.describe(resized, grant.cpus.clone()).with_history(&grant.reasons))
+            }
+            None => Resized::Unchanged,
+        };
+        let old_millis = entry.container.resources.millis();
+        let new_millis = resized.container.resources.millis();
+        if new_millis == old_millis {
+            return Ok(keep_current());
+        }
+        let count = match allocator.cpus_due(resized) {
+            Ok(count) if count == current.len() => return Ok(keep_current()),
+            Ok(count) => count,
+            Err(why) => return Ok(Resized::Shared(why)),
+        };
+        let shortage = match allocator.place(resized, count, &current) {
+            Ok(decision) => return Ok(Resized::Pinned(decision.because(Reason::Resized))),
+            Err(shortage) => shortage,
+        };
+
+        // A container that already has less than it asked for may always ask for less.
+        let asks_for_less = new_millis < old_millis;
+        if current.is_empty() {
+            if self.policy.on_shortage == OnShortage::Share || (entry.is_waiting() && asks_for_less) {
+                return Ok(Resized::Shared(WhyShared::Waiting(shortage.to_string())));
+            }
+        } else if asks_for_less && count > current.len() {
+            return Ok(keep_current());
+        }
+        Err(shortage)
+    }
+
+    /// The runtime says that a resize is done, and that the container now has `reported`.
     pub fn confirm_resize(&mut self, id: &str, reported: &Resources) {
-        let Some(entry) = self.entries.get_mut(id) else { return };
-        entry.delivery.confirmed_by(reported);
-        if entry.resize.is_some() {
-            self.finish_resize(id, true);
-        } else if reported.shares != 0 && reported.shares != entry.container.resources.shares {
-            // It came after its expiry, or its beginning was missed. `settle` fits the grant to it.
-            entry.container.resources = entry.container.resources.updated(reported);
-            entry.delivery.forget();
+        let Some(entry) = self.containers.get(id) else { return };
+        if entry.is_resizing() {
+            self.end_resize(id, true);
+        } else if reported.shares != 0 {
+            // The resize had expired, or its beginning was missed. `rebalance` fits the grant to the new size.
+            self.containers.update(id, |entry| entry.container.resources = entry.container.resources.updated(reported));
         }
     }
 
-    /// Ends an unconfirmed resize. `has_shares` says whether the container is known to have so many shares.
-    pub fn resolve_resize(&mut self, id: &str, has_shares: impl Fn(u64) -> bool) {
-        let Some(entry) = self.entries.get(id) else { return };
-        let Some(resize) = &entry.resize else { return };
-        let applied = has_shares(entry.container.resources.shares) && !has_shares(resize.resources.shares);
-        let carried = entry.carried.clone();
-        self.void_updates(&carried);
-        self.edit(id, |entry| entry.delivery.forget());
-        self.finish_resize(id, applied);
+    /// The containers whose resize has not been confirmed in time.
+    pub fn overdue_resizes(&self) -> impl Iterator<Item = &Entry> {
+        let is_overdue = |resize: &Resize| self.now.saturating_sub(resize.since) >= RESIZE_EXPIRY;
+        self.containers.iter().filter(move |entry| entry.resize.as_deref().is_some_and(is_overdue))
     }
 
-    pub fn overdue_resizes(&self) -> Vec<Id> {
-        self.ids(|entry| entry.resize.as_ref().is_some_and(|r| self.now.saturating_sub(r.since) >= RESIZE_EXPIRY))
-    }
-
-    fn finish_resize(&mut self, id: &str, applied: bool) {
-        let mut sizes = (0, 0);
-        self.edit(id, |entry| {
-            let Some(before) = entry.resize.take() else { return };
-            entry.carried = Vec::new();
-            sizes = (before.resources.millis(), entry.container.resources.millis());
-            if !applied {
-                (entry.seat, entry.container.resources) = (before.seat, before.resources);
+    /// Ends a resize. If the runtime has not `applied` it, the container gets back what it had.
+    pub fn end_resize(&mut self, id: &str, applied: bool) {
+        let Some(entry) = self.containers.get(id) else { return };
+        let from = entry.confirmed_resources().millis();
+        let to = entry.container.resources.millis();
+        self.containers.update(id, |entry| {
+            if let Some(resize) = entry.resize.take()
+                && !applied
+            {
+                entry.assignment = resize.old_assignment;
+                entry.container.resources = resize.old_resources;
             }
         });
-        match sizes {
-            (from, to) if from == to => {}
-            (from, to) if applied => self.tell_seat(Kind::Resized, id, &format!("resized from {from}m to {to}m, now")),
-            (_, to) => self.tell(
-                Kind::Expired,
-                id,
-                format!("the runtime never confirmed its resize to {to}m, which is undone"),
-            ),
+        if from == to {
+            return;
+        }
+        if applied {
+            self.announce(Kind::Resized, id, &format!("resized from {from}m to {to}m, now"));
+        } else {
+            self.notify(Kind::Expired, id, format!("the runtime never confirmed its resize to {to}m, which is undone"));
         }
     }
 }

@@ -2,26 +2,32 @@
 
 mod annotations;
 mod cgroup_path;
+mod change;
 mod cpuset;
 mod notice;
 pub mod policy;
+mod quirks;
 mod shape;
+mod target;
 mod topology;
 mod weight;
 mod workload;
 
 pub use annotations::{ANNOTATION_DOMAIN, Annotations, Rules};
 pub use cgroup_path::CgroupPath;
+pub use change::Change;
 #[cfg(test)]
 pub use cpuset::set;
 pub use cpuset::{CpuSet, MAX_CPUS, NodeSet};
 pub use notice::{Kind, Notice, Subject};
+pub use quirks::Quirks;
 pub use shape::Shape;
+pub use target::{Partition, PodQuota, PodTarget, QuotaTarget, Target, Targets};
 pub use topology::{Node, Topology};
 pub use weight::Weight;
 pub use workload::{
-    Container, DEFAULT_PERIOD, Device, Id, Locality, MAX_SHARES, MemoryNeed, ORDINARY, Pod, Qos, Quota, Resources,
-    millis_of_shares, shares_of_millis,
+    Container, DEFAULT_PERIOD, Device, Id, Locality, MAX_SHARES, MemoryNeed, ORDINARY, Phase, Pod, Qos, Quota,
+    Resources, millis_of_shares, shares_of_millis,
 };
 
 /// The time since the Unix epoch. Within one process it never runs backwards.

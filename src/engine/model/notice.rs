@@ -33,6 +33,7 @@ pub enum Kind {
     Degraded,
     Repaired,
     Expired,
+    StaleEnvironment,
     AnnotationIgnored,
     ManagerConflict,
     ConfigApplied,
@@ -67,6 +68,7 @@ impl Kind {
             Self::Degraded => "Degraded",
             Self::Repaired => "Repaired",
             Self::Expired => "Expired",
+            Self::StaleEnvironment => "StaleEnvironment",
             Self::AnnotationIgnored => "AnnotationIgnored",
             Self::ManagerConflict => "ManagerConflict",
             Self::ConfigApplied => "ConfigApplied",
@@ -102,6 +104,10 @@ impl Kind {
 }
 
 impl Notice {
+    pub fn about(subject: Subject, kind: Kind, message: impl Into<String>) -> Self {
+        Self { kind, subject: Some(subject), message: message.into() }
+    }
+
     pub fn node(kind: Kind, message: impl Into<String>) -> Self {
         Self { kind, subject: None, message: message.into() }
     }
@@ -130,6 +136,7 @@ mod tests {
             (Kind::Degraded, "Degraded"),
             (Kind::Repaired, "Repaired"),
             (Kind::Expired, "Expired"),
+            (Kind::StaleEnvironment, "StaleEnvironment"),
             (Kind::AnnotationIgnored, "AnnotationIgnored"),
             (Kind::ManagerConflict, "ManagerConflict"),
             (Kind::ConfigApplied, "ConfigApplied"),

@@ -185,7 +185,7 @@ choices! {
         Share = "share",
     }
     Enforcement {
-        /// updates on containerd, direct on CRI-O.
+        /// On containerd, updates for a change of at most four containers. Otherwise direct.
         #[default] Auto = "auto",
         /// Through the runtime, in replies.
         Updates = "updates",

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Annotations, CgroupPath};
+use super::{Annotations, CgroupPath, Subject};
 use crate::engine::model::{CpuSet, NodeSet};
 
 /// The runtime's id of a container or sandbox.
@@ -40,7 +40,24 @@ pub struct Container {
     pub resources: Resources,
     pub restarts: u32,
     pub annotations: Annotations,
+    pub devices: Vec<Device>,
+    /// The NUMA nodes of `devices`. The engine looks them up when it first hears of the container.
     pub locality: Locality,
+    /// What `COREPIN_CPUS` says in its environment, which cannot change after its creation.
+    pub cpus_variable: Option<CpuSet>,
+}
+
+/// How far a container has come, by the last NRI event that was seen for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Phase {
+    /// After CreateContainer. The creation can still fail, and runtimes seldom say so.
+    Creating,
+    /// After PostCreateContainer.
+    Created,
+    /// After StartContainer. The cgroup exists, and the workload is about to run.
+    Starting,
+    /// After PostStartContainer.
+    Running,
 }
 
 /// Zero, `None` and empty mean "not given".
@@ -97,6 +114,22 @@ pub fn shares_of_millis(millis: u64) -> u64 {
 
 pub fn millis_of_shares(shares: u64) -> u64 {
     if shares <= 2 { 0 } else { shares.saturating_mul(1000).div_ceil(1024) }
+}
+
+impl Container {
+    pub fn subject(&self) -> Subject {
+        Subject {
+            namespace: self.pod.namespace.clone(),
+            pod: self.pod.name.clone(),
+            uid: self.pod.uid.to_string(),
+            container: self.name.clone(),
+        }
+    }
+
+    /// False if no resize and no change of the policy could ever give it exclusive CPUs.
+    pub fn may_be_pinned(&self) -> bool {
+        self.pod.qos == Some(Qos::Guaranteed) || self.annotations.pool.is_some()
+    }
 }
 
 impl Quota {

@@ -66,6 +66,13 @@ pub struct Span {
     pub split_cores: usize,
 }
 
+/// How many CPUs of some set each node and each cache holds.
+#[derive(Clone, Debug, Default)]
+pub struct Capacity {
+    by_node: Vec<usize>,
+    by_cache: Vec<usize>,
+}
+
 impl Layout {
     pub fn new(topology: Topology) -> Self {
         let ceiling = topology.online.iter().last().map_or(0, |cpu| cpu + 1);
@@ -146,9 +153,18 @@ impl Layout {
 
     /// What `cpus` span, and the least that as many CPUs out of `grantable` could.
     pub fn span(&self, cpus: &CpuSet, grantable: &CpuSet) -> Span {
+        self.span_within(cpus, &self.capacity(&(grantable | cpus)))
+    }
+
+    pub fn capacity(&self, cpus: &CpuSet) -> Capacity {
+        let (by_node, by_cache) = self.counts(&(cpus & &self.topology.online));
+        Capacity { by_node, by_cache }
+    }
+
+    /// As `span`, where `capacity` was taken of a set that includes `cpus`.
+    pub fn span_within(&self, cpus: &CpuSet, capacity: &Capacity) -> Span {
         let cpus = cpus & &self.topology.online;
         let (by_node, by_cache) = self.counts(&cpus);
-        let (node_room, cache_room) = self.counts(&(&(grantable | &cpus) & &self.topology.online));
         let used = |counts: &[usize]| counts.iter().filter(|count| **count > 0).count();
         let mut split: Vec<usize> = cpus.iter().map(|cpu| self.core_of[cpu]).collect();
         split.retain(|&core| !self.cores[core].cpus.iter().all(|&cpu| cpus.contains(cpu)));
@@ -157,9 +173,9 @@ impl Layout {
         Span {
             nodes: self.topology.nodes_of(&cpus),
             node_count: used(&by_node),
-            fewest_nodes: fewest(node_room, cpus.len()),
+            fewest_nodes: fewest(capacity.by_node.clone(), cpus.len()),
             caches: used(&by_cache),
-            fewest_caches: fewest(cache_room, cpus.len()),
+            fewest_caches: fewest(capacity.by_cache.clone(), cpus.len()),
             sockets: self.topology.packages.iter().filter(|package| package.intersects(&cpus)).count(),
             split_cores: split.len(),
         }

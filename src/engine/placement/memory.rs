@@ -14,7 +14,7 @@ pub struct Charge {
 
 /// Bytes claimed, by node id and page size.
 #[derive(Clone, Debug, Default)]
-pub struct MemoryRoom(BTreeMap<(usize, u64), u64>);
+pub struct MemoryRoom(BTreeMap<(usize, u64), u128>);
 
 /// For each need, its bytes and what each domain has left.
 pub(super) struct DomainRoom(Vec<(u64, Vec<u64>)>);
@@ -29,8 +29,16 @@ impl DomainRoom {
 impl MemoryRoom {
     pub fn claim(&mut self, charges: &[Charge]) {
         for charge in charges {
-            let claimed = self.0.entry((charge.node, charge.need.page_bytes)).or_default();
-            *claimed = claimed.saturating_add(charge.need.bytes);
+            *self.0.entry((charge.node, charge.need.page_bytes)).or_default() += u128::from(charge.need.bytes);
+        }
+    }
+
+    /// Undoes an earlier `claim`.
+    pub fn release(&mut self, charges: &[Charge]) {
+        for charge in charges {
+            if let Some(claimed) = self.0.get_mut(&(charge.node, charge.need.page_bytes)) {
+                *claimed = claimed.saturating_sub(u128::from(charge.need.bytes));
+            }
         }
     }
 
@@ -41,7 +49,8 @@ impl MemoryRoom {
             ORDINARY => node.hugepage_bytes.values().fold(total, |left, huge| left.saturating_sub(*huge)),
             _ => node.hugepage_bytes.get(&page_bytes).copied().unwrap_or(0),
         };
-        size.saturating_sub(self.0.get(&(node.id, page_bytes)).copied().unwrap_or(0))
+        let claimed = self.0.get(&(node.id, page_bytes)).copied().unwrap_or(0);
+        size.saturating_sub(u64::try_from(claimed).unwrap_or(u64::MAX))
     }
 
     pub(super) fn by_domain(&self, layout: &Layout, needs: &[MemoryNeed]) -> DomainRoom {

@@ -12,7 +12,7 @@ mod shortage;
 #[cfg(test)]
 mod tests;
 
-pub use layout::{Layout, Span};
+pub use layout::{Capacity, Layout, Span};
 pub use memory::{Charge, MemoryRoom};
 use rank::Search;
 pub use shortage::{Obstacle, Shortage};
@@ -80,12 +80,18 @@ pub fn place(layout: &Layout, request: &Request<'_>) -> Result<CpuSet, Shortage>
         // Shrinking never spreads a grant further, so the rule has nothing to refuse.
         _ if request.count < request.current.len() => usize::MAX,
         Numa::BestEffort => usize::MAX,
-        Numa::Restricted => layout::fewest(layout.counts(&(request.grantable | keep)).0, request.count),
+        Numa::Restricted => nodes_on_empty_machine(layout, request, keep),
         Numa::SingleNode => 1,
     };
     let near = topology.cpus_of(request.near_nodes);
     let mut too_spread = false;
     for pool in pools(layout, request, &pool, keep) {
+        let is_mixed = pool.intersects(&topology.isolated) && !pool.is_subset(&topology.isolated);
+        if is_mixed && too_spread && request.rules.numa == Numa::Restricted {
+            // The request has been found to need more nodes than on an empty machine. Mixing in isolcpus, on which
+            // the kernel does not balance load, would only hide that.
+            break;
+        }
         let nearby = &(&pool & &near) | keep;
         // On the near nodes alone, or all of them and the rest close by, or anywhere.
         let close = match nearby.len() {
@@ -102,6 +108,19 @@ pub fn place(layout: &Layout, request: &Request<'_>) -> Result<CpuSet, Shortage>
         }
     }
     Err(refuse(if too_spread { Obstacle::Numa { most_nodes } } else { in_whole_cores() }))
+}
+
+/// How many nodes the request would get on an empty machine, where isolcpus are mixed in only if they have to be.
+fn nodes_on_empty_machine(layout: &Layout, request: &Request<'_>, keep: &CpuSet) -> usize {
+    let isolated = &layout.topology.isolated;
+    let mut all = request.grantable | keep;
+    if request.rules.isolcpus == Isolcpus::Never {
+        all = &(&all - isolated) | keep;
+    }
+    let fewest = |pool: &CpuSet| layout::fewest(layout.counts(pool).0, request.count);
+    let unmixed = [&all - isolated, &all & isolated];
+    let sufficient = unmixed.iter().filter(|pool| pool.len() >= request.count && keep.is_subset(pool));
+    sufficient.map(fewest).min().unwrap_or_else(|| fewest(&all))
 }
 
 /// The pools to try in turn: ordinary and isolated CPUs apart before mixed, and without parked ones first.

@@ -156,6 +156,22 @@ fn isolcpus_serve_single_cpus_and_mix_only_as_a_last_resort() {
 }
 
 #[test]
+fn restricted_neither_counts_on_isolcpus_nor_mixes_them_in_to_stay_on_one_node() {
+    let restricted = |isolcpus| with(|rules| (rules.numa, rules.isolcpus) = (Numa::Restricted, isolcpus));
+    // An empty machine has four ordinary CPUs on node 0. Now there are two on each node.
+    let one_node_isolates = Topology { isolated: set("6-7"), ..machine("sockets=2,cores=4") };
+    assert_eq!(Case::default().on(&one_node_isolates, "2-7", 4), "2-5");
+    assert_eq!(restricted(Isolcpus::Single).on(&one_node_isolates, "2-7", 4), "numa_alignment");
+    assert_eq!(restricted(Isolcpus::Single).on(&one_node_isolates, "4-7", 4), "4-7", "nothing else is left");
+
+    // Here four ordinary CPUs need two nodes even on an empty machine.
+    let both_isolate = Topology { isolated: set("3,7"), ..machine("sockets=2,cores=4") };
+    for isolcpus in [Isolcpus::Never, Isolcpus::Single, Isolcpus::Prefer] {
+        assert_eq!(restricted(isolcpus).on(&both_isolate, "0-7", 4), Case::default().on(&both_isolate, "0-2,4-6", 4));
+    }
+}
+
+#[test]
 fn the_order_of_precedence_is_bound_nodes_then_parked_cpus_then_devices() {
     let (machine, mut case) = (machine(D16), Case { near: set("1"), ..Case::default() });
     assert_eq!(case.on(&machine, "1-7,9-15", 2), "4,12");

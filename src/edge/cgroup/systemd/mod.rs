@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use super::dbus::{Connection, Value};
-use crate::engine::ledger::Change;
+use crate::engine::model::Change;
 use crate::util::worker::{Job, Worker};
 
 /// Without it, every cgroup write would set off another attempt.
@@ -41,7 +41,7 @@ impl Queue {
     fn push(&self, unit: &str, mut newer: Pending) {
         let mut units = self.lock();
         if let Some(older) = units.remove(unit) {
-            newer.change = merged(newer.change, older.change);
+            newer.change = newer.change.or(older.change);
         }
         units.insert(unit.to_owned(), newer);
     }
@@ -50,7 +50,7 @@ impl Queue {
     fn put_back(&self, unit: &str, mut older: Pending) {
         let mut units = self.lock();
         if let Some(newer) = units.remove(unit) {
-            older.change = merged(newer.change, older.change);
+            older.change = newer.change.or(older.change);
         }
         units.insert(unit.to_owned(), older);
     }
@@ -68,16 +68,6 @@ impl Queue {
             }
         }
         live
-    }
-}
-
-/// `newer`, with what only `older` sets.
-fn merged(newer: Change, older: Change) -> Change {
-    Change {
-        id: newer.id,
-        cpus: newer.cpus.or(older.cpus),
-        mems: newer.mems.or(older.mems),
-        quota: newer.quota.or(older.quota),
     }
 }
 

@@ -1,0 +1,49 @@
+//! Inputs from the host: CPU hotplug, kubelet's files and corepin's own configuration file.
+
+use super::{Daemon, Exit};
+use crate::engine::model::policy::Partitions;
+use crate::engine::model::{Kind, Notice};
+use crate::engine::{Input, KubeletSettings};
+
+impl Daemon {
+    /// Tells the engine if the online CPUs or kubelet's files have changed.
+    pub(super) fn follow_host(&mut self) {
+        if let Some(kubelet) = self.kubelet.read_if_changed() {
+            if let Some(problem) = &kubelet.problem {
+                tracing::warn!("cannot tell what kubelet reserves: {problem}");
+            }
+            let _ = self.handle(Input::Kubelet(KubeletSettings {
+                runs_static: kubelet.runs_static,
+                configured_static: kubelet.configured_static,
+                reservation: kubelet.reservation,
+            }));
+        }
+        let known = &self.engine.ledger().topology().online;
+        if self.sysfs.online().is_some_and(|online| online != *known)
+            && let Ok(topology) = self.sysfs.topology()
+        {
+            let _ = self.handle(Input::Hotplug(topology));
+        }
+    }
+
+    /// Reads the configuration file, and puts it in force if it is new.
+    pub(super) fn reload(&mut self) {
+        if self.engine.awaits_recovery() {
+            return;
+        }
+        let online = self.engine.ledger().topology().online.clone();
+        let mut settings = std::mem::take(&mut self.settings);
+        let is_new = settings.reload(&online, |policy| self.handle(Input::Reload(policy)).map(drop));
+        self.settings = settings;
+        let now = self.clock.now();
+        if is_new {
+            self.reporters.notify(now, &Notice::node(Kind::ConfigApplied, "the configuration file is in force"));
+            self.publish_at = Some(now);
+            if self.engine.ledger().policy().partitions != Partitions::None && self.privileges.can_regain_admin() {
+                tracing::info!("partitions need CAP_SYS_ADMIN, which was dropped; executing corepin again");
+                self.exit = Some(Exit::Again);
+            }
+        }
+        self.review_troubles();
+    }
+}

@@ -1,0 +1,78 @@
+//! Inputs from the container runtime.
+
+use super::{Daemon, Exit, Goal};
+use crate::edge::config;
+use crate::edge::nri::{self, Call, Message, Peer};
+use crate::engine::{Event, Input};
+use crate::util::files;
+
+impl Daemon {
+    pub(super) fn on_message(&mut self, message: Message) {
+        match message {
+            Message::Call(call) => self.on_call(*call),
+            Message::Configure { peer, config, answer } => {
+                self.on_connected(peer);
+                let _ = answer.send(self.configure(&config));
+            }
+            Message::CallReturned { succeeded } => drop(self.handle(Input::CallReturned { succeeded })),
+            Message::Down(why) => self.on_disconnected(why),
+        }
+    }
+
+    fn on_call(&mut self, Call { method, received, event, answer }: Call) {
+        // A cpuset that names an offline CPU fails the container, so this cannot wait for the next poll.
+        self.follow_host();
+        let is_synchronize = matches!(event, Event::Synchronize(_));
+        let reply = self.handle(Input::Event(event));
+        let _ = answer.send(reply.map_err(|refusal| format!("corepin: {refusal}")));
+        self.reporters.metrics.replied(method, received.elapsed());
+        if is_synchronize {
+            self.down = None;
+            let ledger = self.engine.ledger();
+            let containers = ledger.entries().count();
+            tracing::info!(containers, exclusive = %ledger.exclusive(), shared = %ledger.shared(), "synchronized");
+        }
+    }
+
+    fn on_connected(&mut self, peer: Peer) {
+        tracing::info!(runtime = %peer, "registered");
+        if let Some(fault) = peer.known_fault() {
+            tracing::warn!(runtime = %peer, "this runtime is older than corepin supports: {fault}");
+        }
+        self.reporters.metrics.connections.inc();
+        let _ = self.handle(Input::Connected(peer.quirks()));
+        self.peer = Some(peer);
+    }
+
+    fn on_disconnected(&mut self, why: String) {
+        if self.peer.take().is_some() {
+            let _ = self.handle(Input::Disconnected);
+        }
+        if self.goal == Goal::UnpinAll {
+            self.exit = Some(Exit::Failed(format!("cannot reach the runtime: {why}")));
+        } else if nri::launched_by_runtime() {
+            // Only the runtime can start the next instance.
+            self.exit = Some(Exit::Done);
+        }
+        self.down = Some(why);
+        self.review_troubles();
+    }
+
+    /// Takes the configuration that a runtime hands to a plugin that it has launched itself.
+    fn configure(&mut self, bytes: &[u8]) -> Result<(), String> {
+        if bytes.is_empty() || self.settings.path.is_some() {
+            return Ok(());
+        }
+        let Err(why) = self.apply_configuration(bytes) else { return Ok(()) };
+        let why = format!("corepin's file in the runtime's NRI configuration directory: {why}");
+        tracing::error!("{why}");
+        Err(why)
+    }
+
+    fn apply_configuration(&mut self, bytes: &[u8]) -> Result<(), String> {
+        let bytes = files::read_limited(bytes, config::MAX_CONFIG_BYTES).map_err(|error| error.to_string())?;
+        let online = &self.engine.ledger().topology().online;
+        let policy = config::parse(&files::decode(&bytes)?, Some(online)).map_err(|problem| problem.to_string())?;
+        self.handle(Input::Reload(policy.unwrap_or_default())).map(drop)
+    }
+}

@@ -1,0 +1,376 @@
+//! One pass of enforcement: takes the targets, writes cgroups, and chooses the updates for the runtime.
+
+use std::time::Duration;
+
+use super::{Call, Enforcer, Presence, Tracked};
+use crate::engine::model::policy::Enforcement;
+use crate::engine::model::{CgroupPath, Change, CpuSet, Id, Kind, Notice, Resources, Targets, Time};
+use crate::engine::node::{CgroupError, Cgroups};
+
+/// With `enforcement: auto`, a change of more containers than this is written directly. A runtime applies updates
+/// one at a time, in about 25 ms each, and meanwhile no container on the node can start or stop.
+const MOST_AUTO_UPDATES: usize = 4;
+/// How many outdated records one reply puts right after direct writes.
+const CATCH_UP_UPDATES: usize = 2;
+/// Below ttrpc's limit of 4 MiB for a message. What does not fit is written directly, and sent in a later reply.
+const MOST_REPLY_BYTES: usize = 3 << 20;
+/// An update without its cpuset is smaller than this.
+const BYTES_PER_UPDATE: usize = 200;
+/// Generous guesses at how long the runtime takes to apply a reply.
+const TIME_PER_REPLY: Duration = Duration::from_secs(1);
+const TIME_PER_UPDATE: Duration = Duration::from_millis(100);
+const PAUSE_AFTER_FAILED_CALL: Duration = Duration::from_secs(5);
+
+/// How containers are changed.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Method {
+    Updates,
+    Direct,
+}
+
+pub struct Pass<'a> {
+    pub now: Time,
+    pub targets: &'a Targets,
+    pub reply: &'a ReplyKind,
+    pub setting: Enforcement,
+    pub recheck: &'a Recheck,
+    /// The cgroup that holds all pods, once a container has shown where it is.
+    pub pods_root: Option<&'a CgroupPath>,
+    /// Whether the runtime is connected and has listed its containers.
+    pub is_synchronized: bool,
+}
+
+/// The reply that the runtime is waiting for, which says what it can carry.
+pub enum ReplyKind {
+    /// There is none, or it can carry nothing.
+    None,
+    /// To a Synchronize or a stop: updates.
+    Updates,
+    /// To a creation: an adjustment of that container, and updates of others.
+    /// `given_cpus` is the cpuset that it arrived with.
+    Create { id: Id, given_cpus: CpuSet },
+    /// To a resize: updates, of that container too. `shows_new_limit` if kubelet will read its limit back.
+    Resize { id: Id, asked: Box<Resources>, shows_new_limit: bool },
+}
+
+/// Which pod quotas and partitions to look at, even if their targets have not changed.
+#[derive(PartialEq)]
+pub enum Recheck {
+    Nothing,
+    /// By UID.
+    Pod(Id),
+    Everything,
+}
+
+#[derive(Default)]
+pub struct Actions {
+    /// For the container that is being created.
+    pub adjustment: Option<Change>,
+    /// For the reply.
+    pub updates: Vec<Change>,
+    /// To be sent in an UpdateContainers call.
+    pub unsolicited: Vec<Change>,
+    /// When there should be an audit, because some work has to wait for the runtime.
+    pub follow_up: Option<Time>,
+}
+
+impl ReplyKind {
+    /// The container that is being created.
+    pub fn created(&self) -> Option<&Id> {
+        if let Self::Create { id, .. } = self { Some(id) } else { None }
+    }
+
+    /// The container that the request is about.
+    fn subject(&self) -> Option<&Id> {
+        match self {
+            Self::Create { id, .. } | Self::Resize { id, .. } => Some(id),
+            Self::None | Self::Updates => None,
+        }
+    }
+}
+
+impl Enforcer {
+    /// When this returns, every container is at its target or has an update in `Actions`, if either is possible.
+    pub fn enforce(&mut self, pass: &Pass<'_>, cgroups: &mut dyn Cgroups) -> Actions {
+        let mut actions = Actions::default();
+        self.set_targets(pass, cgroups);
+        match pass.reply {
+            ReplyKind::Create { id, given_cpus } => actions.adjustment = self.adjust(id, given_cpus, pass.now),
+            ReplyKind::Resize { id, asked, shows_new_limit } => {
+                self.begin_resize(id, asked, *shows_new_limit, pass.now, cgroups);
+            }
+            ReplyKind::None | ReplyKind::Updates => {}
+        }
+
+        // A partition gives CPUs up before other containers get them, and grows after the others have left.
+        self.apply_partitions(pass, false, cgroups);
+        if matches!(pass.reply, ReplyKind::None) {
+            self.write_due(|_| true, cgroups);
+            actions.unsolicited = self.take_unsolicited(pass, cgroups);
+        } else {
+            actions.updates = self.fill_reply(pass, cgroups);
+        }
+        let has_read_everything = *pass.recheck == Recheck::Everything;
+        if actions.updates.is_empty() && (has_read_everything || pass.now >= self.busy_until) {
+            self.apply_partitions(pass, true, cgroups);
+        }
+
+        if !pass.targets.standby {
+            self.pod_quotas.enforce(&pass.targets.pods, pass.recheck, cgroups);
+        }
+        actions.follow_up = self.follow_up(pass.now, &actions);
+        actions
+    }
+
+    /// The method for a change that concerns `containers` containers.
+    pub fn method(&self, setting: Enforcement, containers: usize, cgroups: &dyn Cgroups) -> Method {
+        if cgroups.obstacle().is_some() {
+            return Method::Updates;
+        }
+        match setting {
+            // Updates would collide with the other plugin's, just as adjustments do.
+            _ if self.conflict.is_confirmed() => Method::Direct,
+            Enforcement::Updates => Method::Updates,
+            Enforcement::Direct => Method::Direct,
+            Enforcement::Auto if self.quirks.updates_can_stall || containers > MOST_AUTO_UPDATES => Method::Direct,
+            Enforcement::Auto => Method::Updates,
+        }
+    }
+
+    fn set_targets(&mut self, pass: &Pass<'_>, cgroups: &mut dyn Cgroups) {
+        let targets = pass.targets;
+        let gone: Vec<Id> =
+            self.containers.keys().filter(|id| !targets.containers.contains_key(*id)).cloned().collect();
+        for id in gone {
+            self.containers.remove(&id);
+            self.forget_carried_by(&id);
+            self.conflict.container_gone(&id, pass.now);
+        }
+        for (id, container) in &mut self.containers {
+            container.set_target(targets.containers.get(id).filter(|_| !targets.standby));
+        }
+        if let Some(root) = pass.pods_root
+            && !targets.standby
+            && !targets.machine.is_subset(&self.machine)
+        {
+            cgroups.widen_pods(root, &targets.machine);
+        }
+        self.machine = targets.machine.clone();
+    }
+
+    fn adjust(&mut self, id: &Id, given_cpus: &CpuSet, now: Time) -> Option<Change> {
+        let container = self.containers.get_mut(id).filter(|container| container.target().is_some())?;
+        if !given_cpus.is_empty() {
+            self.notices.push(other_manager_set(container, given_cpus));
+        }
+        // Without the adjustment, its cgroup is written at its start event, which is before the workload runs.
+        let adjusts = self.conflict.begin_creation(id, container.subject(), !given_cpus.is_empty(), now);
+        if adjusts { container.take_adjustment(&self.machine) } else { None }
+    }
+
+    fn begin_resize(&mut self, id: &Id, asked: &Resources, shows_new_limit: bool, now: Time, cgroups: &dyn Cgroups) {
+        let Some(container) = self.containers.get_mut(id) else { return };
+        let Some(target) = container.target() else { return };
+        if !asked.cpus.is_empty() && asked.cpus != target.cpus {
+            self.notices.push(other_manager_set(container, &asked.cpus));
+        }
+        container.begin_resize(asked, shows_new_limit && can_write(container, cgroups), now);
+    }
+
+    /// Chooses the updates for a reply, and writes whatever they do not cover.
+    fn fill_reply(&mut self, pass: &Pass<'_>, cgroups: &mut dyn Cgroups) -> Vec<Change> {
+        // An update of the container that is being created fails its creation, and none may be named twice.
+        let subject = pass.reply.subject();
+        let changing = self.containers.iter().filter(|(id, container)| {
+            Some(*id) != subject
+                && (container.due_write(&self.machine).is_some()
+                    || container.due_update(&self.machine, pass.now).is_some())
+        });
+        let mut updates = match self.method(pass.setting, changing.count(), cgroups) {
+            Method::Updates => {
+                // A cgroup can be wrong although the record is right. If that write fails, it gets an update too.
+                let machine = self.machine.clone();
+                self.write_due(|container| container.due_update(&machine, pass.now).is_none(), cgroups);
+                let updates = self.take_updates(pass.now, subject, |_, _| true);
+                // These are left: containers that may lose their update, and those for which the reply has no room.
+                self.write_due(|_| true, cgroups);
+                updates
+            }
+            Method::Direct => {
+                // Writes come first, so that the reply can carry the changes whose write failed.
+                let writes = self.write_due(|_| true, cgroups);
+                // Records catch up only where they can do harm, and in replies that had no other work.
+                let has_time = writes == 0 && self.quirks.rewrites_whole_record && !self.conflict.is_confirmed();
+                let mut catch_ups = if has_time { CATCH_UP_UPDATES } else { 0 };
+                self.take_updates(pass.now, subject, |container, update| {
+                    if container.needs_runtime() {
+                        return true;
+                    }
+                    let catches_up = catch_ups > 0 && container.is_steady() && container.record_is_harmful(update);
+                    if catches_up {
+                        catch_ups -= 1;
+                    }
+                    catches_up
+                })
+            }
+        };
+
+        if let Some(id) = subject {
+            self.carried.entry(id.clone()).or_default().extend(updates.iter().map(|update| update.id.clone()));
+        }
+        if let ReplyKind::Resize { id, .. } = pass.reply {
+            updates.extend(self.take_resize_update(id, pass.now, cgroups));
+        }
+        self.supersede(&updates, cgroups);
+        if !updates.is_empty() {
+            self.busy_until = pass.now + TIME_PER_REPLY + TIME_PER_UPDATE * updates.len() as u32;
+        }
+        updates
+    }
+
+    /// The due updates that are `wanted`, which from now on count as sent.
+    fn take_updates(
+        &mut self,
+        now: Time,
+        except: Option<&Id>,
+        mut wanted: impl FnMut(&Tracked, &Change) -> bool,
+    ) -> Vec<Change> {
+        let mut due = Vec::new();
+        for (id, container) in &self.containers {
+            if Some(id) != except
+                && let Some(update) = container.due_update(&self.machine, now)
+                && wanted(container, &update)
+            {
+                due.push((container.order(), update));
+            }
+        }
+        due.sort_by_key(|(order, _)| *order);
+
+        let mut updates = Vec::new();
+        let mut bytes = 0;
+        for (_, update) in due {
+            bytes += BYTES_PER_UPDATE + update.cpus.as_ref().map_or(0, |cpus| cpus.to_string().len());
+            if bytes > MOST_REPLY_BYTES {
+                break;
+            }
+            if let Some(container) = self.containers.get_mut(&update.id) {
+                container.sent(&update);
+            }
+            updates.push(update);
+        }
+        updates
+    }
+
+    fn take_resize_update(&mut self, id: &Id, now: Time, cgroups: &dyn Cgroups) -> Option<Change> {
+        let container = self.containers.get_mut(id)?;
+        let record_matters = self.quirks.rewrites_whole_record || !can_write(container, cgroups);
+        let update = container.due_resize_update(record_matters, &self.machine, now)?;
+        container.sent_with_own_resize(&update);
+        Some(update)
+    }
+
+    /// Makes the due writes of the containers that are `wanted`, and returns how many those were.
+    fn write_due(&mut self, wanted: impl Fn(&Tracked) -> bool, cgroups: &mut dyn Cgroups) -> usize {
+        let mut due: Vec<(&mut Tracked, Change)> = Vec::new();
+        for container in self.containers.values_mut() {
+            if let Some(change) = container.due_write(&self.machine).filter(|_| wanted(container)) {
+                due.push((container, change));
+            }
+        }
+        due.sort_by_cached_key(|(container, _)| container.order());
+        let count = due.len();
+        for (container, change) in due {
+            let Some(path) = container.path() else { continue };
+            match cgroups.write(path, &change) {
+                Ok(()) => {
+                    container.wrote(&change);
+                    self.notices.extend(container.take_repair(&self.machine));
+                }
+                // It has exited, and its stop event or the next read will say so.
+                Err(CgroupError::Missing) => container.wrote(&change),
+                Err(CgroupError::Failed(why)) => container.write_failed(&change, why),
+            }
+        }
+        count
+    }
+
+    fn supersede(&self, updates: &[Change], cgroups: &mut dyn Cgroups) {
+        if !cgroups.has_pending_writes() {
+            return;
+        }
+        for update in updates {
+            if let Some(path) = self.containers.get(&update.id).and_then(Tracked::path) {
+                cgroups.supersede(path, update);
+            }
+        }
+    }
+
+    /// The updates to send outside a reply, on runtimes where that is safe.
+    fn take_unsolicited(&mut self, pass: &Pass<'_>, cgroups: &mut dyn Cgroups) -> Vec<Change> {
+        let is_idle = matches!(self.call, Call::Idle { not_before } if pass.now >= not_before.max(self.busy_until));
+        if self.quirks.unsolicited_updates_deadlock || !pass.is_synchronized || !is_idle {
+            return Vec::new();
+        }
+        let method = self.method(pass.setting, self.stale_records(pass.now), cgroups);
+        let updates = self.take_updates(pass.now, None, |container, _| {
+            container.is_steady() && (method == Method::Updates || container.needs_runtime())
+        });
+        if !updates.is_empty() {
+            self.call = Call::InFlight(updates.clone());
+        }
+        updates
+    }
+
+    /// The UpdateContainers call has returned. Read the cgroups after this, since it may have undone newer writes.
+    pub fn call_returned(&mut self, succeeded: bool, now: Time) {
+        let not_before = if succeeded { now } else { now + PAUSE_AFTER_FAILED_CALL };
+        let Call::InFlight(updates) = std::mem::replace(&mut self.call, Call::Idle { not_before }) else { return };
+        for update in updates {
+            let Some(container) = self.containers.get_mut(&update.id) else { continue };
+            // The runtime may have applied the call after a newer reply, so the record may hold either.
+            if !succeeded || !container.is_steady() || !container.still_wants(&update, &self.machine) {
+                container.forget_values();
+            }
+        }
+    }
+
+    fn apply_partitions(&mut self, pass: &Pass<'_>, may_grow: bool, cgroups: &mut dyn Cgroups) {
+        // Before the first Synchronize, having no targets does not mean that no container should be a partition.
+        let Some(root) = pass.pods_root.filter(|_| pass.is_synchronized) else { return };
+        if !pass.targets.partitions_on && !self.partitions.may_exist() {
+            return;
+        }
+        let existing = pass.targets.partitions.iter().filter(|(id, _)| self.presence(id) >= Presence::Seen);
+        let plan = existing.map(|(_, partition)| partition.clone()).collect();
+        if may_grow {
+            let recheck = *pass.recheck == Recheck::Everything;
+            self.partitions.apply(root, plan, pass.targets.partitions_on, recheck, cgroups);
+        } else {
+            self.partitions.shrink(root, plan, cgroups);
+        }
+    }
+
+    fn follow_up(&self, now: Time, actions: &Actions) -> Option<Time> {
+        if !actions.updates.is_empty() {
+            // Partitions could not grow in this pass.
+            return self.partitions.may_exist().then_some(now + TIME_PER_REPLY);
+        }
+        match self.call {
+            Call::Idle { not_before } if now < not_before => Some(not_before),
+            // Updates that are still on their way may undo what was just written.
+            _ => (now < self.busy_until).then_some(self.busy_until),
+        }
+    }
+}
+
+fn can_write(container: &Tracked, cgroups: &dyn Cgroups) -> bool {
+    cgroups.obstacle().is_none() && container.presence() >= Presence::Seen && container.write_error().is_none()
+}
+
+fn other_manager_set(container: &Tracked, cpus: &CpuSet) -> Notice {
+    let message = format!(
+        "another manager set its cpuset to {cpus}, which corepin overrides; set kubelet's cpuManagerPolicy to none \
+         and remove other CPU plugins"
+    );
+    Notice::about(container.subject().clone(), Kind::ManagerConflict, message)
+}

@@ -1,0 +1,90 @@
+//! Removes the CFS quota from a pod's own cgroup, and puts it back. NRI cannot do either, so it is always written.
+
+use std::collections::BTreeMap;
+
+use super::Recheck;
+use crate::engine::model::{Change, Id, PodQuota, PodTarget, Quota};
+use crate::engine::node::{CgroupError, Cgroups};
+
+/// By pod UID. Only pods whose quota corepin has a say in are here.
+#[derive(Default)]
+pub(super) struct PodQuotas(BTreeMap<Id, PodState>);
+
+#[derive(Default)]
+struct PodState {
+    /// The target that was enforced last.
+    target: Option<PodTarget>,
+    /// kubelet's quota, while the cgroup may be without it.
+    removed: Option<Quota>,
+    write_error: Option<String>,
+}
+
+impl PodQuotas {
+    pub fn removed(&self) -> BTreeMap<Id, Quota> {
+        self.0.iter().filter_map(|(uid, pod)| Some((uid.clone(), pod.removed?))).collect()
+    }
+
+    pub fn restore(&mut self, removed: &BTreeMap<Id, Quota>) {
+        let state = |quota: &Quota| PodState { removed: Some(*quota), ..PodState::default() };
+        self.0 = removed.iter().map(|(uid, quota)| (uid.clone(), state(quota))).collect();
+    }
+
+    pub fn write_error(&self) -> Option<&str> {
+        self.0.values().find_map(|pod| pod.write_error.as_deref())
+    }
+
+    pub fn enforce(&mut self, targets: &BTreeMap<Id, PodTarget>, recheck: &Recheck, cgroups: &mut dyn Cgroups) {
+        self.0.retain(|uid, pod| targets.get(uid).is_some_and(|target| pod.removed.is_some() || has_a_say(target)));
+        for (uid, target) in targets {
+            if !has_a_say(target) && !self.0.contains_key(uid) {
+                continue;
+            }
+            let pod = self.0.entry(uid.clone()).or_default();
+            let is_rechecked = match recheck {
+                Recheck::Nothing => false,
+                Recheck::Pod(rechecked) => rechecked == uid,
+                Recheck::Everything => true,
+            };
+            if is_rechecked || pod.target.as_ref() != Some(target) {
+                pod.enforce(uid, target, cgroups);
+            }
+        }
+    }
+}
+
+/// Whether the pod's quota may have to be removed, or may have been by a process whose state file is lost.
+fn has_a_say(target: &PodTarget) -> bool {
+    matches!(target.quota, PodQuota::UnlimitedIfAtLeast { .. }) || target.assumed_millis.is_some()
+}
+
+impl PodState {
+    fn enforce(&mut self, uid: &Id, target: &PodTarget, cgroups: &mut dyn Cgroups) {
+        self.target = Some(target.clone());
+        self.write_error = None;
+        let Some(found) = cgroups.quota(&target.cgroup) else { return };
+        let is_unlimited = found.micros.is_none();
+        // A quota on the cgroup is kubelet's latest, so it outranks what was remembered.
+        let assumed = target.assumed_millis.map(|millis| Quota::of_millis(millis, found.period));
+        let kubelets = if is_unlimited { self.removed.or(assumed) } else { Some(found) };
+        let Some(mut kubelets) = kubelets else { return };
+        if is_unlimited && kubelets.millis() < Some(target.least_millis) {
+            kubelets = Quota::of_millis(target.least_millis, kubelets.period);
+        }
+
+        let should_be_unlimited = match target.quota {
+            PodQuota::Unchanged => is_unlimited,
+            PodQuota::UnlimitedIfAtLeast { millis } => kubelets.millis() >= Some(millis),
+            PodQuota::Limited => false,
+        };
+        // It is remembered until the cgroup is found with its quota, so a write that fails or is undone is repeated.
+        self.removed = (should_be_unlimited || is_unlimited).then_some(kubelets);
+        if should_be_unlimited == is_unlimited {
+            return;
+        }
+        let quota = if should_be_unlimited { Quota { micros: None, period: found.period } } else { kubelets };
+        let change = Change { id: uid.clone(), cpus: None, mems: None, quota: Some(quota) };
+        if let Err(CgroupError::Failed(why)) = cgroups.write(&target.cgroup, &change) {
+            self.write_error = Some(why);
+        }
+    }
+}

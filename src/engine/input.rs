@@ -1,0 +1,142 @@
+//! What goes into the engine, and what comes out.
+
+use super::ledger::Reservation;
+use super::model::policy::Policy;
+use super::model::{Change, Container, Id, NodeSet, Notice, Phase, Pod, Quirks, Resources, Topology};
+use super::placement::Span;
+
+#[expect(clippy::large_enum_variant, reason = "nearly every input is an event, and only one exists at a time")]
+pub enum Input {
+    /// A request of the runtime, which waits for the reply.
+    Event(Event),
+    /// The runtime has accepted corepin's registration. A Synchronize follows.
+    Connected(Quirks),
+    Disconnected,
+    /// The UpdateContainers call with `Output::unsolicited` has returned.
+    CallReturned {
+        succeeded: bool,
+    },
+    /// The time has come that `Engine::next_audit` named.
+    Tick,
+    /// A new configuration, to be applied wholly or not at all.
+    Reload(Policy),
+    /// CPUs went offline or came online.
+    Hotplug(Topology),
+    Kubelet(KubeletSettings),
+    /// Give every container all CPUs and its quota back, and pin nothing from here on.
+    UnpinAll,
+}
+
+/// The NRI events that corepin subscribes to.
+pub enum Event {
+    Synchronize(Listing),
+    Create(Container),
+    PostCreate(Container),
+    Start(Container),
+    PostStart(Container),
+    /// NRI's UpdateContainer: the container as it is, and what kubelet asks for.
+    Resize(Container, Box<Resources>),
+    PostResize(Container),
+    Stop(Id),
+    Remove(Id),
+    /// By sandbox id. A pod's removal is taken for a stop too.
+    StopPod(Id),
+}
+
+/// Everything that the runtime has.
+#[derive(Default)]
+pub struct Listing {
+    /// Stopped pods are listed too, and nothing marks them.
+    pub pods: Vec<Pod>,
+    pub containers: Vec<ListedContainer>,
+}
+
+#[derive(Clone, Debug)]
+pub struct ListedContainer {
+    pub container: Container,
+    pub phase: Phase,
+    /// Unix nanoseconds; 0 on runtimes that do not say.
+    pub created_at: i64,
+}
+
+/// What kubelet's files say.
+#[derive(Clone, Debug, Default)]
+pub struct KubeletSettings {
+    /// Whether its CPU manager policy is `static` by its state file, which is what it runs with.
+    pub runs_static: Option<bool>,
+    /// The same by its configuration, which it may not have been restarted with.
+    pub configured_static: Option<bool>,
+    pub reservation: Option<Reservation>,
+}
+
+#[derive(Debug)]
+pub struct Output {
+    /// The error says why a creation, a resize, a reload or `unpin-all` is refused.
+    pub reply: Result<Reply, String>,
+    /// Updates to send in an UpdateContainers call. Its end must come back as `Input::CallReturned`.
+    pub unsolicited: Vec<Change>,
+    pub notices: Vec<Notice>,
+    /// Given when a new container has asked for exclusive CPUs.
+    pub pinning: Option<Pinning>,
+    /// Whether this input was also the occasion of an audit.
+    pub audited: bool,
+}
+
+#[derive(Debug, Default)]
+pub struct Reply {
+    pub adjustment: Option<Adjustment>,
+    pub updates: Vec<Change>,
+}
+
+/// What a container is created with.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Adjustment {
+    pub change: Change,
+    /// The NUMA nodes of its exclusive CPUs, if it has any.
+    pub pinned_nodes: Option<NodeSet>,
+}
+
+#[derive(Debug)]
+pub enum Pinning {
+    Granted(Span),
+    /// It was refused, or has to wait in the shared pool.
+    Failed,
+}
+
+impl Event {
+    /// The container that the event describes in full, if there is one.
+    pub fn container(&self) -> Option<&Container> {
+        match self {
+            Self::Create(container)
+            | Self::PostCreate(container)
+            | Self::Start(container)
+            | Self::PostStart(container)
+            | Self::Resize(container, _)
+            | Self::PostResize(container) => Some(container),
+            Self::Synchronize(_) | Self::Stop(_) | Self::Remove(_) | Self::StopPod(_) => None,
+        }
+    }
+
+    pub(super) fn container_mut(&mut self) -> Option<&mut Container> {
+        match self {
+            Self::Create(container)
+            | Self::PostCreate(container)
+            | Self::Start(container)
+            | Self::PostStart(container)
+            | Self::Resize(container, _)
+            | Self::PostResize(container) => Some(container),
+            Self::Synchronize(_) | Self::Stop(_) | Self::Remove(_) | Self::StopPod(_) => None,
+        }
+    }
+
+    /// The phase that the event shows its container to have reached. A resize shows none.
+    pub(super) fn phase(&self) -> Option<Phase> {
+        match self {
+            Self::Create(_) => Some(Phase::Creating),
+            Self::PostCreate(_) => Some(Phase::Created),
+            Self::Start(_) => Some(Phase::Starting),
+            Self::PostStart(_) => Some(Phase::Running),
+            _ => None,
+        }
+    }
+}

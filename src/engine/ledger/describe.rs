@@ -1,0 +1,124 @@
+//! The ledger in words: what a container has, how that falls short, and what is wrong with the pools.
+
+use super::{Assignment, Entry, Grant, Ledger, Mode, Reason, WhyShared, eligibility};
+use crate::engine::model::policy::{Numa, Smt};
+use crate::engine::model::{CpuSet, Kind, Notice};
+use crate::engine::placement::Span;
+use crate::util::text;
+
+impl Ledger {
+    /// How a container falls short of what it asked for, if it does. It is worked out from the present facts and
+    /// not stored, so it ends when its cause does.
+    pub fn shortfall(&self, entry: &Entry) -> Option<String> {
+        let grant = match &entry.assignment {
+            Assignment::Shared(why @ WhyShared::Waiting(_)) => return Some(format!("runs in the shared pool: {why}")),
+            Assignment::Shared(_) => return None,
+            Assignment::Pinned(grant) => grant,
+        };
+        let span = self.span(grant);
+        let mut faults = Vec::new();
+        if grant.reasons.contains(&Reason::RulesWaived) && self.breaks_hard_rules(entry, &span) {
+            faults.push(Reason::RulesWaived.to_string());
+        }
+        if self.allocator().cpus_near_devices(&entry.container).is_some_and(|near| !near.intersects(&grant.cpus)) {
+            faults.push(Reason::AwayFromDevice.to_string());
+        }
+        let has = grant.cpus.len();
+        if let Some(count) = entry.container.resources.whole_cpus().filter(|count| *count > has) {
+            faults.push(format!("it has {has} of its {count} CPUs, and gets the rest when they come free"));
+        }
+        if let Some(reserved) = self.pools.forbidden(&grant.cpus).non_empty() {
+            faults.push(format!("it stays on the reserved CPUs {reserved} until others come free"));
+        }
+        if span.node_count > span.fewest_nodes {
+            faults.push(format!(
+                "it spans {} NUMA nodes where {} would do on an empty machine",
+                span.node_count, span.fewest_nodes
+            ));
+        }
+        if faults.is_empty() { None } else { Some(faults.join("; ")) }
+    }
+
+    fn breaks_hard_rules(&self, entry: &Entry, span: &Span) -> bool {
+        let rules = eligibility::rules(&entry.container, &self.policy).placement;
+        let most_nodes = match rules.numa {
+            Numa::BestEffort => usize::MAX,
+            Numa::Restricted => span.fewest_nodes,
+            Numa::SingleNode => 1,
+        };
+        span.node_count > most_nodes || (rules.smt == Smt::WholeCores && span.split_cores > 0)
+    }
+
+    /// How a pinned container's `COREPIN_CPUS` differs from its CPUs, if it does.
+    pub fn stale_environment(entry: &Entry) -> Option<String> {
+        let grant = entry.grant()?;
+        match &entry.container.cpus_variable {
+            Some(cpus) if *cpus == grant.cpus => None,
+            Some(cpus) => Some(format!("COREPIN_CPUS says {cpus}, from its creation, but it has CPUs {}", grant.cpus)),
+            None => Some("COREPIN_CPUS is not set, because corepin did not pin it at its creation".into()),
+        }
+    }
+
+    /// What is wrong with the mode or the pools right now.
+    pub fn troubles(&self) -> Vec<Notice> {
+        match self.mode {
+            Mode::Active => self.pools.troubles(self.exclusive()),
+            Mode::Standby => {
+                let message = "kubelet's CPU manager policy is static, so corepin changes nothing; set \
+                               cpuManagerPolicy to none, delete cpu_manager_state and restart kubelet";
+                vec![Notice::node(Kind::Standby, message)]
+            }
+            Mode::Unpinned => {
+                vec![Notice::node(Kind::Unpinned, "unpin-all was run; nothing is pinned until corepin restarts")]
+            }
+        }
+    }
+
+    /// Reports what a container has now, in a sentence that begins with `verb`, and then any shortfall.
+    pub(super) fn announce(&mut self, kind: Kind, id: &str, verb: &str) {
+        let Some(entry) = self.containers.get(id) else { return };
+        let shortfall = self.shortfall(entry);
+        match &entry.assignment {
+            Assignment::Pinned(grant) => self.notify(kind, id, format!("{verb} {}", self.describe_grant(grant))),
+            Assignment::Shared(why) => {
+                let kind = if kind == Kind::Pinned { Kind::Shared } else { kind };
+                self.notify(kind, id, format!("{verb} in the shared pool: {why}"));
+            }
+        }
+        if let Some(shortfall) = shortfall {
+            self.notify(Kind::Degraded, id, shortfall);
+        }
+        // Whoever resizes a container in place knows that its environment stays as it is.
+        if kind != Kind::Resized {
+            self.report_stale_environment(id);
+        }
+    }
+
+    fn describe_grant(&self, grant: &Grant) -> String {
+        let plural = |set: &CpuSet| if set.len() == 1 { "" } else { "s" };
+        let mut words = format!("on exclusive CPU{} {}", plural(&grant.cpus), grant.cpus);
+        if let Some(nodes) = self.topology().nodes_of(&grant.cpus).non_empty() {
+            words += &format!(", NUMA node{} {nodes}", plural(&nodes));
+        }
+        for reason in [Reason::LostOldCpus, Reason::DeviceUnknown] {
+            if grant.reasons.contains(&reason) {
+                words += &format!("; {reason}");
+            }
+        }
+        text::bounded(&words, 900)
+    }
+
+    pub(super) fn report_stale_environment(&mut self, id: &str) {
+        if let Some(fault) = self.containers.get(id).and_then(Self::stale_environment) {
+            let message = format!("{fault}; have it call sched_getaffinity, or restart it");
+            self.notify(Kind::StaleEnvironment, id, message);
+        }
+    }
+
+    pub(super) fn report_ignored_annotations(&mut self, id: &str) {
+        let Some(entry) = self.containers.get(id).filter(|_| self.mode == Mode::Active) else { return };
+        for message in eligibility::ignored_annotations(&entry.container, &self.policy) {
+            self.notify(Kind::AnnotationIgnored, id, message);
+        }
+    }
+}

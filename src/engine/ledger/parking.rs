@@ -1,0 +1,92 @@
+//! Parked CPUs: those that a stopped container had, and that its restart should get back.
+//! They are in the shared pool meanwhile, and other pods take them only as a last resort.
+
+use std::collections::BTreeMap;
+
+use super::{Containers, REMEMBERED_FOR};
+use crate::engine::model::{Container, CpuSet, Id, Time};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Park {
+    pub pod_uid: Id,
+    /// The container's name.
+    pub container: String,
+    /// The id of the instance that had the CPUs.
+    pub instance: Id,
+    pub sandbox: Id,
+    pub cpus: CpuSet,
+    pub since: Time,
+}
+
+impl Park {
+    pub fn new(container: &Container, cpus: CpuSet, since: Time) -> Self {
+        Self {
+            pod_uid: container.pod.uid.clone(),
+            container: container.name.clone(),
+            instance: container.id.clone(),
+            sandbox: container.pod.sandbox.clone(),
+            cpus,
+            since,
+        }
+    }
+}
+
+/// Invariant: a container has at most one park, and none while it is pinned.
+#[derive(Clone, Default)]
+pub(super) struct Parking {
+    by_pod: BTreeMap<Id, Vec<Park>>,
+}
+
+impl Parking {
+    pub fn iter(&self) -> impl Iterator<Item = &Park> {
+        self.by_pod.values().flatten()
+    }
+
+    pub fn of_pod(&self, uid: &str) -> &[Park] {
+        self.by_pod.get(uid).map_or(&[], Vec::as_slice)
+    }
+
+    /// The park that an earlier instance of `container` left.
+    pub fn get(&self, container: &Container) -> Option<&Park> {
+        self.of_pod(&container.pod.uid).iter().find(|park| park.container == container.name)
+    }
+
+    pub fn insert(&mut self, park: Park) {
+        let parks = self.by_pod.entry(park.pod_uid.clone()).or_default();
+        parks.retain(|other| other.container != park.container);
+        parks.push(park);
+    }
+
+    pub fn remove(&mut self, container: &Container) {
+        self.remove_in_pod(&container.pod.uid, |park| park.container == container.name);
+    }
+
+    pub fn remove_in_pod(&mut self, uid: &str, ends: impl Fn(&Park) -> bool) {
+        let Some(parks) = self.by_pod.get_mut(uid) else { return };
+        parks.retain(|park| !ends(park));
+        if parks.is_empty() {
+            self.by_pod.remove(uid);
+        }
+    }
+
+    pub fn remove_pod(&mut self, uid: &str) {
+        self.by_pod.remove(uid);
+    }
+
+    pub fn remove_where(&mut self, ends: impl Fn(&Park) -> bool) {
+        self.by_pod.retain(|_, parks| {
+            parks.retain(|park| !ends(park));
+            !parks.is_empty()
+        });
+    }
+
+    pub fn expire(&mut self, now: Time) {
+        self.remove_where(|park| now.saturating_sub(park.since) >= REMEMBERED_FOR);
+    }
+
+    pub fn check_invariant(&self, containers: &Containers) {
+        for entry in containers.iter().filter(|entry| entry.grant().is_some()) {
+            debug_assert!(self.get(&entry.container).is_none(), "{} is pinned and parked", entry.container.id);
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! The operations with which `recovery` fills the ledger anew after a Synchronize.
+
+use std::collections::BTreeSet;
+
+use super::pools::Displace;
+use super::{Assignment, Containers, Entry, Existing, Ledger, Park, Parking, Reason};
+use crate::engine::model::{CpuSet, Id, Kind, Phase, Pod};
+
+impl Ledger {
+    pub fn parks(&self) -> impl Iterator<Item = &Park> {
+        self.parking.iter()
+    }
+
+    pub fn has_stopped(&self, id: &str) -> bool {
+        self.stopped.contains(id)
+    }
+
+    /// Ends the containers that the runtime no longer lists.
+    pub fn stop_unlisted(&mut self, listed: &BTreeSet<Id>) {
+        for id in self.containers.ids(|entry| !listed.contains(&entry.container.id)) {
+            if self.containers.get(&id).is_some_and(|entry| entry.phase == Phase::Creating) {
+                // Some runtimes leave out a container that they are still creating, so it may yet turn up.
+                self.release(&id, Kind::Stopped, "was not listed by the runtime");
+            } else {
+                self.stop(&id, "exited while corepin was not connected");
+            }
+        }
+    }
+
+    /// Empties the ledger, and puts in the `parks` and the `pods` that have no live container but may get one.
+    /// Pods whose UID is not `listed` are forgotten.
+    pub fn reset(&mut self, listed: &BTreeSet<Id>, pods: &[Pod], parks: Vec<Park>) {
+        self.containers = Containers::default();
+        self.parking = Parking::default();
+        self.pods.remove_where(&self.containers, |pod| !listed.contains(&pod.uid));
+        for pod in pods {
+            self.pods.touch(pod, self.now);
+        }
+        for park in parks {
+            self.parking.insert(park);
+        }
+    }
+
+    /// Adds a container without a grant. `adopt` or else `rebalance` gives it one.
+    pub fn restore(&mut self, existing: Existing, is_new: bool) {
+        let mut entry = Entry::existing(existing, self.now);
+        let id = entry.container.id.clone();
+        entry.is_restart |= self.parking.get(&entry.container).is_some();
+        // A container without a cpuset was created while corepin was away.
+        let missed_first_start = is_new && !entry.is_restart && entry.container.resources.cpus.is_empty();
+        match self.requested_cpus(&entry.container) {
+            Ok(_) if missed_first_start => self.parking.remove_pod(&entry.container.pod.uid),
+            Ok(_) => {}
+            Err(why) => {
+                self.parking.remove(&entry.container);
+                entry.assignment = Assignment::Shared(why);
+            }
+        }
+        self.insert(entry);
+        if is_new {
+            self.report_ignored_annotations(&id);
+        }
+    }
+
+    /// Whether the container is due exclusive CPUs, given what the others in its pod hold.
+    pub fn is_due_cpus(&self, entry: &Entry) -> bool {
+        self.allocator().cpus_due(entry).is_ok()
+    }
+
+    /// Grants a container the CPUs that it was found on. `saved_reasons` are given if the state file has that grant.
+    pub fn adopt(&mut self, id: &str, cpus: CpuSet, saved_reasons: Option<&[Reason]>) {
+        let Some(entry) = self.containers.get(id) else { return };
+        let decision = self.allocator().describe(entry, cpus);
+        match saved_reasons {
+            Some(reasons) => self.pin(id, decision.with_history(reasons)),
+            None => {
+                self.pin(id, decision.because(Reason::Adopted));
+                self.announce(Kind::Pinned, id, "was found");
+            }
+        }
+    }
+
+    /// Chooses the reserved CPUs around the grants that were adopted.
+    pub fn finish_restore(&mut self) {
+        self.reserve(Displace::Nobody);
+    }
+}

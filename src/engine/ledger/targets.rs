@@ -1,0 +1,129 @@
+//! Turns the ledger's assignments into targets. This is the one place that says what each kind of pool gets.
+
+use super::{Entry, Ledger, Mode};
+use crate::engine::model::policy::{Partitions, QuotaPolicy};
+use crate::engine::model::{
+    CpuSet, Partition, Pod, PodQuota, PodTarget, Qos, QuotaTarget, Target, Targets, millis_of_shares,
+};
+
+impl Ledger {
+    pub fn targets(&self) -> Targets {
+        let shared = self.shared();
+        let id = |entry: &Entry| entry.container.id.clone();
+        Targets {
+            machine: self.machine().clone(),
+            standby: self.mode == Mode::Standby,
+            containers: self.entries().map(|entry| (id(entry), self.target(entry, &shared))).collect(),
+            pods: self.pods().filter_map(|pod| Some((pod.uid.clone(), self.pod_target(pod)?))).collect(),
+            partitions_on: self.partitions_on(),
+            partitions: self.entries().filter_map(|entry| Some((id(entry), self.partition(entry)?))).collect(),
+        }
+    }
+
+    /// `shared` is the shared pool, which the caller works out once for all containers.
+    pub fn target(&self, entry: &Entry, shared: &CpuSet) -> Target {
+        let cpus = match entry.grant() {
+            Some(grant) => grant.cpus.clone(),
+            // It is being resized out of the exclusive pool, and nobody else may use its old CPUs yet.
+            None if entry.confirmed_grant().is_some() => self.shared_without(&(self.exclusive() - &entry.held())),
+            None => shared.clone(),
+        };
+        Target { cpus, mems: entry.bound_mems.clone(), quota: self.quota_target(entry) }
+    }
+
+    /// Whether the container should run without a CFS quota.
+    pub fn removes_quota(&self, entry: &Entry) -> bool {
+        self.policy.quota == QuotaPolicy::Remove && entry.grant().is_some()
+    }
+
+    fn quota_target(&self, entry: &Entry) -> QuotaTarget {
+        let limit = entry.container.resources.limit();
+        if limit.micros.is_none() {
+            QuotaTarget::Untouched
+        } else if self.removes_quota(entry) {
+            QuotaTarget::Unlimited { period: limit.period }
+        } else if entry.quota_was_removed {
+            QuotaTarget::Limited(limit)
+        } else {
+            QuotaTarget::Untouched
+        }
+    }
+
+    fn pod_target(&self, pod: &Pod) -> Option<PodTarget> {
+        let members: Vec<&Entry> = self.containers.of_pod(&pod.uid).collect();
+        let touches_a_quota = members.iter().any(|entry| self.quota_target(entry) != QuotaTarget::Untouched);
+        // A Guaranteed pod's limit equals its request, which NRI does report.
+        let limit_is_known = pod.qos == Some(Qos::Guaranteed) && millis_of_shares(pod.shares) > 0;
+        // That is from before any resize, and a quota that is too small starves the pod.
+        let sum_of_limits = members.iter().filter_map(|entry| limit_millis(entry)).fold(0, u64::saturating_add);
+        let assumed_millis = millis_of_shares(pod.shares).max(sum_of_limits);
+        Some(PodTarget {
+            cgroup: pod.cgroup.clone()?,
+            quota: self.pod_quota(&members),
+            assumed_millis: (touches_a_quota && limit_is_known).then_some(assumed_millis),
+            least_millis: least_pod_limit(&members),
+        })
+    }
+
+    /// A pod loses its quota while its shared containers' own quotas keep them within their part of it.
+    fn pod_quota(&self, members: &[&Entry]) -> PodQuota {
+        if members.is_empty() && self.mode == Mode::Active {
+            // Between two instances of a container there is nobody to throttle.
+            return PodQuota::Unchanged;
+        }
+        let (unlimited, limited): (Vec<&Entry>, Vec<&Entry>) =
+            members.iter().partition(|entry| matches!(self.quota_target(entry), QuotaTarget::Unlimited { .. }));
+        if unlimited.is_empty() {
+            return PodQuota::Limited;
+        }
+        if limited.is_empty() {
+            return PodQuota::UnlimitedIfAtLeast { millis: 0 };
+        }
+        let mut millis: u64 = 0;
+        for entry in unlimited {
+            millis = millis.saturating_add(entry.container.resources.millis());
+        }
+        for entry in limited {
+            // A container without a limit, such as a debug container, is bounded only by the pod's.
+            let Some(limit) = limit_millis(entry) else { return PodQuota::Limited };
+            millis = millis.saturating_add(limit);
+        }
+        PodQuota::UnlimitedIfAtLeast { millis }
+    }
+
+    fn partitions_on(&self) -> bool {
+        self.mode == Mode::Active && self.policy.partitions != Partitions::None
+    }
+
+    fn partition(&self, entry: &Entry) -> Option<Partition> {
+        if !entry.container.may_be_pinned() {
+            return None;
+        }
+        let cpus = match entry.confirmed_grant() {
+            Some(grant) if self.partitions_on() => grant.cpus.clone(),
+            _ => CpuSet::new(),
+        };
+        // The kernel lets isolcpus into no other kind of partition.
+        let isolated = self.policy.partitions == Partitions::Isolated || cpus.intersects(&self.topology().isolated);
+        Some(Partition { cgroup: entry.container.cgroup.clone()?, cpus, isolated })
+    }
+}
+
+fn limit_millis(entry: &Entry) -> Option<u64> {
+    entry.container.resources.limit().millis()
+}
+
+/// The least that the pod's own limit can be, going by its containers' limits.
+fn least_pod_limit(members: &[&Entry]) -> u64 {
+    let mut sum: u64 = 0;
+    let mut largest = 0;
+    for entry in members {
+        let limit = limit_millis(entry).unwrap_or(0);
+        largest = largest.max(limit);
+        // A limit that may be the pod's own does not add to the others.
+        if !entry.shows_pod_request() {
+            sum = sum.saturating_add(limit);
+        }
+    }
+    sum.max(largest)
+}

@@ -1,0 +1,91 @@
+//! What the engine needs of the node. The daemon passes the real one; the simulation and `simulate` pass models.
+
+use super::model::{CgroupPath, Change, CpuSet, Device, Locality, Partition, Quota, Weight};
+
+#[derive(Debug, PartialEq)]
+pub enum CgroupError {
+    /// The cgroup does not exist.
+    Missing,
+    Failed(String),
+}
+
+pub trait Cgroups {
+    /// Why no cgroup can be written, if none can.
+    fn obstacle(&self) -> Option<&str>;
+
+    /// False only if it is known to be missing.
+    fn exists(&mut self, cgroup: &CgroupPath) -> bool {
+        self.cpus(cgroup) != Err(CgroupError::Missing)
+    }
+
+    /// Whether any process is in it or below it, if that can be told.
+    fn is_populated(&mut self, _cgroup: &CgroupPath) -> Option<bool> {
+        None
+    }
+
+    /// The configured cpuset; empty where there is none.
+    fn cpus(&mut self, cgroup: &CgroupPath) -> Result<CpuSet, CgroupError>;
+
+    fn quota(&mut self, cgroup: &CgroupPath) -> Option<Quota>;
+
+    fn weight(&mut self, cgroup: &CgroupPath) -> Option<Weight>;
+
+    fn write(&mut self, cgroup: &CgroupPath, change: &Change) -> Result<(), CgroupError>;
+
+    /// Whether some writes have yet to be repeated to systemd.
+    fn has_pending_writes(&self) -> bool {
+        false
+    }
+
+    /// The runtime is about to apply `change`. An earlier write that reaches systemd late must not undo it.
+    fn supersede(&mut self, _cgroup: &CgroupPath, _change: &Change) {}
+
+    /// Lets the pods' own cgroups below `root` use `cpus`, after these have come online.
+    fn widen_pods(&mut self, root: &CgroupPath, cpus: &CpuSet);
+
+    /// Makes each cgroup of `plan` a partition of its CPUs, or no partition if it has none, and removes the
+    /// partitions of containers that have exited. Any other partition is somebody else's, and stays.
+    fn set_partitions(&mut self, root: &CgroupPath, plan: &[Partition]) -> Result<(), String>;
+}
+
+pub trait Devices {
+    /// Finds the NUMA nodes that a container's devices are attached to.
+    fn locate(&self, devices: &[Device]) -> Locality;
+}
+
+/// A node whose cgroups and devices are out of reach.
+pub struct Unreachable;
+
+impl Cgroups for Unreachable {
+    fn obstacle(&self) -> Option<&str> {
+        Some("there are no cgroups")
+    }
+
+    fn cpus(&mut self, _: &CgroupPath) -> Result<CpuSet, CgroupError> {
+        Err(CgroupError::Missing)
+    }
+
+    fn quota(&mut self, _: &CgroupPath) -> Option<Quota> {
+        None
+    }
+
+    fn weight(&mut self, _: &CgroupPath) -> Option<Weight> {
+        None
+    }
+
+    fn write(&mut self, _: &CgroupPath, _: &Change) -> Result<(), CgroupError> {
+        Err(CgroupError::Missing)
+    }
+
+    fn widen_pods(&mut self, _: &CgroupPath, _: &CpuSet) {}
+
+    fn set_partitions(&mut self, _: &CgroupPath, _: &[Partition]) -> Result<(), String> {
+        Ok(())
+    }
+}
+
+impl Devices for Unreachable {
+    fn locate(&self, _: &[Device]) -> Locality {
+        Locality { unknown: true, ..Locality::default() }
+    }
+}

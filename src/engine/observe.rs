@@ -1,0 +1,226 @@
+//! Step 1: reads as much of the node as an input calls for. The ledger is not changed here.
+
+use std::collections::BTreeSet;
+
+use super::enforce::Exit;
+use super::ledger::{Entry, Mode};
+use super::model::{CgroupPath, Container, CpuSet, Id, Phase, Pod, Resources, Time};
+use super::recovery::{self, Survey};
+use super::{Cgroups, Devices, Engine, Event, Input, KubeletSettings, ListedContainer, Listing};
+
+/// What the node shows that no event has said.
+#[derive(Default)]
+pub(super) struct Observed {
+    pub is_audit: bool,
+    /// The cpuset of the pods' root cgroup, if that was read. It is empty where there is none.
+    pub pods_cpuset: Option<CpuSet>,
+    pub exits: Vec<Exit>,
+    /// By UID: pods without a live container whose cgroup is gone.
+    pub deleted_pods: BTreeSet<Id>,
+    /// Resizes that will not be confirmed, each with whether the runtime has applied it.
+    pub unconfirmed_resizes: Vec<(Id, bool)>,
+    /// Given when the ledger has to be rebuilt.
+    pub survey: Option<Survey>,
+}
+
+/// Which containers' cgroups to read.
+enum Scope {
+    Nothing,
+    One(Id),
+    /// Only whether pinned containers have exited. A late stop event must not keep their CPUs from a new one.
+    ExitsOfPinned,
+    All,
+}
+
+impl Engine {
+    pub(super) fn observe(
+        &mut self,
+        now: Time,
+        input: &mut Input,
+        cgroups: &mut dyn Cgroups,
+        devices: &dyn Devices,
+    ) -> Observed {
+        let mut observed = Observed::default();
+        let pods_root_before = self.pods_root.clone();
+        match input {
+            Input::Event(event) => self.observe_event(now, event, &mut observed, cgroups, devices),
+            Input::Connected(quirks) => self.enforcer.connected(*quirks),
+            Input::Disconnected => {
+                self.is_synchronized = false;
+                self.enforcer.disconnected();
+            }
+            Input::CallReturned { succeeded } => self.enforcer.call_returned(*succeeded, now),
+            Input::Kubelet(settings) => observed.survey = self.observe_kubelet(settings, cgroups),
+            Input::Tick | Input::Reload(_) | Input::Hotplug(_) | Input::UnpinAll => {}
+        }
+
+        // The audit goes along with whichever input comes first, so a busy node cannot put it off.
+        observed.is_audit = self.is_synchronized && observed.survey.is_none() && now >= self.next_audit;
+        if observed.is_audit {
+            self.next_audit = now + self.audit_interval;
+            self.give_up_on_overdue_events(&mut observed, cgroups);
+        }
+        if observed.is_audit || self.pods_root != pods_root_before || matches!(input, Input::Hotplug(_)) {
+            let cpuset = self.pods_root.as_ref().and_then(|root| cgroups.cpus(root).ok());
+            observed.pods_cpuset = Some(cpuset.unwrap_or_default());
+        }
+
+        match self.scope(input, &observed) {
+            Scope::Nothing => {}
+            Scope::One(id) => observed.exits.extend(self.enforcer.read_cgroup(&id, now, cgroups)),
+            Scope::ExitsOfPinned => {
+                for entry in self.ledger.entries().filter(|entry| !entry.held().is_empty()) {
+                    observed.exits.extend(self.enforcer.find_exited(&entry.container.id, cgroups));
+                }
+                observed.deleted_pods = self.deleted_pods(cgroups);
+            }
+            Scope::All => {
+                observed.exits = self.enforcer.read_all(now, cgroups);
+                observed.deleted_pods = self.deleted_pods(cgroups);
+            }
+        }
+        if let Input::Event(Event::PostStart(container) | Event::PostResize(container)) = input {
+            self.enforcer.settle_doubt(&container.id, &container.resources);
+        }
+        observed
+    }
+
+    /// Runtimes lose updates, and other programs write cgroups. So whenever a container may be about to run on CPUs
+    /// that are newly its own, every cgroup is read, to be sure that all its neighbours have left.
+    fn scope(&self, input: &Input, observed: &Observed) -> Scope {
+        if observed.survey.is_some() {
+            // The survey has just read them all.
+            return Scope::Nothing;
+        }
+        if observed.is_audit || self.ledger.has_unmet_requests() {
+            return Scope::All;
+        }
+        let event = match input {
+            Input::Event(event) => event,
+            Input::Reload(_) | Input::Hotplug(_) | Input::UnpinAll | Input::CallReturned { .. } => return Scope::All,
+            Input::Tick | Input::Connected(_) | Input::Disconnected | Input::Kubelet(_) => return Scope::Nothing,
+        };
+        let Some(container) = event.container() else { return Scope::Nothing };
+        let entry = self.ledger.get(&container.id);
+        let is_pinned = match entry {
+            Some(entry) => entry.grant().is_some(),
+            None => self.ledger.requested_cpus(container).is_ok(),
+        };
+        match event {
+            Event::Create(_) if is_pinned => Scope::ExitsOfPinned,
+            Event::Create(_) => Scope::Nothing,
+            Event::Start(_) if is_pinned => Scope::All,
+            Event::Resize(..) | Event::PostResize(_) if container.may_be_pinned() => Scope::All,
+            // Its earlier events were missed, so it may be running already.
+            _ if is_pinned && entry.is_none() => Scope::All,
+            _ => Scope::One(container.id.clone()),
+        }
+    }
+
+    fn observe_event(
+        &mut self,
+        now: Time,
+        event: &mut Event,
+        observed: &mut Observed,
+        cgroups: &mut dyn Cgroups,
+        devices: &dyn Devices,
+    ) {
+        self.enforcer.request_arrived(now);
+        if let Event::Synchronize(listing) = event {
+            for listed in &mut listing.containers {
+                self.meet(&mut listed.container, devices);
+            }
+            self.is_synchronized = true;
+            observed.survey =
+                Some(recovery::survey(std::mem::take(listing), &self.saved, &self.ledger, &mut self.enforcer, cgroups));
+            return;
+        }
+
+        let phase = event.phase();
+        let Some(container) = event.container_mut() else { return };
+        let entry = self.ledger.get(&container.id);
+        // A container that is first heard of in a resize is taken to be running.
+        self.enforcer.advance(container, phase.or(entry.map(|entry| entry.phase)).unwrap_or(Phase::Running));
+        if entry.is_none() {
+            self.meet(container, devices);
+        }
+        match event {
+            Event::PostResize(container) => self.enforcer.resize_confirmed(&container.id, &container.resources),
+            Event::Resize(container, _) => {
+                // kubelet sends one resize at a time, so the one before will not be confirmed any more.
+                if let Some(entry) = self.ledger.get(&container.id).filter(|entry| entry.is_resizing()) {
+                    let applied = resize_was_applied(entry, Some(&container.resources), cgroups);
+                    observed.unconfirmed_resizes.push((container.id.clone(), applied));
+                    self.enforcer.resize_unconfirmed(&container.id);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// Learns from a container that is new where its devices are, and where the pods' cgroups are.
+    fn meet(&mut self, container: &mut Container, devices: &dyn Devices) {
+        // It is done for a shared container too, because a resize or a reload can pin it later.
+        if container.may_be_pinned() && !container.devices.is_empty() {
+            container.locality = devices.locate(&container.devices);
+        }
+        if let Some((_, root)) = container.pod.cgroup.as_ref().and_then(CgroupPath::pod_class) {
+            self.pods_root = Some(root);
+        }
+    }
+
+    /// If corepin is to take over from kubelet's static policy, surveys the containers as at a Synchronize.
+    fn observe_kubelet(&mut self, settings: &KubeletSettings, cgroups: &mut dyn Cgroups) -> Option<Survey> {
+        // kubelet's state file is deleted for a change of policy. Until it is back, the old policy holds.
+        self.kubelet_static = settings.runs_static.or(self.kubelet_static).or(settings.configured_static);
+        let takes_over = self.ledger.mode() == Mode::Standby && self.kubelet_static != Some(true);
+        if !takes_over || !self.is_synchronized {
+            return None;
+        }
+        let listed =
+            |entry: &Entry| ListedContainer { container: entry.container.clone(), phase: entry.phase, created_at: 0 };
+        let listing = Listing {
+            pods: self.ledger.pods().cloned().collect(),
+            containers: self.ledger.entries().map(listed).collect(),
+        };
+        Some(recovery::survey(listing, &self.saved, &self.ledger, &mut self.enforcer, cgroups))
+    }
+
+    fn give_up_on_overdue_events(&mut self, observed: &mut Observed, cgroups: &mut dyn Cgroups) {
+        for id in self.ledger.overdue_starts() {
+            self.enforcer.start_unconfirmed(&id);
+        }
+        for entry in self.ledger.overdue_resizes() {
+            let id = &entry.container.id;
+            observed.unconfirmed_resizes.push((id.clone(), resize_was_applied(entry, None, cgroups)));
+            self.enforcer.resize_unconfirmed(id);
+        }
+    }
+
+    /// containerd sends no event for a pod that is older than its own last restart, and goes on listing a stopped
+    /// pod for a while. But kubelet removes a pod's cgroup before it lets the pod go.
+    fn deleted_pods(&self, cgroups: &mut dyn Cgroups) -> BTreeSet<Id> {
+        let mut is_deleted = |pod: &Pod| {
+            let Some(cgroup) = &pod.cgroup else { return false };
+            // Without its parent, it is all cgroups that are out of reach.
+            !cgroups.exists(cgroup) && cgroup.parent().is_some_and(|parent| cgroups.exists(&parent))
+        };
+        self.ledger.empty_pods().filter(|pod| is_deleted(pod)).map(|pod| pod.uid.clone()).collect()
+    }
+}
+
+/// Whether the runtime has applied a resize that it never confirmed: by the cgroup, or else by what it has `reported`.
+fn resize_was_applied(entry: &Entry, reported: Option<&Resources>, cgroups: &mut dyn Cgroups) -> bool {
+    let old = entry.confirmed_resources();
+    let new = &entry.container.resources;
+    let cgroup = entry.container.cgroup.as_ref();
+    if old.shares == new.shares {
+        // Only a limit has changed. Without a quota to go by, the likelier outcome is taken.
+        let quota = cgroup.and_then(|cgroup| cgroups.quota(cgroup)).and_then(|quota| quota.micros);
+        return quota.is_none() || quota == new.quota;
+    }
+    match cgroup.and_then(|cgroup| cgroups.weight(cgroup)) {
+        Some(weight) => weight.fits(new.shares) && !weight.fits(old.shares),
+        None => reported.is_some_and(|reported| reported.shares == new.shares),
+    }
+}

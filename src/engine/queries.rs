@@ -1,0 +1,110 @@
+//! What can be asked of the engine between two inputs. None of it changes anything.
+
+use super::enforce::Method;
+use super::ledger::{Ledger, Mode};
+use super::model::policy::Interrupts;
+use super::model::{CpuSet, Notice, Time};
+use super::report::Report;
+use super::{Cgroups, Checkpoint, Engine};
+use crate::util::text;
+
+/// Where the host's interrupts should run.
+#[derive(Clone, Debug, PartialEq)]
+pub struct InterruptTarget {
+    /// Empty gives every interrupt its own CPUs back.
+    pub avoid: CpuSet,
+    /// For an interrupt that has no other CPU.
+    pub fallback: CpuSet,
+}
+
+impl Engine {
+    pub fn ledger(&self) -> &Ledger {
+        &self.ledger
+    }
+
+    pub fn is_synchronized(&self) -> bool {
+        self.is_synchronized
+    }
+
+    /// Whether the state file names containers that no Synchronize has accounted for yet. Until one has, a new
+    /// configuration cannot be checked against their grants.
+    pub fn awaits_recovery(&self) -> bool {
+        !self.saved.containers.is_empty()
+    }
+
+    /// When to send `Input::Tick`, unless another input comes first.
+    pub fn next_audit(&self) -> Option<Time> {
+        self.is_synchronized.then_some(self.next_audit)
+    }
+
+    /// Whether the runtime may still be applying updates.
+    pub fn runtime_is_busy(&self, now: Time) -> bool {
+        self.enforcer.runtime_is_busy(now)
+    }
+
+    pub fn stale_records(&self, now: Time) -> usize {
+        self.enforcer.stale_records(now)
+    }
+
+    /// What the state file should hold.
+    pub fn checkpoint(&self) -> Checkpoint {
+        let mut checkpoint = self.saved.clone();
+        checkpoint.add(&self.ledger, &self.enforcer);
+        checkpoint.kubelet_static = self.kubelet_static;
+        checkpoint.partitioned = self.enforcer.may_have_partitions();
+        checkpoint
+    }
+
+    /// `None` until the grants are known.
+    pub fn interrupt_target(&self) -> Option<InterruptTarget> {
+        let steers = self.ledger.policy().interrupts == Interrupts::Steer;
+        let avoid = if steers { self.ledger.exclusive().clone() } else { CpuSet::new() };
+        self.is_synchronized.then(|| InterruptTarget { avoid, fallback: self.ledger.shared() })
+    }
+
+    /// What is wrong on the node right now.
+    pub fn troubles(&self, cgroups: &dyn Cgroups) -> Vec<Notice> {
+        let mut troubles = self.ledger.troubles();
+        if self.ledger.mode() != Mode::Standby {
+            troubles.extend(self.enforcer.troubles(cgroups));
+        }
+        troubles
+    }
+
+    /// After `Input::UnpinAll`: whether all that corepin did has been undone, and if not, why.
+    pub fn check_unpinned(&self, now: Time, cgroups: &dyn Cgroups) -> Result<(), String> {
+        const REMEDY: &str = "give corepin the host's cgroups, writable, at --cgroup-root and run unpin-all again";
+        if let Some(why) = self.enforcer.write_error(cgroups).or(self.enforcer.partition_error()) {
+            return Err(format!("some cpusets, quotas or partitions may be left: {why}; {REMEDY}"));
+        }
+        match self.enforcer.waiting_for_runtime(now) {
+            0 => Ok(()),
+            count => Err(format!(
+                "cannot find the cgroups of {}, which stay pinned until any container starts or stops here; {REMEDY}",
+                text::count(count, "container")
+            )),
+        }
+    }
+
+    /// The parts of `corepin status` that the engine knows.
+    pub fn status(&self, now: Time, cgroups: &dyn Cgroups) -> Report {
+        let state = match self.ledger.mode() {
+            Mode::Standby => "standby",
+            Mode::Unpinned => "unpinned",
+            Mode::Active if self.is_synchronized => "active",
+            Mode::Active => "connecting",
+        };
+        let shared_containers = self.ledger.entries().filter(|entry| entry.grant().is_none()).count();
+        let enforcement = match self.enforcer.method(self.enforcement(), shared_containers, cgroups) {
+            Method::Updates => "updates",
+            Method::Direct => "direct",
+        };
+        Report {
+            state: state.into(),
+            enforcement: enforcement.into(),
+            stale_records: self.stale_records(now),
+            time: now.as_secs(),
+            ..Report::of(&self.ledger)
+        }
+    }
+}

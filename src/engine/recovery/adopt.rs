@@ -1,0 +1,173 @@
+//! Which CPUs each container keeps, when the sources disagree or two containers seem to have the same ones.
+//!
+//! Each source's word on each container is a claim. The claims are sorted by how much speaks against them, and each
+//! is granted unless a better one has taken its container or its CPUs.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::{Checkpoint, SavedContainer};
+use crate::engine::ledger::{Entry, Ledger};
+use crate::engine::model::{CpuSet, Id, Phase};
+
+/// What the cgroups and the state file say. The runtime's report is in each entry of the ledger.
+pub(super) struct Evidence<'a> {
+    /// The cpusets that could be read, by container id.
+    pub cpusets: BTreeMap<Id, CpuSet>,
+    pub saved: &'a Checkpoint,
+}
+
+/// From the most reliable to the least.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Source {
+    Cgroup,
+    StateFile,
+    Runtime,
+}
+
+/// One source's word that a container has these CPUs.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Claim {
+    doubt: Doubt,
+    id: Id,
+    cpus: CpuSet,
+}
+
+/// What speaks against a claim. It is compared field by field, so the first field weighs most.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Doubt {
+    /// The CPUs are too many, too few, or reserved by the administrator.
+    does_not_fit: bool,
+    not_in_cgroup: bool,
+    /// A container that runs goes before one that has not started.
+    phase: Reverse<Phase>,
+    /// A container that waits in a shared pool of just its size looks pinned, except that it has its quota.
+    has_quota: bool,
+    on_reserved: bool,
+    agreeing_sources: Reverse<usize>,
+    not_in_state_file: bool,
+    source: Source,
+}
+
+impl Evidence<'_> {
+    fn saved_grant(&self, entry: &Entry) -> Option<&SavedContainer> {
+        self.saved.containers.get(&entry.container.id).filter(|saved| !saved.cpus.is_empty())
+    }
+
+    fn cpuset(&self, entry: &Entry) -> Option<&CpuSet> {
+        self.cpusets.get(&entry.container.id)
+    }
+}
+
+impl Claim {
+    /// Whether the cgroup and the state file agree on it.
+    fn is_certain(&self) -> bool {
+        !self.doubt.not_in_cgroup && !self.doubt.not_in_state_file
+    }
+}
+
+/// Containers that get nothing here are placed afresh when the ledger is rebalanced.
+pub(super) fn adopt(ledger: &mut Ledger, evidence: &Evidence<'_>) {
+    let pools = shared_pools(ledger, evidence);
+    let mut claims: Vec<Claim> = ledger.entries().flat_map(|entry| claims(entry, ledger, evidence, &pools)).collect();
+    claims.sort();
+    drop_claims_on_occupied_cpus(&mut claims);
+
+    let certain: CpuSet = claims.iter().filter(|claim| claim.is_certain()).map(|claim| &claim.cpus).collect();
+    for claim in claims {
+        let Some(entry) = ledger.get(&claim.id) else { continue };
+        if entry.grant().is_some() || claim.cpus.intersects(ledger.exclusive()) {
+            continue;
+        }
+        // At least one CPU was in no grant, so a claim that would take the last one must be wrong.
+        let takes_the_last_cpu = ledger.machine().is_subset(&(&(ledger.exclusive() | &certain) | &claim.cpus));
+        if takes_the_last_cpu && !claim.is_certain() {
+            continue;
+        }
+        let saved = evidence.saved_grant(entry);
+        let is_weak = saved.is_none() && (claim.doubt.does_not_fit || claim.doubt.not_in_cgroup);
+        if is_weak && !ledger.is_due_cpus(entry) {
+            continue;
+        }
+        let saved_reasons = saved.filter(|_| !claim.doubt.not_in_state_file).map(|saved| saved.reasons.as_slice());
+        ledger.adopt(&claim.id, claim.cpus, saved_reasons);
+    }
+}
+
+/// How many CPUs the container may keep. One that lost its right to them in a reload still keeps what it has.
+fn cpus_to_keep(entry: &Entry, ledger: &Ledger, evidence: &Evidence<'_>) -> Option<usize> {
+    match evidence.saved_grant(entry) {
+        Some(_) => entry.container.resources.whole_cpus(),
+        None => ledger.requested_cpus(&entry.container).ok(),
+    }
+}
+
+/// The sets that shared containers run on. A container on one of these is not pinned, whatever its size.
+fn shared_pools(ledger: &Ledger, evidence: &Evidence<'_>) -> BTreeSet<CpuSet> {
+    let mut pools = BTreeSet::new();
+    for entry in ledger.entries() {
+        // The cgroup of a container that has not started may be outdated.
+        if entry.phase != Phase::Running || cpus_to_keep(entry, ledger, evidence).is_some() {
+            continue;
+        }
+        if let Some(cpus) = evidence.cpuset(entry) {
+            pools.insert(cpus.clone());
+        } else if evidence.cpusets.is_empty() {
+            // A report may be outdated too, so it counts only where no cgroup can be read.
+            pools.insert(entry.container.resources.cpus.clone());
+        }
+    }
+    pools
+}
+
+/// What each source says of the container, if that could be a grant.
+fn claims(entry: &Entry, ledger: &Ledger, evidence: &Evidence<'_>, pools: &BTreeSet<CpuSet>) -> Vec<Claim> {
+    let Some(count) = cpus_to_keep(entry, ledger, evidence) else { return Vec::new() };
+    let in_cgroup = evidence.cpuset(entry);
+    let in_state_file = evidence.saved_grant(entry).map(|saved| &saved.cpus);
+    let in_report = Some(&entry.container.resources.cpus);
+    let sources = [(Source::Cgroup, in_cgroup), (Source::StateFile, in_state_file), (Source::Runtime, in_report)];
+
+    let mut claims = Vec::new();
+    for (source, said) in sources {
+        let Some(said) = said else { continue };
+        let Some(cpus) = (said & ledger.machine()).non_empty() else { continue };
+        let is_saved = in_state_file == Some(said);
+        if !is_saved && looks_like_shared_pool(said, count, ledger, pools) {
+            continue;
+        }
+        let is_forbidden = ledger.policy().reserved.cpus.as_ref().is_some_and(|reserved| cpus.intersects(reserved));
+        let doubt = Doubt {
+            does_not_fit: cpus.len() != count || is_forbidden,
+            not_in_cgroup: in_cgroup != Some(said),
+            phase: Reverse(entry.phase),
+            has_quota: !is_saved && !entry.quota_was_removed,
+            on_reserved: !is_saved && cpus.intersects(ledger.reserved()),
+            agreeing_sources: Reverse(sources.iter().filter(|(_, other)| *other == Some(said)).count()),
+            not_in_state_file: !is_saved,
+            source,
+        };
+        claims.push(Claim { doubt, id: entry.container.id.clone(), cpus });
+    }
+    claims
+}
+
+fn looks_like_shared_pool(cpus: &CpuSet, count: usize, ledger: &Ledger, pools: &BTreeSet<CpuSet>) -> bool {
+    // A set of the wrong size can be a grant from before a resize, but not if it has a reserved CPU.
+    if cpus.len() != count && cpus.intersects(ledger.reserved()) {
+        return true;
+    }
+    // Two versions of the shared pool overlap. A set apart from the others is a grant that a resize has outlived.
+    pools.contains(cpus) && pools.iter().all(|pool| pool.is_empty() || pool.intersects(cpus))
+}
+
+/// The state file and the report never take CPUs that another container's cgroup shows it to run on.
+fn drop_claims_on_occupied_cpus(claims: &mut Vec<Claim>) {
+    let in_cgroups = claims.iter().filter(|claim| !claim.doubt.not_in_cgroup);
+    let runs_on: BTreeMap<Id, CpuSet> = in_cgroups.map(|claim| (claim.id.clone(), claim.cpus.clone())).collect();
+    let occupied: CpuSet = runs_on.values().collect();
+    claims.retain(|claim| {
+        let own = runs_on.get(&claim.id).cloned().unwrap_or_default();
+        !(&claim.cpus - &own).intersects(&occupied)
+    });
+}

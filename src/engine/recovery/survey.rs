@@ -1,0 +1,124 @@
+//! The first half of recovery: reads the cgroup of each container that the runtime lists.
+
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
+
+use super::Checkpoint;
+use crate::engine::enforce::{CgroupValues, Enforcer, Presence};
+use crate::engine::input::{ListedContainer, Listing};
+use crate::engine::ledger::{Ledger, MAX_CONTAINERS};
+use crate::engine::model::{Container, Id, Phase, Pod, Qos, Quirks};
+use crate::engine::node::{CgroupError, Cgroups};
+
+/// A Synchronize, checked against the cgroups.
+pub struct Survey {
+    pub(super) pods: Vec<Pod>,
+    /// The live containers, each with what its cgroup holds if that is any evidence.
+    pub(super) containers: Vec<(ListedContainer, Option<CgroupValues>)>,
+    /// The containers that are listed, but have exited or been replaced.
+    pub(super) ended: Vec<Id>,
+    /// How many containers were left out because of the limit.
+    pub(super) over_limit: usize,
+    pub(super) quirks: Quirks,
+}
+
+enum Reading {
+    Values(CgroupValues),
+    Missing,
+    /// It has no process, so its CPUs may have gone to another container since.
+    Empty,
+    Unreadable,
+}
+
+/// Also starts `enforcer` afresh, with the containers as they were found. `saved` is what the state file holds.
+pub fn survey(
+    listing: Listing,
+    saved: &Checkpoint,
+    ledger: &Ledger,
+    enforcer: &mut Enforcer,
+    cgroups: &mut dyn Cgroups,
+) -> Survey {
+    let quirks = enforcer.quirks();
+    let (mut listed, mut ended) = newest_instances(listing.containers);
+    let over_limit = listed.len().saturating_sub(MAX_CONTAINERS);
+    if over_limit > 0 {
+        listed.sort_by_key(|listed| listed.container.pod.qos != Some(Qos::Guaranteed));
+        listed.truncate(MAX_CONTAINERS);
+    }
+
+    let readings: Vec<Reading> = listed.iter().map(|listed| read(&listed.container, quirks, cgroups)).collect();
+    // If none can be read, it is the cgroups that are missing and not the containers.
+    let can_read_cgroups = readings.iter().any(|reading| matches!(reading, Reading::Values(_)));
+    let mut pod_quotas = saved.pod_quotas.clone();
+    pod_quotas.extend(enforcer.removed_pod_quotas());
+    let seen_before = enforcer.restart(&pod_quotas);
+
+    let parked_by: BTreeSet<&Id> =
+        saved.parks.iter().map(|park| &park.instance).filter(|id| !saved.containers.contains_key(*id)).collect();
+
+    let mut containers = Vec::new();
+    for (listed, reading) in listed.into_iter().zip(readings) {
+        let id = &listed.container.id;
+        let mut presence = seen_before.get(id).copied().unwrap_or(Presence::NotSeen);
+        if can_read_cgroups && saved.containers.get(id).is_some_and(|saved| saved.cgroup_seen) {
+            presence = presence.max(Presence::Seen);
+        }
+        // The runtime can still list a container that has only just exited.
+        let had_stopped = ledger.has_stopped(id) || (listed.phase == Phase::Running && parked_by.contains(id));
+        let has_exited = match reading {
+            Reading::Missing => presence >= Presence::Seen || had_stopped,
+            Reading::Empty => presence == Presence::Populated || had_stopped,
+            Reading::Values(_) | Reading::Unreadable => false,
+        };
+        if has_exited {
+            ended.push(id.clone());
+            continue;
+        }
+        let values = if let Reading::Values(values) = reading { Some(values) } else { None };
+        enforcer.add_listed(&listed.container, listed.phase, presence, values.as_ref());
+        containers.push((listed, values));
+    }
+    Survey { pods: listing.pods, containers, ended, over_limit, quirks }
+}
+
+fn read(container: &Container, quirks: Quirks, cgroups: &mut dyn Cgroups) -> Reading {
+    let Some(path) = &container.cgroup else { return Reading::Unreadable };
+    let cpus = match cgroups.cpus(path) {
+        Ok(cpus) => cpus,
+        Err(CgroupError::Missing) => return Reading::Missing,
+        Err(CgroupError::Failed(_)) => return Reading::Unreadable,
+    };
+    let mut values = CgroupValues { cpus, quota: None, weight: None, populated: None };
+    if container.may_be_pinned() {
+        values.quota = cgroups.quota(path);
+        if quirks.reports_go_stale {
+            values.weight = cgroups.weight(path);
+        }
+        if quirks.keeps_empty_cgroups {
+            values.populated = cgroups.is_populated(path);
+        }
+    }
+    if values.populated == Some(false) { Reading::Empty } else { Reading::Values(values) }
+}
+
+/// A Synchronize can list a container beside its own restart. Returns the newest instances, and the others' ids.
+fn newest_instances(mut listed: Vec<ListedContainer>) -> (Vec<ListedContainer>, Vec<Id>) {
+    // Of two that tell nothing else, the one that has not started yet is the newer.
+    listed.sort_by_key(|listed| (Reverse(listed.container.restarts), Reverse(listed.created_at), listed.phase));
+    let mut ids = BTreeSet::new();
+    let mut names = BTreeSet::new();
+    let mut newest = Vec::new();
+    let mut replaced = Vec::new();
+    for listed in listed {
+        let container = &listed.container;
+        if !ids.insert(container.id.clone()) {
+            continue;
+        }
+        if names.insert((container.pod.uid.clone(), container.name.clone())) {
+            newest.push(listed);
+        } else {
+            replaced.push(container.id.clone());
+        }
+    }
+    (newest, replaced)
+}

@@ -1,0 +1,159 @@
+//! The model's kubelet: it makes pods and their cgroups, starts and resizes containers, and deletes pods.
+
+use std::collections::BTreeMap;
+
+use super::node::Cgroup;
+use super::runtime::{Instance, Stage};
+use super::world::World;
+use crate::engine::Event;
+use crate::engine::model::{CgroupPath, Container, DEFAULT_PERIOD, Device, Id, Pod, Qos, Resources, shares_of_millis};
+
+const SIZES: [u64; 8] = [500, 1000, 1000, 1500, 2000, 2000, 3000, 4000];
+const POD_SLOTS: usize = 7;
+const GUARANTEED_SLOTS: usize = 5;
+
+pub struct ModelPod {
+    pub pod: Pod,
+    /// What each container is started with next, by name.
+    pub specs: BTreeMap<String, Container>,
+    /// The quota that kubelet wrote to the pod's cgroup last.
+    pub quota: u64,
+    /// corepin crashed with the quota removed and not saved, so it cannot know the value.
+    pub quota_is_lost: bool,
+}
+
+impl ModelPod {
+    pub fn cgroup(&self) -> &CgroupPath {
+        self.pod.cgroup.as_ref().unwrap()
+    }
+}
+
+impl World {
+    fn random_resources(&mut self, qos: Qos) -> Resources {
+        let request = self.rng.choice(SIZES).unwrap();
+        let limit = if qos == Qos::Guaranteed { request } else { request + self.rng.u64(..3) * 1000 };
+        Resources {
+            shares: shares_of_millis(request),
+            quota: Some(limit * 100),
+            period: DEFAULT_PERIOD,
+            ..Resources::default()
+        }
+    }
+
+    fn make_pod(&mut self, slot: usize) {
+        let (qos, parent) = if slot < GUARANTEED_SLOTS {
+            (Qos::Guaranteed, "kubepods")
+        } else {
+            (Qos::Burstable, "kubepods/burstable")
+        };
+        self.serial += 1;
+        let uid: Id = format!("pod{slot}x{}", self.serial).into();
+        let resources = [("app", self.random_resources(qos)), ("sidecar", self.random_resources(qos))];
+        let pod = Pod {
+            sandbox: uid.clone(),
+            name: uid.to_string(),
+            qos: Some(qos),
+            cgroup: CgroupPath::parse(&format!("/{parent}/{uid}")),
+            shares: resources.iter().map(|(_, resources)| resources.shares).sum(),
+            uid,
+            ..Pod::default()
+        };
+        let mut specs = BTreeMap::new();
+        for (name, resources) in resources {
+            let mut spec = Container { name: name.into(), pod: pod.clone(), resources, ..Container::default() };
+            if self.chance(30) {
+                spec.devices.push(Device::IommuGroup(self.rng.u32(..2)));
+            }
+            specs.insert(name.to_owned(), spec);
+        }
+        self.pods.insert(slot, ModelPod { pod, specs, quota: 0, quota_is_lost: false });
+        self.write_pod_quota(slot, 0);
+    }
+
+    /// Sets the pod's quota to the sum of its containers' limits, or to `at_least`.
+    fn write_pod_quota(&mut self, slot: usize, at_least: u64) {
+        let pod = self.pods.get_mut(&slot).unwrap();
+        let quota = pod.specs.values().filter_map(|spec| spec.resources.quota).sum::<u64>().max(at_least);
+        if quota != pod.quota {
+            (pod.quota, pod.quota_is_lost) = (quota, false);
+            self.cgroups.files.insert(pod.cgroup().clone(), Cgroup { quota: Some(quota), ..Cgroup::default() });
+        }
+    }
+
+    fn slot_of(&self, id: &Id) -> usize {
+        let uid = &self.instances[id].spec.pod.uid;
+        *self.pods.iter().find(|(_, pod)| pod.pod.uid == *uid).unwrap().0
+    }
+
+    /// Starts one of a pod's containers, but only once its last instance has exited.
+    pub fn start_something(&mut self) {
+        let slot = self.rng.usize(..POD_SLOTS);
+        if !self.pods.contains_key(&slot) {
+            self.make_pod(slot);
+        }
+        let name = if self.chance(25) { "sidecar" } else { "app" };
+        let mut spec = self.pods[&slot].specs[name].clone();
+        let is_same = |instance: &&Instance| instance.spec.pod.uid == spec.pod.uid && instance.spec.name == name;
+        if self.instances.values().filter(is_same).any(|instance| instance.stage != Stage::Exited) {
+            return;
+        }
+        self.serial += 1;
+        spec.id = format!("c{}", self.serial).into();
+        spec.cgroup = CgroupPath::parse(&format!("/{}/{}", self.pods[&slot].cgroup().as_str(), spec.id));
+        self.trace(|| format!("{} is {}/{name}, {:?} {:?}", spec.id, spec.pod.uid, spec.resources, spec.devices));
+
+        let is_shared = spec.pod.qos == Some(Qos::Burstable) || spec.resources.whole_cpus().is_none();
+        let id = spec.id.clone();
+        self.create(spec.clone(), is_shared || spec.restarts > 0);
+        if self.instances.contains_key(&id) {
+            self.pods.get_mut(&slot).unwrap().specs.get_mut(name).unwrap().restarts += 1;
+        }
+    }
+
+    pub fn resize_something(&mut self, id: &Id) {
+        let spec = self.instances[id].spec.clone();
+        let qos = spec.pod.qos.unwrap();
+        let mut asked = if self.chance(20) { spec.resources.clone() } else { self.random_resources(qos) };
+        if qos == Qos::Burstable && self.chance(50) {
+            // Only the limit changes.
+            asked.quota = asked.quota.max(Some(spec.resources.millis() * 100));
+            asked.shares = spec.resources.shares;
+        }
+        // kubelet raises the pod's quota before the container's, and lowers it afterwards.
+        let slot = self.slot_of(id);
+        let growth = asked.quota.unwrap().saturating_sub(spec.resources.quota.unwrap());
+        self.write_pod_quota(slot, self.pods[&slot].quota + growth);
+        self.begin_resize(id, asked);
+    }
+
+    /// The runtime has told kubelet that the resize is done.
+    pub fn resized(&mut self, id: &Id) {
+        let slot = self.slot_of(id);
+        let spec = self.instances[id].spec.clone();
+        self.pods.get_mut(&slot).unwrap().specs.get_mut(&spec.name).unwrap().resources = spec.resources;
+        let another_is_resizing =
+            self.instances.values().any(|other| other.spec.pod.uid == spec.pod.uid && other.resize.is_some());
+        if !another_is_resizing {
+            self.write_pod_quota(slot, 0);
+        }
+    }
+
+    pub fn delete_pod(&mut self, member: &Id) {
+        let slot = self.slot_of(member);
+        let ModelPod { pod, .. } = self.pods.remove(&slot).unwrap();
+        for id in self.ids(|instance| instance.spec.pod.uid == pod.uid) {
+            self.exit(&id);
+            self.send_stop(&id);
+            self.remove(&id);
+        }
+        self.expected_restarts.retain(|(uid, _), _| *uid != pod.uid);
+        self.cgroups.remove(pod.cgroup.as_ref().unwrap());
+        // containerd sends nothing for a pod that is older than its last restart, and lists it for a while.
+        if self.chance(70) {
+            self.hook("stop-pod", &pod.uid, Event::StopPod(pod.uid.clone()));
+        }
+        if self.chance(50) {
+            self.stopped_pods.push(pod);
+        }
+    }
+}

@@ -1,0 +1,46 @@
+//! The engine against a model runtime that has the faults of containerd and CRI-O.
+//!
+//! Each seed is one node's life. `COREPIN_SIMULATION_SEED` replays one with a trace, and
+//! `COREPIN_SIMULATION_EVENTS` sets how many events to run in all.
+
+mod kubelet;
+mod node;
+mod promises;
+mod rest;
+mod runtime;
+mod world;
+
+use world::World;
+
+const STEPS_PER_SEED: usize = 600;
+
+fn variable(name: &str) -> Option<u64> {
+    std::env::var(name).ok().map(|value| value.parse().expect(name))
+}
+
+#[test]
+fn the_promises_hold_under_faults() {
+    let replay = variable("COREPIN_SIMULATION_SEED");
+    let goal = variable("COREPIN_SIMULATION_EVENTS").unwrap_or(60_000);
+    let (mut events, mut pinned_starts) = (0, 0);
+    for seed in replay.unwrap_or(0).. {
+        let mut world = World::new(seed, replay.is_some());
+        let life = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+            for step in 1..=STEPS_PER_SEED {
+                world.step();
+                world.check();
+                if step % 150 == 0 {
+                    world.come_to_rest();
+                }
+            }
+        }));
+        assert!(life.is_ok(), "replay it with: COREPIN_SIMULATION_SEED={seed} cargo test --lib under_faults");
+        events += world.events;
+        pinned_starts += world.pinned_starts;
+        if replay.is_some() || events >= goal {
+            println!("{events} events and {pinned_starts} pinned starts, up to seed {seed}");
+            break;
+        }
+    }
+    assert!(replay.is_some() || pinned_starts > events / 100, "the simulation hardly pins anything");
+}

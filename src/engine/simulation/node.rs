@@ -1,0 +1,96 @@
+//! The model's cgroups and devices.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::engine::model::{CgroupPath, Change, CpuSet, DEFAULT_PERIOD, Device, Locality, Partition, Quota, Weight};
+use crate::engine::{CgroupError, Cgroups, Devices};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Cgroup {
+    /// Empty means all.
+    pub cpus: CpuSet,
+    pub quota: Option<u64>,
+    pub shares: u64,
+}
+
+#[derive(Default)]
+pub struct ModelCgroups {
+    /// Those of containers, of pods, and of the pods' parents.
+    pub files: BTreeMap<CgroupPath, Cgroup>,
+    /// Cgroups that are still there after their container's exit.
+    pub emptied: BTreeSet<CgroupPath>,
+    /// Cgroups that only the runtime can change: corepin's writes fail.
+    pub unwritable: BTreeSet<CgroupPath>,
+    pub partitions: Vec<Partition>,
+}
+
+impl Cgroup {
+    pub fn apply(&mut self, change: &Change) {
+        if let Some(cpus) = &change.cpus {
+            self.cpus = cpus.clone();
+        }
+        if let Some(quota) = change.quota {
+            self.quota = quota.micros;
+        }
+    }
+}
+
+impl ModelCgroups {
+    pub fn remove(&mut self, cgroup: &CgroupPath) {
+        self.files.remove(cgroup);
+        self.emptied.remove(cgroup);
+        self.unwritable.remove(cgroup);
+        self.partitions.retain(|partition| partition.cgroup != *cgroup);
+    }
+}
+
+impl Cgroups for ModelCgroups {
+    fn obstacle(&self) -> Option<&str> {
+        None
+    }
+
+    fn is_populated(&mut self, cgroup: &CgroupPath) -> Option<bool> {
+        self.files.contains_key(cgroup).then(|| !self.emptied.contains(cgroup))
+    }
+
+    fn cpus(&mut self, cgroup: &CgroupPath) -> Result<CpuSet, CgroupError> {
+        self.files.get(cgroup).map(|cgroup| cgroup.cpus.clone()).ok_or(CgroupError::Missing)
+    }
+
+    fn quota(&mut self, cgroup: &CgroupPath) -> Option<Quota> {
+        Some(Quota { micros: self.files.get(cgroup)?.quota, period: DEFAULT_PERIOD })
+    }
+
+    fn weight(&mut self, cgroup: &CgroupPath) -> Option<Weight> {
+        Some(Weight::V1(self.files.get(cgroup)?.shares))
+    }
+
+    fn write(&mut self, cgroup: &CgroupPath, change: &Change) -> Result<(), CgroupError> {
+        assert!(change.cpus.as_ref().is_none_or(|cpus| !cpus.is_empty()), "promise 6: an empty cpuset was written");
+        let was_never_pinned = cgroup.as_str().contains("burstable");
+        assert!(change.quota.is_none() || !was_never_pinned, "the quota of {cgroup:?} is not corepin's to write");
+        if self.unwritable.contains(cgroup) {
+            return Err(CgroupError::Failed(format!("cannot write {}", cgroup.as_str())));
+        }
+        self.files.get_mut(cgroup).ok_or(CgroupError::Missing)?.apply(change);
+        Ok(())
+    }
+
+    fn widen_pods(&mut self, _: &CgroupPath, _: &CpuSet) {}
+
+    fn set_partitions(&mut self, _: &CgroupPath, plan: &[Partition]) -> Result<(), String> {
+        let is_made = |partition: &&Partition| !partition.cpus.is_empty() && self.files.contains_key(&partition.cgroup);
+        self.partitions = plan.iter().filter(is_made).cloned().collect();
+        Ok(())
+    }
+}
+
+/// A device in the model is an IOMMU group, and is attached to the NUMA node with the group's number.
+pub struct ModelDevices;
+
+impl Devices for ModelDevices {
+    fn locate(&self, devices: &[Device]) -> Locality {
+        let node = |device: &Device| if let Device::IommuGroup(group) = device { *group as usize } else { 0 };
+        Locality { nodes: devices.iter().map(node).collect(), unknown: false }
+    }
+}

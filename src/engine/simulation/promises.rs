@@ -1,0 +1,263 @@
+//! The promises that hold at every moment, checked on the model's cgroups.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use super::node::{Cgroup, ModelDevices};
+use super::runtime::{Instance, Stage};
+use super::world::World;
+use crate::engine::Devices;
+use crate::engine::ledger::{Entry, Ledger};
+use crate::engine::model::policy::QuotaPolicy;
+use crate::engine::model::{Change, Container, CpuSet, Id, Kind, Notice, Partition, Qos};
+
+/// A little less than the time for which CPUs stay parked.
+const SURELY_PARKED_FOR: Duration = Duration::from_secs(590);
+
+impl World {
+    pub fn ledger(&self) -> Option<&Ledger> {
+        self.engine.as_ref().filter(|_| self.connected).map(|engine| engine.ledger())
+    }
+
+    pub fn grant_of(&self, id: &str) -> Option<CpuSet> {
+        Some(self.ledger()?.get(id)?.confirmed_grant()?.cpus.clone())
+    }
+
+    pub fn runs_on(&self, instance: &Instance) -> CpuSet {
+        let cpus = self.cgroups.files[instance.cgroup()].cpus.clone();
+        cpus.non_empty().map_or_else(|| self.online(), |cpus| &cpus & &self.online())
+    }
+
+    pub fn running(&self) -> impl Iterator<Item = &Instance> {
+        self.instances.values().filter(|instance| instance.stage == Stage::Running)
+    }
+
+    fn is_unwritable(&self, instance: &Instance) -> bool {
+        self.cgroups.unwritable.contains(instance.cgroup())
+    }
+
+    /// Only a container tells corepin where the pods' cgroups are, and with them an earlier run's partitions.
+    pub fn partitions_within_reach(&self) -> impl Iterator<Item = &Partition> {
+        let knows_where = self.engine.as_ref().is_some_and(|engine| engine.pods_root.is_some());
+        self.cgroups.partitions.iter().filter(move |_| knows_where)
+    }
+
+    /// A container whose cgroup cannot be written has to wait for a reply, so `check_created` is its check.
+    fn assert_alone(&self, id: &Id, cpus: &CpuSet) {
+        for other in self.running().filter(|other| other.spec.id != *id && !self.is_unwritable(other)) {
+            let theirs = self.runs_on(other);
+            assert!(!theirs.intersects(cpus), "promise 1: {} runs on {theirs}, and {id} has {cpus}", other.spec.id);
+        }
+    }
+
+    /// The reply to a creation has been applied, so the neighbours have left, whether or not corepin can write.
+    pub fn check_created(&self, id: &Id) {
+        let Some(grant) = self.grant_of(id).filter(|_| !self.disturbed) else { return };
+        for other in self.running().filter(|other| !(self.is_unwritable(other) && self.is_in_call(&other.spec.id))) {
+            let theirs = self.runs_on(other);
+            assert!(!theirs.intersects(&grant), "{} is still on {theirs} when {id} is created", other.spec.id);
+        }
+    }
+
+    /// A workload's first instruction.
+    pub fn check_start(&mut self, id: &Id) {
+        let Some(grant) = self.grant_of(id).filter(|_| !self.disturbed && !self.instances[id].unhooked) else { return };
+        assert_eq!(self.runs_on(&self.instances[id]), grant, "promise 1: {id} starts outside its grant");
+        self.assert_alone(id, &grant);
+        self.pinned_starts += 1;
+    }
+
+    pub fn cpus_near_device(&self, spec: &Container) -> CpuSet {
+        self.machine.cpus_of(&ModelDevices.locate(&spec.devices).nodes)
+    }
+
+    /// Before a creation or a resize: whether the container has no CPUs to stay on, and fits beside its device.
+    pub fn room_near_device(&self, spec: &Container) -> bool {
+        let (Some(ledger), Some(count)) = (self.ledger(), spec.resources.whole_cpus()) else { return false };
+        let in_same_pod = |entry: &&Entry| entry.container.pod.uid == spec.pod.uid;
+        let pod_has_cpus = ledger.entries().filter(in_same_pod).any(|entry| !entry.held().is_empty())
+            || ledger.parks().any(|park| park.pod_uid == spec.pod.uid);
+        let room = &(&ledger.free() - &ledger.parked()) & &self.cpus_near_device(spec);
+        !pod_has_cpus && room.len() >= count
+    }
+
+    pub fn check_near_device(&self, spec: &Container, had_room: bool) {
+        let grant = self.ledger().and_then(|ledger| ledger.get(&spec.id)?.grant());
+        if let Some(grant) = grant.filter(|_| had_room) {
+            let near = self.cpus_near_device(spec);
+            assert!(
+                grant.cpus.is_subset(&near),
+                "promise 2: {} got {}, and its device is by {near}",
+                spec.id,
+                grant.cpus
+            );
+        }
+    }
+
+    pub fn check_updates(&self, updates: &[Change]) {
+        let mut named = BTreeSet::new();
+        for update in updates {
+            assert!(named.insert(&update.id), "{} is named twice", update.id);
+            assert!(
+                update.cpus.as_ref().is_none_or(|cpus| !cpus.is_empty() && cpus.is_subset(&self.online())),
+                "promise 6: {update:?}"
+            );
+            let Some(instance) = self.instances.get(&update.id) else { continue };
+            let was_never_pinned = instance.spec.pod.qos == Some(Qos::Burstable);
+            assert!(update.quota.is_none() || !was_never_pinned, "the quota in {update:?} is not corepin's to send");
+            let is_certain = !instance.uncertain && !self.is_unwritable(instance);
+            if instance.stage != Stage::Running || instance.resize.is_some() || !is_certain {
+                continue;
+            }
+            let changes = |values: &Cgroup| {
+                let mut after = values.clone();
+                after.apply(update);
+                after != *values
+            };
+            assert!(
+                changes(&instance.record) || changes(&self.cgroups.files[instance.cgroup()]),
+                "promise 6: {update:?} changes nothing"
+            );
+        }
+    }
+
+    /// What the container should run on, if it is running and nothing is being done to it.
+    fn steady_target(&self, instance: &Instance) -> Option<CpuSet> {
+        let ledger = self.ledger()?;
+        let entry = ledger.get(&instance.spec.id).filter(|entry| !entry.is_resizing() && instance.resize.is_none())?;
+        (instance.stage == Stage::Running).then(|| ledger.target(entry, &ledger.shared()).cpus)
+    }
+
+    /// A repair is reported only when it has happened.
+    pub fn check_notice(&self, notice: &Notice) {
+        let Some(subject) = notice.subject.as_ref().filter(|_| notice.kind == Kind::Repaired) else { return };
+        let Some((_, repaired_to)) = notice.message.split_once(" instead of ") else { return };
+        let is_subject = |one: &&Instance| *one.spec.pod.uid == subject.uid && one.spec.name == subject.container;
+        for instance in self.running().filter(is_subject).filter(|instance| self.is_unwritable(instance)) {
+            let repaired_to: CpuSet = repaired_to.split(':').next().unwrap().parse().unwrap();
+            let has = self.cgroups.files[instance.cgroup()].cpus.clone().non_empty();
+            assert!(has.is_none_or(|has| has == repaired_to), "promise 7: {} was not repaired", instance.spec.id);
+        }
+    }
+
+    /// An audit puts every cgroup right, or reports that it cannot.
+    pub fn check_audit(&self) {
+        let troubles = self.engine.as_ref().unwrap().troubles(&self.cgroups);
+        let is_reported = troubles.iter().any(|trouble| trouble.kind == Kind::CgroupsUnavailable);
+        for instance in self.running().filter(|instance| self.is_unwritable(instance) && !instance.post_start_owed) {
+            let is_wrong = self.steady_target(instance).is_some_and(|target| target != self.runs_on(instance));
+            assert!(!is_wrong || is_reported, "promise 7: {} cannot be moved, and nobody says so", instance.spec.id);
+        }
+    }
+
+    /// A container that was being created can start on outdated CPUs while corepin is down. Unless the
+    /// state file says whose they have become, nothing tells the two containers apart.
+    fn forgive_contested_grants(&mut self) {
+        let late = self.instances.values().filter(|other| other.stage != Stage::Exited && other.owns.is_none());
+        let late: Vec<(CpuSet, bool)> = late
+            .map(|other| {
+                let cpus = self.cgroups.files.get(other.cgroup()).unwrap_or(&other.record).cpus.clone();
+                let looks_pinned = other.spec.resources.whole_cpus() == Some(cpus.len());
+                (cpus, looks_pinned)
+            })
+            .collect();
+        // With quotas kept, one that waits in a pool of just its size cannot be told from a pinned one either.
+        let shows_pins = self.policy.quota == QuotaPolicy::Remove;
+        let contested = |cpus: &CpuSet| {
+            late.iter().any(|(theirs, pinned)| theirs == cpus || (*pinned && (theirs.intersects(cpus) || !shows_pins)))
+        };
+        for (id, instance) in &mut self.instances {
+            let saved = self.saved.containers.get(id).map(|saved| &saved.cpus);
+            instance.owns.take_if(|cpus| contested(cpus) && saved != Some(cpus));
+        }
+    }
+
+    /// A restart gets the CPUs of its last instance, unless they were needed for something else meanwhile.
+    fn check_restarts(&mut self) {
+        let mut expected = std::mem::take(&mut self.expected_restarts);
+        expected.retain(|(uid, name), (cpus, since)| {
+            if self.now - *since >= SURELY_PARKED_FOR || cpus.intersects(&self.offline) {
+                return false;
+            }
+            let Some(engine) = &self.engine else {
+                // While corepin is down, only the state file knows.
+                let is_this_one = |park: &&crate::engine::ledger::Park| park.pod_uid == *uid && park.container == *name;
+                return self.saved.parks.iter().filter(is_this_one).any(|park| park.cpus == *cpus);
+            };
+            let ledger = engine.ledger();
+            let is_same = |container: &Container| container.pod.uid == *uid && container.name == *name;
+            let is_taken = ledger.entries().any(|entry| !is_same(&entry.container) && entry.held().intersects(cpus));
+            if is_taken || cpus.intersects(ledger.reserved()) {
+                return false;
+            }
+            let restart = self.instances.values().find(|one| is_same(&one.spec) && one.stage != Stage::Exited);
+            let Some(restart) = restart else { return true };
+            if restart.spec.resources.whole_cpus() != Some(cpus.len()) {
+                return false;
+            }
+            if !self.connected || ledger.get(&restart.spec.id).is_none() {
+                return true;
+            }
+            let id = &restart.spec.id;
+            assert_eq!(self.grant_of(id).as_ref(), Some(&*cpus), "{id} did not get the CPUs of its last instance");
+            false
+        });
+        self.expected_restarts = expected;
+    }
+
+    /// After every step.
+    pub fn check(&mut self) {
+        // Promise 3 lets a grant go only when one of its CPUs does.
+        let reserved = match &self.engine {
+            Some(engine) if self.policy.reserved.count.is_some() || !self.offline.is_empty() => {
+                engine.ledger().reserved().clone()
+            }
+            _ => self.policy.reserved.cpus.clone().unwrap_or_default(),
+        };
+        let lost = &self.offline | &reserved;
+        for instance in self.instances.values_mut() {
+            instance.owns.take_if(|cpus| cpus.intersects(&lost));
+        }
+        self.check_restarts();
+        let Some(ledger) = self.ledger() else { return self.forgive_contested_grants() };
+        let mut held = CpuSet::new();
+        for cpus in ledger.entries().map(|entry| entry.held()) {
+            assert!(!cpus.intersects(&held), "two grants overlap on {cpus}");
+            held |= &cpus;
+        }
+        assert_eq!(*ledger.exclusive(), held);
+        assert!(
+            !ledger.shared().is_empty() && !ledger.shared().intersects(&held),
+            "the shared pool is {:?}",
+            ledger.shared()
+        );
+        for partition in self.partitions_within_reach() {
+            let owner = ledger.entries().find(|entry| entry.container.cgroup.as_ref() == Some(&partition.cgroup));
+            assert!(
+                owner.is_some_and(|owner| partition.cpus.is_subset(&owner.held())),
+                "{partition:?} holds what is not its own"
+            );
+        }
+
+        let mut settled = Vec::new();
+        for instance in self.running() {
+            let (id, actual) = (&instance.spec.id, self.runs_on(instance));
+            let grant = self.grant_of(id);
+            let is_resizing = ledger.get(id).is_some_and(|entry| entry.is_resizing());
+            if let Some(owned) = &instance.owns {
+                assert_eq!(grant.as_ref(), Some(owned), "promise 3: the grant of {id} moved");
+                let is_excused = self.disturbed || is_resizing || self.is_unwritable(instance);
+                assert!(is_excused || actual == *owned, "promise 3: {id} was moved from {owned} to {actual}");
+            }
+            if grant.as_ref() == Some(&actual) && !self.disturbed {
+                self.assert_alone(id, &actual);
+                if !is_resizing && instance.spec.resources.whole_cpus() == Some(actual.len()) {
+                    settled.push((id.clone(), actual));
+                }
+            }
+        }
+        for (id, cpus) in settled {
+            self.instance(&id).owns = Some(cpus);
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! The promises that hold in the end: with no more faults and no more events, time alone must put everything right.
+
+use super::runtime::{Instance, Stage};
+use super::world::{AUDIT, World};
+use crate::engine::enforce::Presence;
+use crate::engine::ledger::Ledger;
+use crate::engine::model::policy::{Partitions, QuotaPolicy};
+use crate::engine::model::{CpuSet, Id, Phase, Qos};
+
+impl World {
+    pub fn come_to_rest(&mut self) {
+        self.trace(|| "coming to rest".into());
+        self.finish_call();
+        self.connect();
+        self.check();
+        self.disturbed |= !self.cgroups.unwritable.is_empty();
+        self.cgroups.unwritable.clear();
+        self.finish_starts_and_resizes();
+        for id in self.exits_that_need_an_event() {
+            self.remove(&id);
+        }
+        self.doubt_everyone();
+        for _ in 0..8 {
+            self.finish_call();
+            self.pass(AUDIT);
+        }
+        self.finish_call();
+
+        let ledger = self.ledger().unwrap();
+        let mut exclusive = CpuSet::new();
+        for instance in self.running() {
+            self.check_container_at_rest(instance, ledger);
+            exclusive |= &self.grant_of(&instance.spec.id).unwrap_or_default();
+        }
+        assert_eq!(*ledger.exclusive(), exclusive, "promise 4: CPUs have leaked");
+        for park in ledger.parks() {
+            let pod_exists = self.pods.values().any(|pod| pod.pod.uid == park.pod_uid);
+            assert!(pod_exists, "promise 4: {park:?} has outlived its pod");
+        }
+        self.check_pod_quotas();
+        let partitioned: CpuSet = self.partitions_within_reach().map(|partition| &partition.cpus).collect();
+        let expected = if self.policy.partitions == Partitions::None { CpuSet::new() } else { exclusive };
+        assert_eq!(partitioned, expected, "the partitions");
+
+        // One reply takes whatever was still owed; from here on every update has to be needed.
+        self.send_stop(&"nobody".into());
+        if self.engine.as_ref().is_some_and(|engine| engine.stale_records(self.now) == 0) {
+            self.instances.values_mut().for_each(|instance| instance.uncertain = instance.stage != Stage::Running);
+        }
+        self.expected_restarts.clear();
+    }
+
+    /// A container that was listed after its exit was never seen alive, so only an event can end it.
+    fn exits_that_need_an_event(&self) -> Vec<Id> {
+        let engine = self.engine.as_ref().unwrap();
+        let alive = if self.keeps_cgroups { Presence::Populated } else { Presence::Seen };
+        let running = engine.ledger().entries().filter(|entry| entry.phase == Phase::Running);
+        let mut ids: Vec<Id> = running.map(|entry| entry.container.id.clone()).collect();
+        ids.retain(|id| {
+            let has_exited = self.instances.get(id).is_none_or(|instance| instance.stage == Stage::Exited);
+            has_exited && engine.enforcer.presence(id) < alive
+        });
+        ids
+    }
+
+    fn check_container_at_rest(&self, instance: &Instance, ledger: &Ledger) {
+        let (id, asked) = (&instance.spec.id, &instance.spec.resources);
+        let entry = ledger.get(id).unwrap_or_else(|| panic!("{id} runs and is not in the ledger"));
+        let grant = self.grant_of(id);
+        let cpus = grant.clone().unwrap_or_else(|| ledger.shared());
+        assert_eq!(self.runs_on(instance), cpus, "promise 5: the cgroup of {id}");
+
+        let due = asked.whole_cpus().filter(|_| instance.spec.pod.qos == Some(Qos::Guaranteed)).unwrap_or(0);
+        let has = grant.as_ref().map_or(0, CpuSet::len);
+        let usable = grant.as_ref().map_or(0, |grant| (grant - ledger.reserved()).len());
+        let shortfall = ledger.shortfall(entry);
+        let is_excused = has < due && ledger.free().len() < due - usable && shortfall.is_some();
+        assert!(has == due || is_excused, "promises 5 and 7: {id} has {has} of {due} CPUs");
+
+        let quota = asked.quota.filter(|_| grant.is_none() || self.policy.quota == QuotaPolicy::Keep);
+        assert_eq!(self.cgroups.files[instance.cgroup()].quota, quota, "promise 5: the quota of {id}");
+
+        let Some(grant) = grant else { return };
+        let near = &self.cpus_near_device(&instance.spec) & &self.online();
+        let is_away = !near.is_empty() && !near.intersects(&grant) && self.machine.nodes.len() > 1;
+        let is_said_to_be_away = shortfall.is_some_and(|shortfall| shortfall.contains("its devices"));
+        assert_eq!(is_said_to_be_away, is_away, "promise 7: whether {id} is away from its device");
+        let is_stale = instance.spec.cpus_variable.as_ref() != Some(&grant);
+        assert_eq!(Ledger::stale_environment(entry).is_some(), is_stale, "promise 7: COREPIN_CPUS of {id}");
+    }
+
+    fn check_pod_quotas(&self) {
+        for pod in self.pods.values() {
+            let uid = &pod.pod.uid;
+            let members: Vec<&Instance> = self.running().filter(|instance| instance.spec.pod.uid == *uid).collect();
+            let has_pinned = members.iter().any(|instance| self.grant_of(&instance.spec.id).is_some());
+            let quota = self.cgroups.files[pod.cgroup()].quota;
+            if has_pinned && self.policy.quota == QuotaPolicy::Remove {
+                assert_eq!(quota, None, "the quota of {uid} throttles a pinned container");
+            } else if pod.quota_is_lost {
+                let needed: u64 = members.iter().filter_map(|instance| instance.spec.resources.quota).sum();
+                assert!(quota.is_none_or(|quota| quota >= needed.min(pod.quota)), "the quota of {uid} starves it");
+            } else if !members.is_empty() {
+                assert_eq!(quota, Some(pod.quota), "the quota of {uid} is not kubelet's");
+            }
+        }
+    }
+}

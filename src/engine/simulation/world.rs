@@ -1,0 +1,391 @@
+//! The random life of a node: pods come, go and are resized, and everything fails now and then.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::kubelet::ModelPod;
+use super::node::{Cgroup, ModelCgroups, ModelDevices};
+use super::runtime::{Instance, Stage};
+use crate::engine::model::policy::{Enforcement, OnShortage, Partitions, Policy, QuotaPolicy};
+use crate::engine::model::{CgroupPath, Change, CpuSet, Id, Pod, Quirks, Shape, Time, Topology};
+use crate::engine::{Checkpoint, Engine, Input, KubeletSettings, Reply};
+
+pub const AUDIT: Duration = Duration::from_secs(10);
+const SHAPES: [&str; 4] = [
+    "cores=4,threads=2",
+    "sockets=2,cores=4,threads=2,siblings=split",
+    "cores=4",
+    "sockets=2,nodes=2,caches=2,cores=2",
+];
+
+#[derive(Clone, Copy, Debug)]
+enum Step {
+    Start,
+    Advance,
+    Exit,
+    FailCreation,
+    /// The stop event of an exited container, which thus comes late, repeatedly or never.
+    SendStop,
+    Remove,
+    DeletePod,
+    BeginResize,
+    FinishResize,
+    Wait,
+    Crash,
+    RestartRuntime,
+    Reload,
+    Tamper,
+    BreakOrMendWrites,
+    Hotplug,
+    Nothing,
+}
+
+/// How many of a thousand steps are of each kind.
+const STEPS: [(Step, u16); 17] = [
+    (Step::Start, 140),
+    (Step::Advance, 420),
+    (Step::Exit, 40),
+    (Step::FailCreation, 10),
+    (Step::SendStop, 90),
+    (Step::Remove, 20),
+    (Step::DeletePod, 40),
+    (Step::BeginResize, 50),
+    (Step::FinishResize, 80),
+    (Step::Wait, 10),
+    (Step::Crash, 8),
+    (Step::RestartRuntime, 7),
+    (Step::Reload, 15),
+    (Step::Tamper, 10),
+    (Step::BreakOrMendWrites, 10),
+    (Step::Hotplug, 10),
+    (Step::Nothing, 40),
+];
+
+pub struct World {
+    pub rng: fastrand::Rng,
+    tracing: bool,
+    pub serial: usize,
+    pub machine: Topology,
+    pub offline: CpuSet,
+    pub policy: Policy,
+    pub quirks: Quirks,
+    pub is_crio: bool,
+    /// An exited container's cgroup stays until the container is removed.
+    pub keeps_cgroups: bool,
+    pub cgroups: ModelCgroups,
+    /// By slot.
+    pub pods: BTreeMap<usize, ModelPod>,
+    /// Deleted pods that the runtime still lists.
+    pub stopped_pods: Vec<Pod>,
+    pub instances: BTreeMap<Id, Instance>,
+    /// By pod UID and container name: the CPUs that a restart has to get back, and since when.
+    pub expected_restarts: BTreeMap<(Id, String), (CpuSet, Time)>,
+    /// `None` while corepin is down.
+    pub engine: Option<Engine>,
+    pub connected: bool,
+    /// What the state file holds, which may be behind.
+    pub saved: Checkpoint,
+    /// The updates of an UpdateContainers call that has not returned.
+    call: Option<Vec<Change>>,
+    /// A cgroup was changed where corepin could not see it, and no audit has run since.
+    pub disturbed: bool,
+    pub now: Time,
+    pub events: u64,
+    pub pinned_starts: u64,
+}
+
+impl World {
+    pub fn new(seed: u64, tracing: bool) -> Self {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let is_crio = rng.u8(..3) == 0;
+        let mut quirks = if is_crio { Quirks::CRI_O } else { Quirks::CONTAINERD };
+        quirks.unsolicited_updates_deadlock = rng.u8(..4) > 0;
+        let mut world = Self {
+            machine: rng.choice(SHAPES).unwrap().parse::<Shape>().unwrap().build(),
+            keeps_cgroups: is_crio && rng.bool(),
+            quirks,
+            is_crio,
+            rng,
+            tracing,
+            serial: 0,
+            offline: CpuSet::new(),
+            policy: Policy::default(),
+            cgroups: ModelCgroups::default(),
+            pods: BTreeMap::new(),
+            stopped_pods: Vec::new(),
+            instances: BTreeMap::new(),
+            expected_restarts: BTreeMap::new(),
+            engine: None,
+            connected: false,
+            saved: Checkpoint::default(),
+            call: None,
+            disturbed: false,
+            now: Duration::from_secs(1000),
+            events: 0,
+            pinned_starts: 0,
+        };
+        for parent in ["/kubepods", "/kubepods/burstable"] {
+            world.cgroups.files.insert(CgroupPath::parse(parent).unwrap(), Cgroup::default());
+        }
+        world.policy = world.random_policy();
+        world.trace(|| format!("{:?} on {} with {:?}", world.quirks, world.machine.online, world.policy));
+        world.connect();
+        world
+    }
+
+    pub fn trace(&self, line: impl FnOnce() -> String) {
+        if self.tracing {
+            println!("{}", line());
+        }
+    }
+
+    pub fn chance(&mut self, percent: u8) -> bool {
+        self.rng.u8(..100) < percent
+    }
+
+    pub fn online(&self) -> CpuSet {
+        &self.machine.online - &self.offline
+    }
+
+    pub fn ids(&self, wanted: impl Fn(&Instance) -> bool) -> Vec<Id> {
+        self.instances.values().filter(|instance| wanted(instance)).map(|instance| instance.spec.id.clone()).collect()
+    }
+
+    pub fn pick(&mut self, wanted: impl Fn(&Instance) -> bool) -> Option<Id> {
+        let ids = self.ids(wanted);
+        self.rng.choice(ids)
+    }
+
+    pub fn doubt_everyone(&mut self) {
+        self.instances.values_mut().for_each(|instance| instance.uncertain = true);
+    }
+
+    /// Hands an input to corepin, as the daemon would. `None` if it is down.
+    pub fn send(&mut self, input: Input) -> Option<Result<Reply, String>> {
+        let output = self.engine.as_mut()?.handle(self.now, input, &mut self.cgroups, &ModelDevices);
+        self.events += 1;
+        if !output.unsolicited.is_empty() {
+            assert!(!self.quirks.unsolicited_updates_deadlock, "promise 6: this call would deadlock the runtime");
+            assert!(self.call.replace(output.unsolicited).is_none(), "two calls are in flight");
+        }
+        for notice in &output.notices {
+            self.trace(|| format!("  {:?} {:?}: {}", notice.kind, notice.subject, notice.message));
+            self.check_notice(notice);
+            if notice.message.contains("never started") {
+                // For all corepin knows, the updates in the reply to that creation were discarded.
+                self.doubt_everyone();
+            }
+        }
+        Some(output.reply)
+    }
+
+    fn random_cpu(&mut self) -> CpuSet {
+        let online: Vec<usize> = self.online().iter().collect();
+        self.rng.choice(online).into_iter().collect()
+    }
+
+    fn random_policy(&mut self) -> Policy {
+        let mut policy = Policy::default();
+        match self.rng.u8(..4) {
+            0 => policy.reserved.cpus = Some(self.random_cpu()),
+            1 => policy.reserved.count = Some(self.rng.usize(1..3)),
+            _ => {}
+        }
+        policy.reserved.strict = self.chance(25);
+        policy.on_shortage = if self.chance(40) { OnShortage::Share } else { OnShortage::Refuse };
+        policy.quota = if self.chance(15) { QuotaPolicy::Keep } else { QuotaPolicy::Remove };
+        policy.partitions = if self.chance(30) { Partitions::Root } else { Partitions::None };
+        policy.enforcement = self.rng.choice([Enforcement::Auto, Enforcement::Updates, Enforcement::Direct]).unwrap();
+        policy
+    }
+
+    pub fn connect(&mut self) {
+        if self.engine.is_none() {
+            // Partitions that a lost state file does not tell of are beyond what corepin promises.
+            let saved = Checkpoint { partitioned: true, ..self.saved.clone() };
+            self.engine = Some(Engine::new(self.machine.without(&self.offline), self.policy.clone(), saved, AUDIT));
+            let runs_static = self.chance(50).then_some(false);
+            self.send(Input::Kubelet(KubeletSettings { runs_static, ..KubeletSettings::default() }));
+        }
+        if !self.connected {
+            self.synchronize();
+        }
+    }
+
+    fn disconnect(&mut self) {
+        self.connected = false;
+        self.call = None;
+        self.send(Input::Disconnected);
+        for instance in self.instances.values_mut() {
+            // If its cgroup was tampered with or is in mid-resize, no source may be left that knows its CPUs.
+            let in_cgroup = self.cgroups.files.get(instance.cgroup()).map(|cgroup| &cgroup.cpus);
+            if self.disturbed || instance.owns.as_ref() != in_cgroup {
+                instance.owns = None;
+            }
+        }
+    }
+
+    fn crash(&mut self) {
+        self.disconnect();
+        self.engine = None;
+        if self.chance(30) {
+            self.saved = Checkpoint::default();
+        }
+        for pod in self.pods.values_mut() {
+            let saved = self.saved.pod_quotas.get(&pod.pod.uid).and_then(|quota| quota.micros);
+            pod.quota_is_lost |= self.cgroups.files[pod.cgroup()].quota.is_none() && saved != Some(pod.quota);
+        }
+    }
+
+    fn restart_runtime(&mut self) {
+        self.disconnect();
+        self.stopped_pods.clear();
+        if self.quirks.reports_go_stale && self.chance(60) {
+            for instance in self.instances.values_mut() {
+                instance.record = instance.record_at_creation.clone();
+            }
+        }
+    }
+
+    pub fn pass(&mut self, time: Duration) {
+        self.now += time;
+        if self.engine.as_ref().and_then(Engine::next_audit).is_some_and(|due| due <= self.now) {
+            self.trace(|| "  audit".into());
+            self.send(Input::Tick);
+            self.check_audit();
+            self.disturbed &= self.engine.as_ref().unwrap().ledger().entries().any(|entry| entry.is_resizing());
+        }
+    }
+
+    /// Long enough for creations to expire, which a start or a resize in flight never lasts.
+    fn wait(&mut self) {
+        self.finish_starts_and_resizes();
+        self.doubt_everyone();
+        let long = Duration::from_secs(self.rng.u64(5..90));
+        self.pass(long);
+    }
+
+    pub fn finish_starts_and_resizes(&mut self) {
+        for id in self.ids(|instance| instance.stage == Stage::StartHooked) {
+            self.advance(&id);
+        }
+        for id in self.ids(|instance| instance.resize.is_some()) {
+            self.finish_resize(&id, true);
+        }
+    }
+
+    fn reload(&mut self) {
+        let policy = self.random_policy();
+        self.trace(|| format!("reload {policy:?}"));
+        if self.send(Input::Reload(policy.clone())).is_none_or(|outcome| outcome.is_ok()) {
+            self.policy = policy;
+        }
+        let in_force = self.engine.as_ref().map(|engine| engine.ledger().policy());
+        assert!(in_force.is_none_or(|policy| *policy == self.policy), "a rejected file is in force");
+    }
+
+    fn hotplug(&mut self) {
+        let goes = self.offline.len() < 2 && self.chance(55);
+        self.offline = if goes { &self.random_cpu() | &self.offline } else { CpuSet::new() };
+        self.trace(|| format!("offline {:?}", self.offline));
+        self.send(Input::Hotplug(self.machine.without(&self.offline)));
+    }
+
+    fn tamper(&mut self, id: &Id) {
+        let cpus = if self.chance(50) { self.online() } else { self.random_cpu() };
+        let path = self.instances[id].cgroup().clone();
+        self.cgroups.files.get_mut(&path).unwrap().cpus = cpus;
+        self.instance(id).uncertain = true;
+        self.disturbed = true;
+    }
+
+    fn break_or_mend_writes(&mut self, id: &Id) {
+        let instance = self.instances.get_mut(id).unwrap();
+        instance.uncertain = true;
+        if self.cgroups.unwritable.remove(instance.cgroup()) {
+            self.disturbed = true;
+        } else {
+            self.cgroups.unwritable.insert(instance.cgroup().clone());
+        }
+    }
+
+    pub fn is_in_call(&self, id: &Id) -> bool {
+        self.call.iter().flatten().any(|update| update.id == *id)
+    }
+
+    /// An UpdateContainers call is applied late, but before the runtime's next request but one.
+    pub fn finish_call(&mut self) {
+        let Some(updates) = self.call.take() else { return };
+        let succeeded = !self.chance(10);
+        self.trace(|| format!("  call {succeeded} {updates:?}"));
+        self.doubt_everyone();
+        if succeeded {
+            // They were right when they were sent, so they are not checked against today's machine.
+            self.apply_unchecked(&updates);
+        }
+        self.send(Input::CallReturned { succeeded });
+    }
+
+    fn random_step(&mut self) -> Step {
+        let mut roll = self.rng.u16(..1000);
+        for (step, weight) in STEPS {
+            if roll < weight {
+                return step;
+            }
+            roll -= weight;
+        }
+        unreachable!("the weights add up to 1000")
+    }
+
+    pub fn step(&mut self) {
+        let call_was_in_flight = self.call.is_some();
+        let pause = Duration::from_millis(self.rng.u64(..300));
+        self.pass(pause);
+        let step = self.random_step();
+        let subject = match step {
+            Step::Advance => self.pick(|instance| instance.stage < Stage::Running || instance.post_start_owed),
+            Step::Exit | Step::BeginResize | Step::Tamper | Step::BreakOrMendWrites => {
+                self.pick(|instance| instance.stage == Stage::Running && instance.resize.is_none())
+            }
+            Step::FailCreation => self.pick(|instance| instance.stage < Stage::StartHooked),
+            Step::SendStop | Step::Remove => self.pick(|instance| instance.stage == Stage::Exited),
+            Step::DeletePod => self.pick(|_| true),
+            Step::FinishResize => self.pick(|instance| instance.resize.is_some()),
+            _ => None,
+        };
+        self.trace(|| format!("{:?} {step:?} {subject:?}", self.now));
+        match (step, subject) {
+            (Step::Start, _) => self.start_something(),
+            (Step::Advance, Some(id)) => self.advance(&id),
+            (Step::Exit | Step::FailCreation, Some(id)) => self.exit(&id),
+            (Step::SendStop, Some(id)) => self.send_stop(&id),
+            (Step::Remove, Some(id)) => self.remove(&id),
+            (Step::DeletePod, Some(id)) => self.delete_pod(&id),
+            (Step::BeginResize, Some(id)) => self.resize_something(&id),
+            (Step::FinishResize, Some(id)) => {
+                let succeeds = !self.chance(15);
+                self.finish_resize(&id, succeeds);
+            }
+            (Step::Wait, _) => self.wait(),
+            (Step::Crash, _) => self.crash(),
+            (Step::RestartRuntime, _) => self.restart_runtime(),
+            (Step::Reload, _) => self.reload(),
+            (Step::Tamper, Some(id)) if self.connected => self.tamper(&id),
+            (Step::BreakOrMendWrites, Some(id)) if self.connected => self.break_or_mend_writes(&id),
+            (Step::Hotplug, _) => self.hotplug(),
+            _ => {}
+        }
+        if call_was_in_flight {
+            self.finish_call();
+        }
+        if !self.connected && self.chance(15) {
+            self.check();
+            self.connect();
+        }
+        if self.chance(70)
+            && let Some(engine) = &self.engine
+        {
+            self.saved = engine.checkpoint();
+        }
+    }
+}

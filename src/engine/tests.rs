@@ -1,0 +1,279 @@
+//! The ledger's invariants under any order of events, and the rules that take time.
+
+use std::time::Duration;
+
+use super::ledger::MAX_CONTAINERS;
+use super::model::policy::{Choice, Placement};
+use super::model::{
+    Annotations, Container, CpuSet, Kind, Locality, MemoryNeed, ORDINARY, Phase, Pod, Qos, Resources, Shape, set,
+};
+use super::*;
+
+struct Node {
+    engine: Engine,
+    now: Time,
+    notices: Vec<Notice>,
+}
+
+fn container(id: &str, pod: &str, millis: u64) -> Container {
+    let pod =
+        Pod { sandbox: pod.into(), uid: pod.into(), name: pod.into(), qos: Some(Qos::Guaranteed), ..Pod::default() };
+    let resources = Resources { shares: millis * 1024 / 1000, quota: Some(millis * 100), ..Resources::default() };
+    Container { id: id.into(), name: "app".into(), pod, resources, ..Container::default() }
+}
+
+impl Node {
+    fn new(topology: Topology, policy: Policy) -> Self {
+        let engine = Engine::new(topology, policy, Checkpoint::default(), Duration::from_secs(10));
+        let mut node = Self { engine, now: Time::ZERO, notices: Vec::new() };
+        node.send(Event::Synchronize(Listing::default())).unwrap();
+        node
+    }
+
+    fn small() -> Self {
+        Self::new(Shape { cores: 8, ..Shape::default() }.build(), Policy::default())
+    }
+
+    fn input(&mut self, input: Input) -> Result<Reply, String> {
+        let output = self.engine.handle(self.now, input, &mut Unreachable, &Unreachable);
+        self.notices.extend(output.notices);
+        output.reply
+    }
+
+    fn send(&mut self, event: Event) -> Result<Reply, String> {
+        self.input(Input::Event(event))
+    }
+
+    fn start(&mut self, container: Container) -> CpuSet {
+        let reply = self.send(Event::Create(container.clone())).unwrap();
+        self.send(Event::PostStart(container)).unwrap();
+        reply.adjustment.unwrap().change.cpus.unwrap()
+    }
+
+    fn wait(&mut self, seconds: u64) {
+        self.now += Duration::from_secs(seconds);
+        self.input(Input::Tick).unwrap();
+    }
+
+    fn ledger(&self) -> &Ledger {
+        self.engine.ledger()
+    }
+}
+
+#[test]
+fn parking_ends_after_ten_minutes() {
+    let mut node = Node::small();
+    let parked = node.start(container("a1", "a", 2000));
+    node.send(Event::Stop("a1".into())).unwrap();
+    node.wait(590);
+    assert_eq!(node.ledger().parked(), parked);
+    node.wait(20);
+    assert_eq!(node.start(container("b1", "b", 2000)), parked);
+}
+
+#[test]
+fn a_create_that_never_starts_expires_and_is_taken_in_if_it_starts_after_all() {
+    let mut node = Node::small();
+    let mut late = container("a1", "a", 2000);
+    let grant = node.send(Event::Create(late.clone())).unwrap().adjustment.unwrap().change.cpus.unwrap();
+    node.wait(50);
+    assert_eq!(*node.ledger().exclusive(), grant);
+    node.wait(20);
+    assert!(node.ledger().exclusive().is_empty());
+    assert!(node.notices.iter().any(|notice| notice.kind == Kind::Expired));
+    late.resources.cpus = grant.clone();
+    node.send(Event::Start(late)).unwrap();
+    assert_eq!(*node.ledger().exclusive(), grant);
+}
+
+/// Creates a container that then takes over a minute to start, and returns it as the runtime reports it.
+fn create_slowly(node: &mut Node) -> Container {
+    let mut slow = container("a1", "a", 2000);
+    let adjustment = node.send(Event::Create(slow.clone())).unwrap().adjustment.unwrap();
+    slow.resources.cpus = adjustment.change.cpus.clone().unwrap();
+    slow.cpus_variable = adjustment.change.cpus;
+    node.send(Event::PostCreate(slow.clone())).unwrap();
+    node.wait(70);
+    slow
+}
+
+#[test]
+fn a_slow_start_keeps_its_cpus_if_others_can_do_without_and_else_is_told_that_its_variable_is_wrong() {
+    let stale = |node: &Node| node.notices.iter().filter(|notice| notice.kind == Kind::StaleEnvironment).count();
+    let mut node = Node::small();
+    let slow = create_slowly(&mut node);
+    assert_eq!(node.start(container("b1", "b", 2000)), set("3-4"));
+    node.send(Event::Start(slow)).unwrap();
+    assert_eq!((node.ledger().exclusive(), stale(&node)), (&set("1-4"), 0));
+
+    let mut node = Node::small();
+    let slow = create_slowly(&mut node);
+    node.start(container("b1", "b", 5000));
+    node.start(container("c1", "c", 2000));
+    node.send(Event::Stop("b1".into())).unwrap();
+    node.send(Event::Start(slow)).unwrap();
+    assert_eq!(stale(&node), 1);
+}
+
+#[test]
+fn neither_a_stream_of_events_nor_a_large_reply_puts_the_audit_off() {
+    let policy = Policy { enforcement: Enforcement::Updates, ..Policy::default() };
+    let mut node = Node::new(Shape { cores: 8, ..Shape::default() }.build(), policy);
+    for index in 0..250 {
+        node.start(container(&format!("c{index}"), &format!("p{index}"), 100));
+    }
+    node.wait(1);
+    let mut audits = Vec::new();
+    for second in 2..=31 {
+        node.now = Duration::from_secs(second);
+        // Each of these has 250 updates in its reply.
+        let event = if second % 2 == 0 { Event::Create(container("a", "a", 1000)) } else { Event::Stop("a".into()) };
+        if node.engine.handle(node.now, Input::Event(event), &mut Unreachable, &Unreachable).audited {
+            audits.push(second);
+        }
+    }
+    assert_eq!(audits, [11, 21, 31]);
+    assert_eq!(node.engine.next_audit(), Some(Duration::from_secs(41)));
+}
+
+#[test]
+fn a_resize_that_is_never_confirmed_is_undone() {
+    let mut node = Node::small();
+    let before = node.start(container("a1", "a", 2000));
+    node.send(Event::Resize(container("a1", "a", 2000), Box::new(container("", "", 4000).resources))).unwrap();
+    assert_eq!(node.ledger().exclusive().len(), 4);
+    node.wait(40);
+    assert_eq!(*node.ledger().exclusive(), before);
+}
+
+#[test]
+fn past_the_container_limit_pins_are_refused_and_shared_containers_confined() {
+    let mut node = Node::small();
+    let found = |index: usize| ListedContainer {
+        container: container(&format!("c{index}"), &format!("p{index}"), 100),
+        phase: Phase::Running,
+        created_at: 0,
+    };
+    node.send(Event::Synchronize(Listing { pods: Vec::new(), containers: (0..MAX_CONTAINERS).map(found).collect() }))
+        .unwrap();
+    assert!(node.send(Event::Create(container("x", "x", 1000))).unwrap_err().contains("corepin's limit"));
+    assert_eq!(node.start(container("y", "y", 100)), set("0"));
+    assert_eq!(node.ledger().entries().count(), MAX_CONTAINERS);
+}
+
+fn any<T: Choice>(rng: &mut fastrand::Rng) -> T {
+    T::WORDS[rng.usize(..T::WORDS.len())].1
+}
+
+fn any_policy(rng: &mut fastrand::Rng) -> Policy {
+    let placement = Placement {
+        numa: any(rng),
+        scope: any(rng),
+        node_order: any(rng),
+        distribute: any(rng),
+        smt: any(rng),
+        core_kind: any(rng),
+        isolcpus: any(rng),
+        follow_devices: any(rng),
+    };
+    let mut policy =
+        Policy { placement, memory: any(rng), quota: any(rng), on_shortage: any(rng), ..Policy::default() };
+    (policy.reserved.strict, policy.reserved.count) = (rng.bool(), rng.bool().then(|| rng.usize(1..4)));
+    policy
+}
+
+fn any_container(rng: &mut fastrand::Rng) -> Container {
+    let number = rng.usize(..24);
+    let millis = rng.choice([0, 500, 1000, 1000, 2000, 2000, 3000, 4000, 7000, 300_000]).unwrap();
+    let mut container = container(&format!("c{number}"), &format!("p{}", number % 6), millis);
+    container.name = format!("n{}", number % 4);
+    container.pod.shares = 2048;
+    container.restarts = rng.u32(..8) / 7;
+    container.resources.memory =
+        vec![MemoryNeed { page_bytes: ORDINARY, bytes: rng.choice([1 << 30, 90 << 30, u64::MAX]).unwrap() }];
+    container.resources.mems = set(rng.choice(["", "", "", "0", "1-2", "77"]).unwrap());
+    container.resources.cpus = set(rng.choice(["", "", "1-2", "0-15", "900"]).unwrap());
+    container.locality = Locality { nodes: set(rng.choice(["", "", "1", "0,3", "9"]).unwrap()), unknown: false };
+    container.annotations = Annotations::parse(
+        rng.choice([("pool.corepin.nri", "shared"), ("numa.corepin.nri", "restricted"), ("", ""), ("", "")]),
+        "",
+    );
+    container
+}
+
+/// Events come in no sensible order here; the simulation has the sensible ones.
+#[test]
+fn no_sequence_of_events_breaks_the_invariants() {
+    for seed in 0..120 {
+        let rng = &mut fastrand::Rng::with_seed(seed);
+        let mut machine = Shape { sockets: 2, nodes: 2, cores: 2, threads: 2, ..Shape::default() }.build();
+        machine.isolated = set(rng.choice(["", "", "6-9"]).unwrap());
+        machine.kinds = if rng.bool() { vec![set("0-9"), set("10-15")] } else { Vec::new() };
+        let mut node = Node::new(machine.clone(), any_policy(rng));
+        for step in 0..250 {
+            let (container, context) = (any_container(rng), format!("seed {seed}, step {step}"));
+            let (id, before) = (container.id.clone(), node.engine.checkpoint());
+            let creates = rng.u8(..3) == 0;
+            let outcome = match rng.u8(..14) {
+                _ if creates => node.send(Event::Create(container)),
+                0..3 => node.send(Event::PostStart(container)),
+                3..5 => node.send(Event::Stop(id.clone())),
+                5 => node.send(Event::Remove(id.clone())),
+                6 => node.send(Event::StopPod(container.pod.sandbox)),
+                7..9 => node.send(Event::Resize(container, Box::new(any_container(rng).resources))),
+                9 => node.send(Event::PostResize(container)),
+                10 => {
+                    let known = node.ledger().entries().map(|entry| (entry.container.clone(), entry.phase));
+                    let listed = known.chain([(container, Phase::Running)]);
+                    let containers =
+                        listed.map(|(container, phase)| ListedContainer { container, phase, created_at: 0 });
+                    node.send(Event::Synchronize(Listing { pods: Vec::new(), containers: containers.collect() }))
+                }
+                11 => {
+                    node.now += Duration::from_secs(rng.u64(..100));
+                    node.input(Input::Tick)
+                }
+                12 => node.input(Input::Reload(any_policy(rng))),
+                _ => {
+                    let offline = (0..rng.usize(..5)).map(|_| rng.usize(..16)).collect();
+                    node.input(Input::Hotplug(machine.without(&offline)))
+                }
+            };
+
+            let ledger = node.ledger();
+            let mut held = CpuSet::new();
+            for entry in ledger.entries() {
+                assert!(!entry.held().intersects(&held), "{context}: grants overlap");
+                held |= &entry.held();
+                assert!(
+                    entry.grant().is_none_or(|grant| !grant.cpus.is_empty() && grant.cpus.is_subset(ledger.machine())),
+                    "{context}"
+                );
+                assert!(entry.bound_mems.as_ref().is_none_or(|mems| !mems.is_empty()), "{context}");
+            }
+            assert_eq!(*ledger.exclusive(), held, "{context}");
+            assert!(!ledger.shared().is_empty() && !ledger.shared().intersects(&held), "{context}: the shared pool");
+            match outcome {
+                Err(_) if creates => {
+                    assert_eq!(node.engine.checkpoint(), before, "{context}: a refusal changed the ledger")
+                }
+                Err(_) => {}
+                Ok(reply) => {
+                    let mut named = std::collections::BTreeSet::new();
+                    for change in
+                        reply.updates.iter().chain(reply.adjustment.iter().map(|adjustment| &adjustment.change))
+                    {
+                        assert!(named.insert(&change.id), "{context}: {} is named twice", change.id);
+                        assert!(
+                            change
+                                .cpus
+                                .as_ref()
+                                .is_none_or(|cpus| !cpus.is_empty() && cpus.is_subset(ledger.machine())),
+                            "{context}"
+                        );
+                    }
+                }
+            }
+        }
+    }
+}
