@@ -85,7 +85,11 @@ fn describe(container: &ContainerReport, width: usize) -> String {
     let verdict = match &container.span {
         Some(span) => {
             let request = count(usize::try_from(container.request_millis / 1000).unwrap_or(0), "whole CPU");
-            lines.push(("why", format!("it requests {request}, and its pod is Guaranteed or opted in")));
+            if container.request_millis == container.cpus.len() as u64 * 1000 {
+                lines.push(("why", format!("it requests {request}, and its pod is Guaranteed or opted in")));
+            } else {
+                lines.push(("why", "it or its pod requests whole CPUs, and the pod is Guaranteed or opted in".into()));
+            }
             lines.push(("these CPUs", container.reasons.join("; ")));
             let least = |has: usize, fewest: usize| {
                 if has <= fewest { "the fewest possible".into() } else { format!("{fewest} would do") }
@@ -102,7 +106,11 @@ fn describe(container: &ContainerReport, width: usize) -> String {
                 "spans",
                 format!("{nodes} ({on_nodes}), {} ({in_caches}), {cores}", count(span.caches, "cache")),
             ));
-            lines.push(("quota", if container.quota_removed { "removed" } else { "kept, as configured" }.into()));
+            lines.push((
+                "quota",
+                if container.quota_removed { "removed" } else { "kept, as configured or because it runs in a sandbox" }
+                    .into(),
+            ));
             paint(GOOD, "pinned")
         }
         None => {
@@ -119,6 +127,9 @@ fn describe(container: &ContainerReport, width: usize) -> String {
             .throttled_periods
             .map(|periods| ("throttled", format!("in {}", count(periods as usize, "CFS period")))),
     );
+    if let Some(periods) = container.pod_throttled_periods.filter(|periods| *periods > 0) {
+        lines.push(("pod", format!("throttled by its own quota in {}", count(periods as usize, "CFS period"))));
+    }
     lines.extend((container.restarts > 0).then(|| ("restarts", container.restarts.to_string())));
     let heading = wrap(
         "",

@@ -37,8 +37,9 @@ pub fn fetch(state: &StateDir) -> Result<Report> {
     let mut report = super::fetch_report(state)?;
     let cgroups = CgroupFs::new(&report.cgroup_root);
     for container in &mut report.containers {
-        let cgroup = container.cgroup.as_deref().and_then(CgroupPath::parse);
-        container.throttled_periods = cgroup.and_then(|cgroup| cgroups.throttled_periods(&cgroup));
+        let throttled = |cgroup: &Option<String>| cgroups.throttled_periods(&CgroupPath::parse(cgroup.as_deref()?)?);
+        container.throttled_periods = throttled(&container.cgroup);
+        container.pod_throttled_periods = throttled(&container.pod_cgroup);
     }
     Ok(report)
 }
@@ -176,7 +177,7 @@ pub fn containers(report: &Report, all: bool, width: usize) -> String {
             if report.state == "standby" { "-".into() } else { shorten(&container.cpus.to_string(), cpus_width) },
             nodes.map_or("-".into(), |nodes| shorten(&nodes.to_string(), 7)),
             alignment(container),
-            container.throttled_periods.map_or("-".into(), |periods| {
+            container.throttled_periods.max(container.pod_throttled_periods).map_or("-".into(), |periods| {
                 if periods < 10_000 { periods.to_string() } else { format!("{}k", periods / 1000) }
             }),
             container.restarts.to_string(),
@@ -192,5 +193,5 @@ pub fn containers(report: &Report, all: bool, width: usize) -> String {
             text::count(report.containers.len() - listed, "more shared container")
         );
     }
-    text + &paint(DIM, "   THR: throttled CFS periods   RST: restarts") + "\n"
+    text + &paint(DIM, "   THR: CFS periods in which it or its pod was throttled   RST: restarts") + "\n"
 }

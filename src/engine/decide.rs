@@ -85,6 +85,9 @@ impl Engine {
                 self.ledger.confirm_resize(&container.id, &container.resources);
                 self.audit_by(now + AUDIT_SOON);
             }
+            Event::ResizePod(uid, millis) => self.ledger.resize_pod(&uid, millis),
+            // kubelet may write the pod's quota only after this event.
+            Event::PostResizePod(_) => self.audit_by(now + AUDIT_SOON),
             Event::Stop(id) => {
                 self.ledger.stop(&id, "stopped");
                 decided.reply_kind = ReplyKind::Updates;
@@ -112,8 +115,9 @@ impl Engine {
         if asks_for_cpus {
             decided.pinning = match self.ledger.get(&id).map(|entry| &entry.assignment) {
                 Some(Assignment::Pinned(grant)) => Some(Pinning::Granted(self.ledger.span(grant))),
-                Some(Assignment::Shared(WhyShared::Inherited)) => None,
-                _ => Some(Pinning::Failed),
+                Some(Assignment::Shared(WhyShared::Waiting(_))) | None => Some(Pinning::Failed),
+                // What it seemed to ask for was its pod's request.
+                Some(Assignment::Shared(_)) => None,
             };
         }
     }
@@ -174,6 +178,7 @@ fn recheck(input: &Input, observed: &Observed) -> Recheck {
         return Recheck::Everything;
     }
     match input {
+        Input::Event(Event::PostResizePod(uid)) => Recheck::Pod(uid.clone()),
         Input::Event(event) => event.container().map_or(Recheck::Nothing, |one| Recheck::Pod(one.pod.uid.clone())),
         Input::Reload(_) | Input::Hotplug(_) | Input::UnpinAll => Recheck::Everything,
         _ => Recheck::Nothing,

@@ -39,6 +39,10 @@ pub enum Event {
     PostResize(Container),
     Stop(Id),
     Remove(Id),
+    /// NRI's UpdatePodSandbox: the pod's UID, and its new CPU request in thousandths of a CPU.
+    ResizePod(Id, u64),
+    /// By the pod's UID. kubelet has written the pod's cgroup.
+    PostResizePod(Id),
     /// By sandbox id. A pod's removal is taken for a stop too.
     StopPod(Id),
 }
@@ -113,7 +117,7 @@ impl Event {
             | Self::PostStart(container)
             | Self::Resize(container, _)
             | Self::PostResize(container) => Some(container),
-            Self::Synchronize(_) | Self::Stop(_) | Self::Remove(_) | Self::StopPod(_) => None,
+            _ => None,
         }
     }
 
@@ -125,7 +129,7 @@ impl Event {
             | Self::PostStart(container)
             | Self::Resize(container, _)
             | Self::PostResize(container) => Some(container),
-            Self::Synchronize(_) | Self::Stop(_) | Self::Remove(_) | Self::StopPod(_) => None,
+            _ => None,
         }
     }
 

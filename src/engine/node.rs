@@ -30,7 +30,13 @@ pub trait Cgroups {
 
     fn weight(&mut self, cgroup: &CgroupPath) -> Option<Weight>;
 
+    /// Writes the files and, if the cgroup is a systemd unit's, has systemd told. It would undo the write otherwise.
     fn write(&mut self, cgroup: &CgroupPath, change: &Change) -> Result<(), CgroupError>;
+
+    /// As `write`, without a word to systemd.
+    fn write_files(&mut self, cgroup: &CgroupPath, change: &Change) -> Result<(), CgroupError> {
+        self.write(cgroup, change)
+    }
 
     /// Whether some writes have yet to be repeated to systemd.
     fn has_pending_writes(&self) -> bool {

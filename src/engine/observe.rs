@@ -100,7 +100,15 @@ impl Engine {
             Input::Reload(_) | Input::Hotplug(_) | Input::UnpinAll | Input::CallReturned { .. } => return Scope::All,
             Input::Tick | Input::Connected(_) | Input::Disconnected | Input::Kubelet(_) => return Scope::Nothing,
         };
-        let Some(container) = event.container() else { return Scope::Nothing };
+        let Some(container) = event.container() else {
+            // When a container ends, the pod-level grant of its pod can grow.
+            let ended = if let Event::Stop(id) | Event::Remove(id) = event { self.ledger.get(id) } else { None };
+            return if ended.is_some_and(|entry| self.ledger.has_pod_level_sibling(entry)) {
+                Scope::All
+            } else {
+                Scope::Nothing
+            };
+        };
         let entry = self.ledger.get(&container.id);
         let is_pinned = match entry {
             Some(entry) => entry.grant().is_some(),
@@ -128,7 +136,7 @@ impl Engine {
         self.enforcer.request_arrived(now);
         if let Event::Synchronize(listing) = event {
             for listed in &mut listing.containers {
-                self.meet(&mut listed.container, devices);
+                self.meet(&mut listed.container, cgroups, devices);
             }
             self.is_synchronized = true;
             observed.survey =
@@ -138,12 +146,12 @@ impl Engine {
 
         let phase = event.phase();
         let Some(container) = event.container_mut() else { return };
-        let entry = self.ledger.get(&container.id);
-        // A container that is first heard of in a resize is taken to be running.
-        self.enforcer.advance(container, phase.or(entry.map(|entry| entry.phase)).unwrap_or(Phase::Running));
-        if entry.is_none() {
-            self.meet(container, devices);
+        let known_phase = self.ledger.get(&container.id).map(|entry| entry.phase);
+        if known_phase.is_none() {
+            self.meet(container, cgroups, devices);
         }
+        // A container that is first heard of in a resize is taken to be running.
+        self.enforcer.advance(container, phase.or(known_phase).unwrap_or(Phase::Running));
         match event {
             Event::PostResize(container) => self.enforcer.resize_confirmed(&container.id, &container.resources),
             Event::Resize(container, _) => {
@@ -158,8 +166,13 @@ impl Engine {
         }
     }
 
-    /// Learns from a container that is new where its devices are, and where the pods' cgroups are.
-    fn meet(&mut self, container: &mut Container, devices: &dyn Devices) {
+    /// Looks up what the runtime does not say of a container that is new, and learns where the pods' cgroups are.
+    fn meet(&mut self, container: &mut Container, cgroups: &mut dyn Cgroups, devices: &dyn Devices) {
+        container.pod.isolation = self.ledger.policy().sandbox_handlers.isolation(&container.pod.handler);
+        if container.may_be_pinned() {
+            let weight = container.pod.cgroup.as_ref().and_then(|cgroup| cgroups.weight(cgroup));
+            container.pod.weight = weight.filter(|weight| !weight.is_default());
+        }
         // It is done for a shared container too, because a resize or a reload can pin it later.
         if container.may_be_pinned() && !container.devices.is_empty() {
             container.locality = devices.locate(&container.devices);

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use crate::engine::enforce::workload_cgroup;
 use crate::engine::ledger::{Assignment, Entry, Ledger};
 use crate::engine::model::{CpuSet, NodeSet, Notice, Phase, Subject, Time, Topology};
 use crate::engine::placement::Span;
@@ -84,6 +85,9 @@ pub struct ContainerReport {
     pub cgroup: Option<String>,
     /// Read by the client, so that the daemon need not.
     pub throttled_periods: Option<u64>,
+    /// The same for the pod's own quota, which stops all its containers.
+    pub pod_throttled_periods: Option<u64>,
+    pub pod_cgroup: Option<String>,
 }
 
 /// A notice: a present trouble, or a line of history.
@@ -146,7 +150,7 @@ impl ContainerReport {
     fn new(ledger: &Ledger, entry: &Entry, shared: &CpuSet) -> Self {
         let container = &entry.container;
         let (reasons, remedy) = match &entry.assignment {
-            Assignment::Pinned(grant) => (grant.reasons.iter().map(ToString::to_string).collect(), None),
+            Assignment::Pinned(grant) => (ledger.reasons(entry, grant).iter().map(ToString::to_string).collect(), None),
             Assignment::Shared(why) => (vec![why.to_string()], Some(why.remedy().to_owned())),
         };
         let state = match entry.phase {
@@ -169,8 +173,10 @@ impl ContainerReport {
             remedy,
             degraded: ledger.shortfall(entry),
             stale_environment: Ledger::stale_environment(entry),
-            cgroup: container.cgroup.as_ref().map(|cgroup| format!("/{}", cgroup.as_str())),
+            cgroup: workload_cgroup(container).map(|cgroup| format!("/{}", cgroup.as_str())),
             throttled_periods: None,
+            pod_throttled_periods: None,
+            pod_cgroup: container.pod.cgroup.as_ref().map(|cgroup| format!("/{}", cgroup.as_str())),
         }
     }
 }

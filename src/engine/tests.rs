@@ -187,7 +187,7 @@ fn any_container(rng: &mut fastrand::Rng) -> Container {
     let millis = rng.choice([0, 500, 1000, 1000, 2000, 2000, 3000, 4000, 7000, 300_000]).unwrap();
     let mut container = container(&format!("c{number}"), &format!("p{}", number % 6), millis);
     container.name = format!("n{}", number % 4);
-    container.pod.shares = 2048;
+    container.pod.millis = 2000;
     container.restarts = rng.u32(..8) / 7;
     container.resources.memory =
         vec![MemoryNeed { page_bytes: ORDINARY, bytes: rng.choice([1 << 30, 90 << 30, u64::MAX]).unwrap() }];
@@ -243,7 +243,11 @@ fn no_sequence_of_events_breaks_the_invariants() {
             let ledger = node.ledger();
             let mut held = CpuSet::new();
             for entry in ledger.entries() {
-                assert!(!entry.held().intersects(&held), "{context}: grants overlap");
+                for other in ledger.entries().filter(|other| other.container.id != entry.container.id) {
+                    let same_pod = other.container.pod.uid == entry.container.pod.uid;
+                    let may_share = same_pod && entry.is_pod_level() && other.is_pod_level();
+                    assert!(may_share || !entry.held().intersects(&other.held()), "{context}: grants overlap");
+                }
                 held |= &entry.held();
                 assert!(
                     entry.grant().is_none_or(|grant| !grant.cpus.is_empty() && grant.cpus.is_subset(ledger.machine())),

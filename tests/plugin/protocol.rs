@@ -40,7 +40,7 @@ fn a_reply_that_would_pass_4_mib_is_cut_and_the_rest_written() {
 fn the_mask_has_the_validation_hook_only_where_it_exists() {
     assert_eq!(Host::on(CONTAINERD, W8, "").runtime.events, 0x7fe);
     let mut host = Host::on(CONTAINERD_2_3, W8, "");
-    assert_eq!(host.runtime.events, 0x27fe);
+    assert_eq!(host.runtime.events, 0x3ffe);
     host.runtime.wire().begin("ValidateContainerAdjustment", Vec::new());
     assert_eq!(host.runtime.wire().finish(), Ok(Vec::new()), "an empty response accepts");
 }

@@ -47,19 +47,6 @@ fn class_and_shares_decide_and_the_quota_does_not() {
 }
 
 #[test]
-fn with_pod_level_resources_one_container_at_a_time_is_pinned() {
-    let mut host = Host::new(W8, "");
-    assert_eq!(host.start("pod/a", guaranteed(2000)), "2-3");
-    assert_eq!(host.start("pod/b", guaranteed(2000)), "0-1,4-7");
-    assert_eq!(host.pod_quota("pod/a"), "200000", "b would have no bound but its own");
-    host.stop("pod/a");
-    assert_eq!(host.start("pod/a", guaranteed(2000)), "2-3");
-    host.crash_and_lose_state();
-    host.start_corepin();
-    assert_eq!([host.cpus("pod/a"), host.cpus("pod/b")], ["2-3", "0-1,4-7"]);
-}
-
-#[test]
 fn an_init_containers_late_stop_costs_the_app_nothing() {
     let mut host = Host::new(W8, "");
     assert_eq!(host.start("pod/init", guaranteed(6000)), "2-7");
@@ -238,18 +225,6 @@ fn the_pods_root_cgroup_bounds_the_machine() {
     );
     put(host.corepin.path("cgroup/kubepods/cpuset.cpus"), "0-7");
     until("0-7", || host.cpus("web"));
-}
-
-#[test]
-fn a_pod_level_request_is_never_held_twice_however_its_containers_restart() {
-    let mut host = Host::new(W8, "");
-    for name in ["pod/a", "pod/b"] {
-        host.start(name, guaranteed(2000));
-    }
-    for name in ["pod/a", "pod/b"] {
-        host.stop(name);
-    }
-    assert_eq!([host.start("pod/b", guaranteed(2000)), host.start("pod/a", guaranteed(2000))], ["2-3", "0-1,4-7"]);
 }
 
 #[test]

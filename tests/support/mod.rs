@@ -62,11 +62,23 @@ pub struct Ask {
     pub guaranteed: bool,
     pub memory: i64,
     pub pod_millis: Option<i64>,
+    /// Where it is not the request.
+    pub limit_millis: Option<i64>,
+    /// Of the pod's RuntimeClass.
+    pub handler: &'static str,
     pub annotations: Vec<(String, String)>,
 }
 
 pub fn guaranteed(millis: i64) -> Ask {
-    Ask { millis, guaranteed: true, memory: 64 << 20, pod_millis: None, annotations: Vec::new() }
+    Ask {
+        millis,
+        guaranteed: true,
+        memory: 64 << 20,
+        pod_millis: None,
+        limit_millis: None,
+        handler: "",
+        annotations: Vec::new(),
+    }
 }
 
 pub fn burstable(millis: i64) -> Ask {
@@ -83,6 +95,14 @@ impl Ask {
         Self { pod_millis: Some(millis), ..self }
     }
 
+    pub fn with_limit(self, millis: i64) -> Self {
+        Self { limit_millis: Some(millis), ..self }
+    }
+
+    pub fn under(self, handler: &'static str) -> Self {
+        Self { handler, ..self }
+    }
+
     pub fn with_memory(self, memory: i64) -> Self {
         Self { memory, ..self }
     }
@@ -92,7 +112,7 @@ impl Ask {
     }
 
     pub fn quota(&self) -> i64 {
-        self.millis * 100
+        self.limit_millis.unwrap_or(self.millis) * 100
     }
 
     pub fn pod_cgroup(&self, uid: &str) -> String {

@@ -216,7 +216,7 @@ impl StandIn {
                 format!("{}/{id}", ask.pod_cgroup(&uid)),
             ),
         };
-        let of_pod = cpu_of(&Ask { millis: ask.pod_millis.unwrap_or(ask.millis), ..ask.clone() });
+        let of_pod = cpu_of(&Ask { millis: ask.pod_millis.unwrap_or(ask.millis), limit_millis: None, ..ask.clone() });
         let cgroup = self.cgroup_root.join(dir);
         if !cgroup.with_file_name("cpu.max").exists() {
             put(cgroup.with_file_name("cpu.max"), format!("{} 100000", of_pod.quota.unwrap()));
@@ -239,6 +239,7 @@ impl StandIn {
                 uid,
                 namespace: "default".into(),
                 annotations,
+                handler: ask.handler.into(),
                 linux,
             },
             cpu: cpu_of(ask),
@@ -328,6 +329,19 @@ impl StandIn {
         instance.write_cgroup(if self.flavour.name == "cri-o" { &asked } else { &instance.cpu });
         self.apply(&reply.unwrap_or_default().updates, Some(&id));
         Ok(())
+    }
+
+    /// kubelet's part in a resize of the pod itself, on a runtime that announces it.
+    pub fn resize_pod(&mut self, name: &str, millis: i64) {
+        let instance = &self.instances[name];
+        let asked = Some(resources(cpu_of(&super::guaranteed(millis)), 0));
+        let request = Lifecycle { pod: Some(instance.pod.clone()), container: None, resources: asked };
+        let pod_quota = instance.cgroup.with_file_name("cpu.max");
+        if self.events & 0x800 != 0 {
+            self.wire().call::<()>("UpdatePodSandbox", &request).unwrap();
+        }
+        put(pod_quota, format!("{} 100000", millis * 100));
+        self.notify(13, "PostUpdatePodSandbox", request);
     }
 
     pub fn confirm_resize(&mut self, name: &str) {

@@ -8,9 +8,7 @@ use anyhow::{Result, bail};
 use super::manifest::{self, PodSpec, Role};
 use super::scenario::Action;
 use crate::engine::model::policy::Policy;
-use crate::engine::model::{
-    Annotations, Container, CpuSet, Locality, Pod, Qos, Resources, Time, Topology, shares_of_millis,
-};
+use crate::engine::model::{Annotations, Container, CpuSet, Locality, Pod, Qos, Resources, Time, Topology};
 use crate::engine::report::{Item, Report};
 use crate::engine::{Checkpoint, Engine, Event, Input, Listing, Unreachable};
 use crate::util::text;
@@ -154,15 +152,14 @@ impl Node {
         if self.pods.contains_key(&key) {
             bail!("the pod {key} is started twice; stop it first, or rename one");
         }
-        let (namespace, name, shares) = (spec.namespace.clone(), spec.name.clone(), shares_of_millis(spec.millis));
         let pod = Pod {
             sandbox: key.as_str().into(),
             uid: key.as_str().into(),
-            namespace,
-            name,
+            namespace: spec.namespace.clone(),
+            name: spec.name.clone(),
             qos: Some(spec.qos),
-            cgroup: None,
-            shares,
+            millis: spec.millis,
+            ..Pod::default()
         };
         let mut bound = BoundPod { millis: spec.millis, ..BoundPod::default() };
         for container in &spec.containers {

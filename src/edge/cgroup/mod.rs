@@ -182,6 +182,12 @@ impl Cgroups for CgroupFs {
     }
 
     fn write(&mut self, cgroup: &CgroupPath, change: &Change) -> Result<(), CgroupError> {
+        self.write_files(cgroup, change)?;
+        self.tell_systemd(cgroup, change);
+        Ok(())
+    }
+
+    fn write_files(&mut self, cgroup: &CgroupPath, change: &Change) -> Result<(), CgroupError> {
         let dir = self.cpuset_root.join(cgroup.as_str());
         for (file, set) in [("cpuset.mems", &change.mems), ("cpuset.cpus", &change.cpus)] {
             if let Some(set) = set {
@@ -192,7 +198,6 @@ impl Cgroups for CgroupFs {
         if let Some(quota) = change.quota {
             self.write_quota(&self.cpu_root.join(cgroup.as_str()), quota)?;
         }
-        self.tell_systemd(cgroup, change);
         Ok(())
     }
 

@@ -42,7 +42,10 @@ pub fn sandbox(pod: &wire::PodSandbox) -> Sandbox {
             name: name(&pod.name),
             qos: cgroup.as_ref().and_then(CgroupPath::pod_class).map(|(qos, _)| qos),
             cgroup,
-            shares: pod.linux.pod_resources.cpu.shares.value,
+            millis: resources(&pod.linux.pod_resources).millis(),
+            overhead_millis: resources(&pod.linux.pod_overhead).millis(),
+            handler: name(&pod.runtime_handler),
+            ..Pod::default()
         },
     }
 }
@@ -64,6 +67,7 @@ impl UnmatchedContainer {
             resources: resources(&container.linux.resources),
             restarts: restarts.and_then(|annotation| string(&annotation.value).parse().ok()).unwrap_or(0),
             devices: devices(container),
+            has_hook_devices: has_hook_devices(container),
             cpus_variable: variable(container, CPUS_VARIABLE).and_then(|list| list.parse().ok()),
             ..Container::default()
         };
@@ -118,6 +122,15 @@ pub fn resources(resources: &wire::LinuxResources) -> Resources {
 fn page_bytes(size: &str) -> Option<u64> {
     let units = [("KB", 1 << 10), ("MB", 1 << 20), ("GB", 1 << 30)];
     units.into_iter().find_map(|(unit, bytes)| size.strip_suffix(unit)?.parse::<u64>().ok()?.checked_mul(bytes))
+}
+
+/// NVIDIA's toolkit opens the GPUs that this variable names, by default in a hook. With CDI, or if the device plugin
+/// passes them, their device nodes are in the container's spec instead.
+fn has_hook_devices(container: &wire::Container) -> bool {
+    const NVIDIA_MAJOR: i64 = 195;
+    let asks_for_gpus =
+        variable(container, "NVIDIA_VISIBLE_DEVICES").is_some_and(|gpus| !matches!(&*gpus, "" | "void"));
+    asks_for_gpus && !container.linux.devices.iter().any(|device| device.major == NVIDIA_MAJOR)
 }
 
 /// The value of one of the container's environment variables.

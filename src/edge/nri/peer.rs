@@ -6,6 +6,8 @@ use crate::engine::model::Quirks;
 
 /// Pod stop and removal, and every container event. Older runtimes hang up on any higher bit.
 const LIFECYCLE_EVENTS: i32 = 0x7fe;
+/// UpdatePodSandbox and PostUpdatePodSandbox.
+const POD_RESIZE_EVENTS: i32 = 0x1800;
 const VALIDATE_ADJUSTMENT: i32 = 0x2000;
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -49,9 +51,22 @@ impl Peer {
             || (self.is_crio() && at_least(&self.version, [1, 34, 0]))
     }
 
-    /// As a validator, a dead or late corepin fails the one creation that `required_plugins` would let through.
+    fn announces_pod_resizes(&self) -> bool {
+        at_least(&self.nri_version, [0, 10, 0])
+            || (self.is_containerd() && at_least(&self.version, [2, 3, 0]))
+            || (self.is_crio() && at_least(&self.version, [1, 34, 0]))
+    }
+
     pub fn event_mask(&self) -> i32 {
-        LIFECYCLE_EVENTS | if self.can_fail_closed() { VALIDATE_ADJUSTMENT } else { 0 }
+        let mut mask = LIFECYCLE_EVENTS;
+        if self.announces_pod_resizes() {
+            mask |= POD_RESIZE_EVENTS;
+        }
+        // As a validator, a dead or late corepin fails the one creation that `required_plugins` would let through.
+        if self.can_fail_closed() {
+            mask |= VALIDATE_ADJUSTMENT;
+        }
+        mask
     }
 
     /// A fault of this version that corepin cannot work around.
@@ -101,8 +116,11 @@ mod tests {
         ] {
             assert_eq!(peer(name, version, "").event_mask(), 0x7fe, "{name} {version}");
         }
-        for (name, version) in [("containerd", "v2.2.0"), ("containerd", "v2.2.0-k3s1"), ("cri-o", "1.36.3")] {
+        for (name, version) in [("containerd", "v2.2.0"), ("containerd", "v2.2.0-k3s1")] {
             assert_eq!(peer(name, version, "").event_mask(), 0x27fe, "{name} {version}");
+        }
+        for (name, version) in [("containerd", "v2.3.4"), ("cri-o", "1.36.3")] {
+            assert_eq!(peer(name, version, "").event_mask(), 0x3ffe, "{name} {version}");
         }
     }
 

@@ -140,8 +140,16 @@ impl Plugin {
                 let event = Event::Stop(request.container.id.as_str().into());
                 reply::updates(&ask(method, event).await?.updates, None)?
             }
+            "UpdatePodSandbox" => {
+                let request = wire::UpdatePodSandboxRequest::parse_from_bytes(&payload)?;
+                let millis = convert::resources(&request.linux_resources).millis();
+                if millis > 0 {
+                    ask(method, Event::ResizePod(convert::sandbox(&request.pod).pod.uid, millis)).await?;
+                }
+                Vec::new()
+            }
             // An empty validation response accepts the adjustment.
-            "UpdatePodSandbox" | "ValidateContainerAdjustment" | "Shutdown" => Vec::new(),
+            "ValidateContainerAdjustment" | "Shutdown" => Vec::new(),
             _ => {
                 if let Some((method, event)) = notification(method, &payload)? {
                     ask(method, event).await?;
@@ -213,6 +221,7 @@ fn notification(method: &'static str, payload: &[u8]) -> Result<Option<(&'static
     let converted = || convert::container(&pod, &container);
     let event = match method {
         "StopPodSandbox" | "RemovePodSandbox" if !pod.id.is_empty() => Event::StopPod(pod.id.as_str().into()),
+        "PostUpdatePodSandbox" if !pod.id.is_empty() => Event::PostResizePod(convert::sandbox(&pod).pod.uid),
         _ if container.id.is_empty() => return Ok(None),
         "PostCreateContainer" => Event::PostCreate(converted()),
         "StartContainer" => Event::Start(converted()),

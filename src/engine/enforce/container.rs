@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::known::{Known, same_cpus};
+use super::{Reach, workload_cgroup};
 use crate::engine::model::{
     CgroupPath, Change, Container, CpuSet, Id, Kind, Notice, Phase, QuotaTarget, Resources, Subject, Target, Time,
 };
@@ -53,6 +54,7 @@ enum Cause {
 pub(super) struct Tracked {
     id: Id,
     subject: Subject,
+    reach: Reach,
     path: Option<CgroupPath>,
     /// `None` until the ledger has decided, and while corepin stands by.
     target: Option<Target>,
@@ -75,7 +77,8 @@ impl Tracked {
         Self {
             id: container.id.clone(),
             subject: container.subject(),
-            path: container.cgroup.clone(),
+            reach: Reach::of(container),
+            path: workload_cgroup(container).cloned(),
             target: None,
             phase,
             is_resizing: false,
@@ -91,6 +94,10 @@ impl Tracked {
 
     pub fn subject(&self) -> &Subject {
         &self.subject
+    }
+
+    pub fn reach(&self) -> Reach {
+        self.reach
     }
 
     pub fn path(&self) -> Option<&CgroupPath> {
@@ -116,7 +123,9 @@ impl Tracked {
 
     /// Whether only the runtime can move it, because its cgroup cannot be found or written.
     pub fn needs_runtime(&self) -> bool {
-        self.write_error.is_some() || (self.phase == Phase::Running && self.presence == Presence::NotSeen)
+        self.reach == Reach::UpdatesOnly
+            || self.write_error.is_some()
+            || (self.phase == Phase::Running && self.presence == Presence::NotSeen)
     }
 
     /// Before the start event a cgroup may be half made, and no workload runs in it.
@@ -216,8 +225,10 @@ impl Tracked {
 
     /// Takes in the cgroup's cpuset. `runtime_is_busy` while the runtime may still be applying updates.
     pub fn found_cpus(&mut self, found: CpuSet, machine: &CpuSet, runtime_is_busy: bool) {
+        // Nothing that the runtime reports of the container says what its pod's cgroup holds.
+        let is_first_look_at_pod = self.reach == Reach::PodCgroupOnly && self.presence == Presence::NotSeen;
         self.saw_cgroup(Presence::Seen);
-        let was_believed_right = self.cgroup_has_right_cpus(machine);
+        let was_believed_right = self.cgroup_has_right_cpus(machine) && !is_first_look_at_pod;
         self.cgroup.cpus = Some(found.clone());
         let may_still_arrive = self.last_update == LastUpdate::Sent && runtime_is_busy;
         let is_surprise = !self.cgroup_has_right_cpus(machine)
@@ -272,7 +283,7 @@ impl Tracked {
     fn cgroup_has_right_cpus(&self, machine: &CpuSet) -> bool {
         let Some(target) = &self.target else { return true };
         // In a resize it is the runtime that adds CPUs, after it has moved the neighbours. Until then fewer will do.
-        if self.is_resizing && self.cgroup.is_within(&target.cpus) {
+        if self.is_resizing && self.reach != Reach::PodCgroupOnly && self.cgroup.is_within(&target.cpus) {
             return true;
         }
         self.cgroup.cpus.as_ref().is_some_and(|has| same_cpus(has, &target.cpus, machine))
@@ -296,7 +307,7 @@ impl Tracked {
 
     /// The update that would put the record right, in a reply that is about another container.
     pub fn due_update(&self, machine: &CpuSet, now: Time) -> Option<Change> {
-        let target = self.target.as_ref()?;
+        let target = self.target.as_ref().filter(|_| self.reach.takes_updates())?;
         let mut change = self.record.gap(&self.id, target, machine);
         if self.is_resizing {
             // An update would have containerd write its old record over the resize. Only a new cpuset cannot wait.
@@ -314,7 +325,7 @@ impl Tracked {
 
     /// The update for the reply to its own resize. The runtime lays it over kubelet's request.
     pub fn due_resize_update(&self, record_matters: bool, machine: &CpuSet, now: Time) -> Option<Change> {
-        let target = self.target.as_ref()?;
+        let target = self.target.as_ref().filter(|_| self.reach != Reach::PodCgroupOnly)?;
         let mut change = self.cgroup.gap(&self.id, target, machine);
         if record_matters {
             change = change.or(self.record.gap(&self.id, target, machine));

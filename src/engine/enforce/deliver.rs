@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Call, Enforcer, Presence, Tracked};
+use super::{Call, Enforcer, Presence, Reach, Tracked};
 use crate::engine::model::policy::Enforcement;
 use crate::engine::model::{CgroupPath, Change, CpuSet, Id, Kind, Notice, Resources, Targets, Time};
 use crate::engine::node::{CgroupError, Cgroups};
@@ -116,7 +116,10 @@ impl Enforcer {
         }
 
         if !pass.targets.standby {
-            self.pod_quotas.enforce(&pass.targets.pods, pass.recheck, cgroups);
+            // When systemd changes a pod's slice, it applies the settings of the containers in it again too.
+            let files_only = self.containers.values().filter(|container| container.reach() == Reach::FilesOnly);
+            let files_only = files_only.map(|container| container.subject().uid.as_str()).collect();
+            self.pod_quotas.enforce(&pass.targets.pods, pass.recheck, &files_only, cgroups);
         }
         actions.follow_up = self.follow_up(pass.now, &actions);
         actions
@@ -160,6 +163,9 @@ impl Enforcer {
 
     fn adjust(&mut self, id: &Id, given_cpus: &CpuSet, now: Time) -> Option<Change> {
         let container = self.containers.get_mut(id).filter(|container| container.target().is_some())?;
+        if container.reach() == Reach::PodCgroupOnly {
+            return None;
+        }
         if !given_cpus.is_empty() {
             self.notices.push(other_manager_set(container, given_cpus));
         }
@@ -281,7 +287,11 @@ impl Enforcer {
         let count = due.len();
         for (container, change) in due {
             let Some(path) = container.path() else { continue };
-            match cgroups.write(path, &change) {
+            let written = match container.reach() {
+                Reach::FilesOnly => cgroups.write_files(path, &change),
+                _ => cgroups.write(path, &change),
+            };
+            match written {
                 Ok(()) => {
                     container.wrote(&change);
                     self.notices.extend(container.take_repair(&self.machine));
@@ -299,7 +309,8 @@ impl Enforcer {
             return;
         }
         for update in updates {
-            if let Some(path) = self.containers.get(&update.id).and_then(Tracked::path) {
+            let container = self.containers.get(&update.id).filter(|container| container.reach().takes_updates());
+            if let Some(path) = container.and_then(Tracked::path) {
                 cgroups.supersede(path, update);
             }
         }

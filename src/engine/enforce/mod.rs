@@ -11,6 +11,7 @@ mod deliver;
 mod known;
 mod partitions;
 mod pod_quotas;
+mod reach;
 mod read;
 
 use std::collections::BTreeMap;
@@ -21,6 +22,8 @@ use container::Tracked;
 pub use deliver::{Actions, Method, Pass, Recheck, ReplyKind};
 use partitions::Partitions;
 use pod_quotas::PodQuotas;
+use reach::Reach;
+pub use reach::workload_cgroup;
 pub use read::{CgroupValues, Exit};
 
 use super::model::{Change, Container, CpuSet, Id, Kind, Notice, Phase, Quirks, Quota, Resources, Time};
@@ -184,8 +187,11 @@ impl Enforcer {
     pub fn troubles(&self, cgroups: &dyn Cgroups) -> Vec<Notice> {
         let mut troubles = Vec::new();
         if let Some(why) = self.write_error(cgroups) {
-            let message =
+            let mut message =
                 format!("{why}; containers are moved only by updates, and a lost update waits for the next reply");
+            if self.containers.values().any(|container| !container.reach().takes_updates()) {
+                message += "; gVisor pods and containers with NVIDIA GPUs from a hook cannot be moved that way";
+            }
             troubles.push(Notice::node(Kind::CgroupsUnavailable, message));
         }
         if let Some(why) = self.partition_error() {

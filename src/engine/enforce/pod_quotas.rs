@@ -1,6 +1,6 @@
 //! Removes the CFS quota from a pod's own cgroup, and puts it back. NRI cannot do either, so it is always written.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::Recheck;
 use crate::engine::model::{Change, Id, PodQuota, PodTarget, Quota};
@@ -33,7 +33,14 @@ impl PodQuotas {
         self.0.values().find_map(|pod| pod.write_error.as_deref())
     }
 
-    pub fn enforce(&mut self, targets: &BTreeMap<Id, PodTarget>, recheck: &Recheck, cgroups: &mut dyn Cgroups) {
+    /// systemd is not told of writes to the pods whose UIDs are in `files_only`.
+    pub fn enforce(
+        &mut self,
+        targets: &BTreeMap<Id, PodTarget>,
+        recheck: &Recheck,
+        files_only: &BTreeSet<&str>,
+        cgroups: &mut dyn Cgroups,
+    ) {
         self.0.retain(|uid, pod| targets.get(uid).is_some_and(|target| pod.removed.is_some() || has_a_say(target)));
         for (uid, target) in targets {
             if !has_a_say(target) && !self.0.contains_key(uid) {
@@ -46,7 +53,7 @@ impl PodQuotas {
                 Recheck::Everything => true,
             };
             if is_rechecked || pod.target.as_ref() != Some(target) {
-                pod.enforce(uid, target, cgroups);
+                pod.enforce(uid, target, files_only.contains(&**uid), cgroups);
             }
         }
     }
@@ -58,7 +65,7 @@ fn has_a_say(target: &PodTarget) -> bool {
 }
 
 impl PodState {
-    fn enforce(&mut self, uid: &Id, target: &PodTarget, cgroups: &mut dyn Cgroups) {
+    fn enforce(&mut self, uid: &Id, target: &PodTarget, files_only: bool, cgroups: &mut dyn Cgroups) {
         self.target = Some(target.clone());
         self.write_error = None;
         let Some(found) = cgroups.quota(&target.cgroup) else { return };
@@ -83,7 +90,12 @@ impl PodState {
         }
         let quota = if should_be_unlimited { Quota { micros: None, period: found.period } } else { kubelets };
         let change = Change { id: uid.clone(), cpus: None, mems: None, quota: Some(quota) };
-        if let Err(CgroupError::Failed(why)) = cgroups.write(&target.cgroup, &change) {
+        let written = if files_only {
+            cgroups.write_files(&target.cgroup, &change)
+        } else {
+            cgroups.write(&target.cgroup, &change)
+        };
+        if let Err(CgroupError::Failed(why)) = written {
             self.write_error = Some(why);
         }
     }

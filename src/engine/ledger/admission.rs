@@ -48,6 +48,7 @@ impl Ledger {
         }
         self.stopped.remove(&id);
         let mut entry = Entry::new(container, Phase::Creating, self.now);
+        self.find_requester(&mut entry);
         entry.is_restart |= self.replace_earlier_instance(&entry.container);
         entry.is_restart |= self.parking.get(&entry.container).is_some();
         if self.containers.len() >= MAX_CONTAINERS {
@@ -56,7 +57,7 @@ impl Ledger {
 
         let outcome = self.choose(&entry);
         match &outcome {
-            Outcome::Short(shortage) if !entry.is_restart && self.policy.on_shortage == OnShortage::Refuse => {
+            Outcome::Short(shortage) if self.may_refuse(&entry) => {
                 return Err(self.refuse(&entry.container, Refusal::Shortage(shortage.clone())));
             }
             // The environment and the memory binding can only be set now, before the container exists.
@@ -76,6 +77,12 @@ impl Ledger {
         Ok(Admission::Tracked)
     }
 
+    fn may_refuse(&self, entry: &Entry) -> bool {
+        // It has no request of its own and joins a pod that already runs, as a debug container does.
+        let is_latecomer = entry.is_pod_level() && self.containers.has_pod(&entry.container.pod.uid);
+        self.policy.on_shortage == OnShortage::Refuse && !entry.is_restart && !is_latecomer
+    }
+
     /// Admits a container whose creation was missed or has expired. It exists, so it cannot be refused.
     pub fn track(&mut self, existing: Existing) {
         let id = existing.container.id.clone();
@@ -89,9 +96,13 @@ impl Ledger {
         }
         self.replace_earlier_instance(&existing.container);
 
-        let entry = Entry::existing(existing, self.now);
+        let mut entry = Entry::existing(existing, self.now);
+        self.find_requester(&mut entry);
         let has = &entry.container.resources.cpus;
-        let outcome = if self.allocator().cpus_due(&entry) == Ok(has.len()) && has.is_subset(&self.free()) {
+        let joins_a_grant =
+            entry.is_pod_level() && self.containers.pod_level_grants(&entry.container.pod.uid).count() > 0;
+        let can_keep_them = self.allocator().cpus_due(&entry) == Ok(has.len()) && has.is_subset(&self.free());
+        let outcome = if can_keep_them && !joins_a_grant {
             Outcome::Pinned(self.allocator().describe(&entry, has.clone()).because(Reason::Adopted))
         } else {
             self.choose(&entry)
@@ -144,29 +155,19 @@ impl Ledger {
         }
     }
 
-    /// Enters what `choose` found, and ends the parking that this makes pointless.
+    /// Enters what `choose` found. Whichever it is, the container's parked CPUs have served their purpose.
     pub(super) fn assign(&mut self, id: &str, outcome: Outcome) {
         let Some(entry) = self.containers.get(id) else { return };
-        let uid = &entry.container.pod.uid;
-        let had_own_park = self.parking.get(&entry.container).is_some();
         self.parking.remove(&entry.container);
         match outcome {
             Outcome::Pinned(decision) => {
-                // A first creation may still fail, so there the parking ends only at its start.
-                let is_certain = entry.is_restart || entry.phase > Phase::Creating;
-                if is_certain && entry.shows_pod_request() && !had_own_park {
-                    // It now holds the pod's request, which a stopped sibling must not get a second time.
-                    self.parking.remove_in_pod(uid, |park| park.cpus.len() == decision.grant.cpus.len());
+                if entry.is_restart && entry.is_pod_level() {
+                    // These may have been parked for the sibling that had the pod-level grant last.
+                    self.parking.remove_in_pod(&entry.container.pod.uid, |park| park.cpus == decision.grant.cpus);
                 }
                 self.pin(id, decision);
             }
-            Outcome::Short(shortage) => {
-                if !entry.is_restart {
-                    // It follows an init container just as it would if it were pinned, so that one will not be back.
-                    self.parking.remove_pod(uid);
-                }
-                self.share(id, WhyShared::Waiting(shortage.to_string()));
-            }
+            Outcome::Short(shortage) => self.share(id, WhyShared::Waiting(shortage.to_string())),
             Outcome::Shared(why) => self.share(id, why),
         }
     }

@@ -1,9 +1,10 @@
 //! Works out which CPUs a container should get. It changes nothing, so a refusal leaves no trace.
 
+use super::pod_level::shown_millis;
 use super::pods::Plan;
-use super::{Containers, Entry, Grant, Mode, Park, Parking, Pods, Pools, Reason, WhyShared, eligibility};
+use super::{Containers, Entry, Grant, Mode, Park, Parking, Pods, Pools, Reason, Requester, WhyShared, eligibility};
 use crate::engine::model::policy::{Numa, Placement, Policy, Scope, Smt};
-use crate::engine::model::{Container, CpuSet, NodeSet, Phase, Time, millis_of_shares};
+use crate::engine::model::{Container, CpuSet, Isolation, NodeSet, Time};
 use crate::engine::placement::{self, MemoryRoom, Request, Shortage};
 
 /// A read-only view of the ledger's parts.
@@ -59,27 +60,66 @@ impl Allocator<'_> {
         &parked & &self.free()
     }
 
-    /// How many exclusive CPUs the container is due, given the others in its pod.
+    /// How many exclusive CPUs the container should be given, if it has none.
     pub fn cpus_due(&self, entry: &Entry) -> Result<usize, WhyShared> {
+        eligibility::may_have_cpus(&entry.container, self.policy, self.mode)?;
+        self.grant_size(entry)
+    }
+
+    /// How large the container's grant should be. One that it has outlives a policy that would no longer give it.
+    pub fn grant_size(&self, entry: &Entry) -> Result<usize, WhyShared> {
         let container = &entry.container;
-        let count = eligibility::requested_cpus(container, self.policy, self.mode)?;
-        if !entry.shows_pod_request() || self.parking.get(container).is_some() {
-            return Ok(count);
+        match entry.requester {
+            Requester::Pod => self.pod_level_size(entry),
+            Requester::PodLimit => Err(WhyShared::NoRequest),
+            Requester::Container => {
+                let count = eligibility::whole_cpus(container.resources.millis())?;
+                if shown_millis(container) > container.resources.millis() {
+                    Err(WhyShared::LimitAboveRequest)
+                } else if container.pod.isolation == Isolation::Kata {
+                    Err(WhyShared::PartOfVirtualMachine)
+                } else {
+                    Ok(count)
+                }
+            }
         }
-        // Several containers can show the pod's request, and only one of them may hold it.
+    }
+
+    fn pod_level_size(&self, entry: &Entry) -> Result<usize, WhyShared> {
+        let container = &entry.container;
         let uid = &container.pod.uid;
-        let sibling_holds_it = self.containers.of_pod(uid).any(|other| {
-            other.container.name != container.name && other.shows_pod_request() && other.grant().is_some()
-        });
-        // A container that already runs leaves the CPUs to a stopped sibling, which may restart. A new one takes
-        // them, because it is the successor of an init container.
-        let runs_without_it = entry.phase == Phase::Running && entry.grant().is_none() && !entry.is_waiting();
-        let sibling_may_return = runs_without_it && !self.parking.of_pod(uid).is_empty();
-        if sibling_holds_it || sibling_may_return { Err(WhyShared::Inherited) } else { Ok(count) }
+        // kubelet resizes one container at a time, so the grant grows with the first and shrinks with the last.
+        let siblings = self.containers.pod_level(uid).filter(|other| other.container.id != container.id);
+        let mut millis = siblings.map(|other| shown_millis(&other.container)).fold(shown_millis(container), u64::max);
+        if let Some(announced) = self.pods.resized_millis(uid) {
+            millis = millis.min(announced);
+        }
+        let left = eligibility::whole_cpus(millis)?.saturating_sub(self.containers.held_by_own_requests(uid).len());
+        if left == 0 { Err(WhyShared::NothingLeftInPod) } else { Ok(left) }
+    }
+
+    /// The CPUs of the pod-level grant that a container with a request of its own may take for itself.
+    fn pod_share(&self, entry: &Entry) -> CpuSet {
+        if entry.is_pod_level() {
+            return CpuSet::new();
+        }
+        let grants = self.containers.pod_level_grants(&entry.container.pod.uid);
+        &grants.map(|grant| &grant.cpus).collect::<CpuSet>() & &self.pools.grantable()
+    }
+
+    /// The CPUs that the container could be given. Those that a resize in its pod holds back are its pod's too.
+    pub fn available_to(&self, entry: &Entry) -> CpuSet {
+        let held: Vec<CpuSet> = self.containers.pod_level(&entry.container.pod.uid).map(Entry::held).collect();
+        &self.free() | &(&held.iter().collect::<CpuSet>() & &self.pools.grantable())
     }
 
     /// Finds `count` CPUs for a container that has none.
     pub fn place_first(&self, entry: &Entry, count: usize) -> Result<Decision, Shortage> {
+        if entry.is_pod_level()
+            && let Some(grant) = self.containers.pod_level_grants(&entry.container.pod.uid).next()
+        {
+            return Ok(self.describe(entry, grant.cpus.clone()).with_history(&grant.reasons));
+        }
         let none = CpuSet::new();
         if !entry.is_restart {
             return Ok(self.place(entry, count, &none)?.because(Reason::BestFit));
@@ -87,7 +127,7 @@ impl Allocator<'_> {
         let Some(park) = self.park_for(entry, count) else {
             return Ok(self.place_relaxed(entry, count, &none)?.because(Reason::BestFit));
         };
-        if !park.cpus.is_subset(&self.free()) {
+        if !park.cpus.is_subset(&self.available_to(entry)) {
             return Ok(self.place_relaxed(entry, count, &none)?.because(Reason::LostOldCpus));
         }
         let bound_to = self.pools.topology().cpus_of(&entry.container.resources.mems);
@@ -103,11 +143,11 @@ impl Allocator<'_> {
         Ok(self.place_relaxed(entry, count, &none)?.because(Reason::BestFit))
     }
 
-    /// The parked CPUs that a restart should get: its own, or the pod's whole request from whoever had that last.
+    /// The parked CPUs that a restart should get: its own, or the pod-level grant from whoever had that last.
     /// The latter is how an init container and the app pass the same CPUs on when the whole pod restarts.
     fn park_for(&self, entry: &Entry, count: usize) -> Option<&Park> {
         let own = self.parking.get(&entry.container);
-        if own.is_some() || !entry.shows_pod_request() {
+        if own.is_some() || !entry.is_pod_level() {
             return own;
         }
         self.parking.of_pod(&entry.container.pod.uid).iter().find(|park| park.cpus.len() == count)
@@ -153,7 +193,7 @@ impl Allocator<'_> {
         let mut request = Request {
             count,
             rules,
-            free: &self.free(),
+            free: &self.available_to(entry),
             grantable: &self.pools.grantable(),
             current,
             parked: &parked,
@@ -178,7 +218,18 @@ impl Allocator<'_> {
         }
         request.preferred = &preferred;
 
-        let cpus = placement::place(self.pools.layout(), &request)?;
+        // Its CPUs come out of the pod-level grant if that can serve it, and no device calls it elsewhere.
+        let pod_share = self.pod_share(entry);
+        let suits_devices = device_nodes.is_empty() || self.pools.topology().nodes_of(&pod_share) == *device_nodes;
+        let from_pod = if pod_share.is_empty() || !suits_devices {
+            None
+        } else {
+            placement::place(self.pools.layout(), &Request { free: &pod_share, ..request }).ok()
+        };
+        let cpus = match from_pod {
+            Some(cpus) => cpus,
+            None => placement::place(self.pools.layout(), &request)?,
+        };
         let took_parked = (&cpus - current).intersects(&parked);
         let mut decision = self.describe(entry, cpus);
         if took_parked {
@@ -200,7 +251,7 @@ impl Allocator<'_> {
         let grants = self.containers.of_pod(&pod.uid).filter_map(Entry::grant);
         let mut cpus: CpuSet = grants.map(|grant| &grant.cpus).collect();
         if cpus.is_empty() {
-            let pod_cpus = usize::try_from(millis_of_shares(pod.shares) / 1000).unwrap_or(usize::MAX);
+            let pod_cpus = usize::try_from(pod.millis / 1000).unwrap_or(usize::MAX);
             let rules = Placement { smt: Smt::Pack, ..request.rules };
             let whole_pod = Request { count: request.count.max(pod_cpus), rules, ..*request };
             cpus = match placement::place(self.pools.layout(), &whole_pod) {
@@ -249,7 +300,11 @@ impl Allocator<'_> {
 
     fn memory_room_without(&self, entry: &Entry) -> MemoryRoom {
         let mut room = self.containers.memory_room().clone();
-        if let Some(grant) = entry.grant() {
+        if entry.is_pod_level() {
+            for grant in self.containers.pod_level_grants(&entry.container.pod.uid) {
+                room.release(&grant.charges);
+            }
+        } else if let Some(grant) = entry.grant() {
             room.release(&grant.charges);
         }
         room

@@ -6,7 +6,8 @@ use super::Entry;
 use crate::engine::model::{Container, CpuSet, Id};
 use crate::engine::placement::MemoryRoom;
 
-/// Invariant: no CPU is held by two containers, and `exclusive` is the union of what they hold.
+/// Invariant: no CPU is held by two containers, unless they share their pod's pod-level grant, and `exclusive` is
+/// the union of what they hold.
 #[derive(Clone, Default)]
 pub(super) struct Containers {
     entries: BTreeMap<Id, Entry>,
@@ -92,7 +93,11 @@ impl Containers {
     }
 
     fn count_out(&mut self, entry: &Entry) {
-        self.exclusive = &self.exclusive - &entry.held();
+        let mut freed = entry.held();
+        for sibling in self.of_pod(&entry.container.pod.uid) {
+            freed = &freed - &sibling.held();
+        }
+        self.exclusive = &self.exclusive - &freed;
         if let Some(grant) = entry.grant() {
             self.memory_room.release(&grant.charges);
         }
@@ -100,9 +105,13 @@ impl Containers {
 
     pub fn check_invariant(&self) {
         let mut all = CpuSet::new();
-        for held in self.iter().map(Entry::held) {
-            debug_assert!(!held.intersects(&all), "two containers hold some of CPUs {held}");
-            all |= &held;
+        for uid in self.by_pod.keys() {
+            let pod_level: Vec<CpuSet> = self.pod_level(uid).map(Entry::held).collect();
+            let own = self.of_pod(uid).filter(|entry| !entry.is_pod_level()).map(Entry::held);
+            for held in own.chain([pod_level.iter().collect()]) {
+                debug_assert!(!held.intersects(&all), "two containers hold some of CPUs {held}");
+                all |= &held;
+            }
         }
         debug_assert_eq!(all, self.exclusive, "the exclusive pool is not what the containers hold");
     }

@@ -1,7 +1,8 @@
 //! The ledger in words: what a container has, how that falls short, and what is wrong with the pools.
 
+use super::pod_level::shown_millis;
 use super::{Assignment, Entry, Grant, Ledger, Mode, Reason, WhyShared, eligibility};
-use crate::engine::model::policy::{Numa, Smt};
+use crate::engine::model::policy::{Numa, Partitions, Smt};
 use crate::engine::model::{CpuSet, Kind, Notice};
 use crate::engine::placement::Span;
 use crate::util::text;
@@ -24,7 +25,7 @@ impl Ledger {
             faults.push(Reason::AwayFromDevice.to_string());
         }
         let has = grant.cpus.len();
-        if let Some(count) = entry.container.resources.whole_cpus().filter(|count| *count > has) {
+        if let Some(count) = self.allocator().grant_size(entry).ok().filter(|count| *count > has) {
             faults.push(format!("it has {has} of its {count} CPUs, and gets the rest when they come free"));
         }
         if let Some(reserved) = self.pools.forbidden(&grant.cpus).non_empty() {
@@ -36,7 +37,28 @@ impl Ledger {
                 span.node_count, span.fewest_nodes
             ));
         }
+        if self.policy.partitions != Partitions::None && self.shares_grant(entry) {
+            faults.push("it is no partition, because other containers of its pod run on the same CPUs".into());
+        }
         if faults.is_empty() { None } else { Some(faults.join("; ")) }
+    }
+
+    /// Whether other containers of its pod have the same CPUs.
+    pub(super) fn shares_grant(&self, entry: &Entry) -> bool {
+        let sharers = self.containers.pod_level(&entry.container.pod.uid).filter(|other| !other.held().is_empty());
+        entry.is_pod_level() && sharers.count() > 1
+    }
+
+    /// Why the container has the CPUs of `grant`.
+    pub fn reasons(&self, entry: &Entry, grant: &Grant) -> Vec<Reason> {
+        let mut reasons = grant.reasons.clone();
+        // The only container of an ordinary pod has a pod-level grant too, but nobody thinks of it so.
+        let has_siblings = self.containers.of_pod(&entry.container.pod.uid).count() > 1;
+        let limit_is_the_pods = shown_millis(&entry.container) > entry.container.resources.millis();
+        if entry.is_pod_level() && (has_siblings || limit_is_the_pods) {
+            reasons.push(Reason::PodLevel);
+        }
+        reasons
     }
 
     fn breaks_hard_rules(&self, entry: &Entry, span: &Span) -> bool {
@@ -74,8 +96,14 @@ impl Ledger {
         }
     }
 
-    /// Reports what a container has now, in a sentence that begins with `verb`, and then any shortfall.
+    /// As `announce_assignment`, and warns if `COREPIN_CPUS` does not match.
     pub(super) fn announce(&mut self, kind: Kind, id: &str, verb: &str) {
+        self.announce_assignment(kind, id, verb);
+        self.report_stale_environment(id);
+    }
+
+    /// Reports what a container has now, in a sentence that begins with `verb`, and then any shortfall.
+    pub(super) fn announce_assignment(&mut self, kind: Kind, id: &str, verb: &str) {
         let Some(entry) = self.containers.get(id) else { return };
         let shortfall = self.shortfall(entry);
         match &entry.assignment {
@@ -87,10 +115,6 @@ impl Ledger {
         }
         if let Some(shortfall) = shortfall {
             self.notify(Kind::Degraded, id, shortfall);
-        }
-        // Whoever resizes a container in place knows that its environment stays as it is.
-        if kind != Kind::Resized {
-            self.report_stale_environment(id);
         }
     }
 

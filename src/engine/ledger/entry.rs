@@ -4,6 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use super::Requester;
 use crate::engine::model::{Container, CpuSet, NodeSet, Phase, Resources, Time};
 use crate::engine::placement::Charge;
 
@@ -15,6 +16,7 @@ pub struct Entry {
     pub phase: Phase,
     /// The `cpuset.mems` that corepin set.
     pub bound_mems: Option<NodeSet>,
+    pub requester: Requester,
     /// Its CPU shares before any resize.
     pub created_shares: u64,
     /// corepin has taken its quota away at some time, and so has to give it back when it is not pinned.
@@ -33,6 +35,8 @@ pub struct Existing {
     pub bound_mems: Option<NodeSet>,
     pub created_shares: u64,
     pub quota_was_removed: bool,
+    /// The state file says that it shares a pod-level grant.
+    pub was_pod_level: bool,
 }
 
 /// The pool that a container is in.
@@ -68,8 +72,15 @@ pub enum WhyShared {
         millis: u64,
     },
     OptedOut,
-    /// The pod has pod-level resources, and another of its containers holds them.
-    Inherited,
+    /// In a pod with pod-level resources, its own limit is above its own request.
+    LimitAboveRequest,
+    /// It shows its pod's request, and the pod's other containers hold all of that.
+    NothingLeftInPod,
+    /// See `Requester::PodLimit`.
+    NoRequest,
+    Gvisor,
+    /// It is one of several containers in a virtual machine.
+    PartOfVirtualMachine,
     /// It should be pinned. Holds the shortage that prevents it.
     Waiting(String),
     /// It is new to the ledger. This never outlasts the input that brought it.
@@ -96,6 +107,7 @@ pub enum Reason {
     MemoryWidened,
     RulesWaived,
     LostOldCpus,
+    PodLevel,
 }
 
 impl Assignment {
@@ -118,6 +130,7 @@ impl Entry {
             assignment: Assignment::Shared(WhyShared::Undecided),
             phase,
             bound_mems: None,
+            requester: Requester::Container,
             created_shares: container.resources.shares,
             quota_was_removed: false,
             since: now,
@@ -128,8 +141,9 @@ impl Entry {
     }
 
     pub(super) fn existing(existing: Existing, now: Time) -> Self {
-        let Existing { container, phase, bound_mems, created_shares, quota_was_removed } = existing;
-        Self { bound_mems, created_shares, quota_was_removed, ..Self::new(container, phase, now) }
+        let Existing { container, phase, bound_mems, created_shares, quota_was_removed, was_pod_level } = existing;
+        let requester = if was_pod_level { Requester::Pod } else { Requester::Container };
+        Self { requester, bound_mems, created_shares, quota_was_removed, ..Self::new(container, phase, now) }
     }
 
     pub fn grant(&self) -> Option<&Grant> {
@@ -168,10 +182,9 @@ impl Entry {
         matches!(self.assignment, Assignment::Shared(WhyShared::Waiting(_)))
     }
 
-    /// Whether its request may really be its pod's. With pod-level resources, a container that has no request
-    /// of its own shows the pod's.
-    pub(super) fn shows_pod_request(&self) -> bool {
-        self.created_shares == self.container.pod.shares
+    /// Whether it shows its pod's request, and so shares the pod-level grant.
+    pub fn is_pod_level(&self) -> bool {
+        self.requester == Requester::Pod
     }
 }
 
@@ -180,7 +193,12 @@ impl Reason {
     pub(super) fn is_history(self) -> bool {
         !matches!(
             self,
-            Self::NearDevice | Self::AwayFromDevice | Self::DeviceUnknown | Self::Isolated | Self::MemoryWidened
+            Self::PodLevel
+                | Self::NearDevice
+                | Self::AwayFromDevice
+                | Self::DeviceUnknown
+                | Self::Isolated
+                | Self::MemoryWidened
         )
     }
 }
@@ -201,6 +219,7 @@ impl fmt::Display for Reason {
             Self::Isolated => "it has isolated CPUs, on which the kernel does not balance load",
             Self::MemoryWidened => "its memory limit does not fit on the nodes of its CPUs",
             Self::RulesWaived => "the hard placement rules could not be met, and it cannot be refused",
+            Self::PodLevel => "they are what is left of the pod's request, for its containers without one of their own",
             Self::LostOldCpus => "the CPUs of its previous instance were taken",
         })
     }
@@ -217,7 +236,11 @@ impl WhyShared {
             Self::UnknownClass => "run the pod under kubelet with cgroupsPerQOS on",
             Self::Fractional { .. } => "request a whole number of CPUs; an in-place resize is enough",
             Self::OptedOut => "remove the pool.corepin.nri annotation",
-            Self::Inherited => "give the container a CPU request and limit of its own",
+            Self::LimitAboveRequest => "make its CPU limit equal to its request",
+            Self::NothingLeftInPod => "raise the pod's CPU request above what its other containers request",
+            Self::NoRequest => "give the container a CPU request of its own",
+            Self::Gvisor => "run the pod without gVisor",
+            Self::PartOfVirtualMachine => "make it the pod's only container, or request CPUs only for the whole pod",
             Self::Waiting(_) => "nothing: it is pinned as soon as the CPUs come free",
             Self::Undecided => "nothing",
             Self::Standby => "set kubelet's cpuManagerPolicy to none",
@@ -235,7 +258,13 @@ impl fmt::Display for WhyShared {
             Self::Fractional { millis: 0 } => f.write_str("it requests no CPU"),
             Self::Fractional { millis } => write!(f, "{millis}m is not whole"),
             Self::OptedOut => f.write_str("it opted out by annotation"),
-            Self::Inherited => f.write_str("another container holds the CPUs of the pod-level request"),
+            Self::LimitAboveRequest => f.write_str("its CPU limit is above its request"),
+            Self::NothingLeftInPod => f.write_str("the pod's other containers hold all the CPUs that it requested"),
+            Self::NoRequest => f.write_str("it has no CPU request of its own, and shows the pod's limit"),
+            Self::Gvisor => f.write_str("gVisor runs the whole pod as one process, outside the container's cgroup"),
+            Self::PartOfVirtualMachine => {
+                f.write_str("it is a part of a virtual machine, which runs on the CPUs of all its containers")
+            }
             Self::Waiting(shortage) => write!(f, "it waits for CPUs: it {shortage}"),
             Self::Undecided => f.write_str("corepin has only just found it"),
             Self::Standby => f.write_str("corepin stands by while kubelet's policy is static"),

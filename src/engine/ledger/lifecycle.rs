@@ -59,7 +59,9 @@ impl Ledger {
         self.pods.touch(&container.pod, self.now);
         let mut message = what_happened.to_owned();
         if let Some(grant) = entry.confirmed_grant() {
-            message += &format!("; CPUs {} are shared again", grant.cpus);
+            if let Some(freed) = (&grant.cpus - self.containers.exclusive()).non_empty() {
+                message += &format!("; CPUs {freed} are shared again");
+            }
             // A first creation that failed leaves nothing to come back to.
             if entry.is_restart || entry.phase > Phase::Creating {
                 self.parking.insert(Park::new(container, grant.cpus.clone(), self.now));

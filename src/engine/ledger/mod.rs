@@ -10,8 +10,10 @@ mod containers;
 mod describe;
 mod eligibility;
 mod entry;
+mod grants;
 mod lifecycle;
 mod parking;
+mod pod_level;
 mod pods;
 mod pools;
 mod rebalance;
@@ -29,12 +31,14 @@ use containers::Containers;
 pub use entry::{Assignment, Entry, Existing, Grant, Reason, WhyShared};
 pub use parking::Park;
 use parking::Parking;
+pub use pod_level::Requester;
+use pod_level::shown_millis;
 use pods::Pods;
 use pools::Pools;
 pub use pools::{Reservation, check_reservation};
 use stopped::Stopped;
 
-use crate::engine::model::policy::{Memory, Policy, QuotaPolicy};
+use crate::engine::model::policy::{Memory, Policy};
 use crate::engine::model::{Container, CpuSet, Kind, Notice, Pod, Time, Topology};
 use crate::engine::placement::{MemoryRoom, Span};
 
@@ -183,29 +187,20 @@ impl Ledger {
 
     fn insert(&mut self, entry: Entry) {
         self.pods.touch(&entry.container.pod, self.now);
+        self.pods.set_requester(&entry.container, entry.requester);
         self.containers.insert(entry);
     }
 
-    /// Gives a container the CPUs that were chosen for it.
-    fn pin(&mut self, id: &str, decision: Decision) {
-        let Some(entry) = self.containers.get(id) else { return };
-        self.parking.remove(&entry.container);
-        if let Some(plan) = decision.plan {
-            self.pods.set_plan(&entry.container.pod.uid, plan);
+    /// Works out whose request a container that is new to the ledger shows.
+    fn find_requester(&self, entry: &mut Entry) {
+        let container = &entry.container;
+        let uid = &container.pod.uid;
+        // A pod's resize shows in its live pod-level containers, also where the runtime does not announce it.
+        let shown_by_sibling = self.containers.pod_level(uid).map(|other| shown_millis(&other.container)).max();
+        let pod_millis = self.pods.resized_millis(uid).or(shown_by_sibling).unwrap_or(container.pod.millis);
+        if !entry.is_pod_level() {
+            entry.requester = self.pods.requester(container).unwrap_or_else(|| pod_level::requester(entry, pod_millis));
         }
-        let removes_quota = self.policy.quota == QuotaPolicy::Remove;
-        self.containers.update(id, |entry| {
-            entry.assignment = Assignment::Pinned(decision.grant);
-            entry.quota_was_removed |= removes_quota;
-            // Pages do not follow the CPUs, so a binding only ever widens.
-            if let Some(mems) = &mut entry.bound_mems {
-                *mems |= &decision.memory_nodes;
-            }
-        });
-    }
-
-    fn share(&mut self, id: &str, why: WhyShared) {
-        self.containers.update(id, |entry| entry.assignment = Assignment::Shared(why));
     }
 
     /// Whether the policy and the container's annotations ask for its memory to be bound.

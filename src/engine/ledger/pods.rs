@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::{Containers, REMEMBERED_FOR};
-use crate::engine::model::{CpuSet, Id, NodeSet, Pod, Time};
+use super::{Containers, REMEMBERED_FOR, Requester};
+use crate::engine::model::{Container, CpuSet, Id, NodeSet, Pod, Time};
 
 /// With `scope: pod`: the CPUs that were picked out for the whole pod, and their nodes.
 #[derive(Clone)]
@@ -13,12 +13,16 @@ pub(super) struct Plan {
     pub since: Time,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 struct Record {
     pod: Pod,
     /// When one of its containers last came or went.
     last_seen: Time,
     plan: Option<Plan>,
+    /// Its CPU request, if the runtime has announced a resize of the pod.
+    resized_millis: Option<u64>,
+    /// By container name. A restart shows the same request as its first instance, whatever size that has by now.
+    requesters: BTreeMap<String, Requester>,
 }
 
 /// Invariant: the pod of every live container is here.
@@ -34,8 +38,36 @@ impl Pods {
 
     /// Adds the pod, or notes that it is still in use.
     pub fn touch(&mut self, pod: &Pod, now: Time) {
-        let plan = self.by_uid.remove(&pod.uid).and_then(|record| record.plan);
-        self.by_uid.insert(pod.uid.clone(), Record { pod: pod.clone(), last_seen: now, plan });
+        let record = self.by_uid.entry(pod.uid.clone()).or_default();
+        record.pod = pod.clone();
+        record.last_seen = now;
+    }
+
+    pub fn resized_millis(&self, uid: &str) -> Option<u64> {
+        self.by_uid.get(uid)?.resized_millis
+    }
+
+    pub fn set_resized_millis(&mut self, uid: &str, millis: u64) {
+        if let Some(record) = self.by_uid.get_mut(uid) {
+            record.resized_millis = Some(millis);
+        }
+    }
+
+    /// Later resizes may have been missed while corepin was not connected.
+    pub fn forget_resizes(&mut self) {
+        for record in self.by_uid.values_mut() {
+            record.resized_millis = None;
+        }
+    }
+
+    pub fn requester(&self, container: &Container) -> Option<Requester> {
+        self.by_uid.get(&container.pod.uid)?.requesters.get(&container.name).copied()
+    }
+
+    pub fn set_requester(&mut self, container: &Container, requester: Requester) {
+        if let Some(record) = self.by_uid.get_mut(&container.pod.uid) {
+            record.requesters.insert(container.name.clone(), requester);
+        }
     }
 
     pub fn plan(&self, uid: &str) -> Option<&Plan> {

@@ -13,7 +13,10 @@ impl Ledger {
                 self.reserve(Displace::Nobody);
             }
             self.refit_grants();
-            self.pin_waiting();
+            if self.pin_waiting() {
+                // What they were given may have come out of a pod-level grant, or have made that too large.
+                self.refit_grants();
+            }
             self.unbind_memory();
         }
         self.check_invariants();
@@ -22,13 +25,21 @@ impl Ledger {
     /// Whether `rebalance` might give more CPUs to a container, if some came free.
     pub fn has_unmet_requests(&self) -> bool {
         self.containers.iter().any(|entry| match &entry.assignment {
-            Assignment::Shared(why) => matches!(why, WhyShared::Waiting(_) | WhyShared::Inherited),
+            Assignment::Shared(why) => matches!(why, WhyShared::Waiting(_) | WhyShared::NothingLeftInPod),
             Assignment::Pinned(grant) => !self.fits(entry, grant),
         })
     }
 
+    pub fn has_pod_level_sibling(&self, entry: &Entry) -> bool {
+        self.containers.pod_level(&entry.container.pod.uid).any(|other| other.container.id != entry.container.id)
+    }
+
     fn fits(&self, entry: &Entry, grant: &Grant) -> bool {
-        entry.container.resources.whole_cpus() == Some(grant.cpus.len()) && self.pools.forbidden(&grant.cpus).is_empty()
+        let is_shared_alike = !entry.is_pod_level()
+            || self.containers.pod_level_grants(&entry.container.pod.uid).all(|other| other.cpus == grant.cpus);
+        is_shared_alike
+            && self.allocator().grant_size(entry) == Ok(grant.cpus.len())
+            && self.pools.forbidden(&grant.cpus).is_empty()
     }
 
     pub(super) fn reserve(&mut self, displace: Displace) {
@@ -40,23 +51,7 @@ impl Ledger {
     /// Mends the grants that have the wrong size, or CPUs that went offline or were reserved.
     pub(super) fn refit_grants(&mut self) {
         for id in self.containers.ids(|entry| entry.grant().is_some_and(|grant| !self.fits(entry, grant))) {
-            let Some(entry) = self.containers.get(&id) else { continue };
-            let had = entry.assignment.cpus();
-            let lost = self.pools.forbidden(&had);
-            let Some(count) = entry.container.resources.whole_cpus() else {
-                self.share(&id, WhyShared::Fractional { millis: entry.container.resources.millis() });
-                self.announce(Kind::Resized, &id, "resized, now");
-                continue;
-            };
-            // With nowhere else to go, it stays where it is.
-            let Ok(decision) = self.allocator().place_relaxed(entry, count, &(&had - &lost)) else { continue };
-            if lost.is_empty() {
-                self.pin(&id, decision.because(Reason::Resized));
-                self.announce(Kind::Resized, &id, &format!("went from CPUs {had} to its full request,"));
-            } else {
-                self.pin(&id, decision.because(Reason::Replaced));
-                self.announce(Kind::Moved, &id, &format!("lost CPUs {lost}, and is now"));
-            }
+            self.refit_grant(&id);
         }
         // A grant can stay on reserved CPUs, but not on CPUs that are gone.
         if let Some(gone) = (self.exclusive() - self.machine()).non_empty() {
@@ -64,60 +59,69 @@ impl Ledger {
         }
     }
 
-    /// Takes `cpus` out of whichever grants hold them.
-    fn revoke(&mut self, cpus: &CpuSet) {
-        let take_from = |assignment: &mut Assignment| {
-            if let Assignment::Pinned(grant) = assignment {
-                let lost = &grant.cpus & cpus;
-                grant.cpus = &grant.cpus - cpus;
-                if grant.cpus.is_empty() {
-                    *assignment = Assignment::Shared(WhyShared::Waiting(format!("lost CPUs {lost}")));
-                }
+    fn refit_grant(&mut self, id: &str) {
+        let Some(entry) = self.containers.get(id) else { return };
+        // A pod-level grant may have been mended along with a sibling's.
+        let Some(grant) = entry.grant().filter(|grant| !self.fits(entry, grant)) else { return };
+        let had = grant.cpus.clone();
+        let lost = self.pools.forbidden(&had);
+        let count = match self.allocator().grant_size(entry) {
+            Ok(count) => count,
+            Err(why) => {
+                self.share(id, why);
+                self.announce(Kind::Resized, id, &format!("gave up CPUs {had}, and is now"));
+                return;
             }
         };
-        for id in self.containers.ids(|entry| entry.held().intersects(cpus)) {
-            let mut lost = CpuSet::new();
-            self.containers.update(&id, |entry| {
-                lost = &entry.assignment.cpus() & cpus;
-                take_from(&mut entry.assignment);
-                if let Some(resize) = &mut entry.resize {
-                    take_from(&mut resize.old_assignment);
-                }
-            });
-            if !lost.is_empty() {
-                self.announce(Kind::Moved, &id, &format!("lost CPUs {lost}, and is now"));
+        let placed = self.allocator().place_relaxed(entry, count, &(&had - &lost));
+        match placed {
+            Ok(decision) if lost.is_empty() && count != had.len() => {
+                self.pin(id, decision.because(Reason::Resized));
+                self.announce(Kind::Resized, id, &format!("went from CPUs {had} to what it is due,"));
             }
+            Ok(decision) if !lost.is_empty() => {
+                self.pin(id, decision.because(Reason::Replaced));
+                self.announce(Kind::Moved, id, &format!("lost CPUs {lost}, and is now"));
+            }
+            // It stays where it is. Containers that share the grant, and that a failed resize has left elsewhere, join it.
+            _ if entry.is_pod_level() => {
+                let decision = self.allocator().describe(entry, had).with_history(&grant.reasons);
+                self.pin(id, decision);
+            }
+            _ => {}
         }
     }
 
     /// Looks again at each shared container that asks for exclusive CPUs, or that is shared for a new reason.
-    fn pin_waiting(&mut self) {
+    /// Returns whether there was any.
+    fn pin_waiting(&mut self) -> bool {
         let mut candidates = self.containers.ids(|entry| match &entry.assignment {
-            Assignment::Shared(why) if !entry.is_resizing() => {
-                self.requested_cpus(&entry.container) != Err(why.clone())
-            }
+            Assignment::Shared(why) if !entry.is_resizing() => self.allocator().cpus_due(entry) != Err(why.clone()),
             _ => false,
         });
         // Restarts get their parked CPUs first. The others are served in the order in which they came.
         candidates.sort_by_cached_key(|id| {
             self.containers.get(id).map(|entry| (self.parking.get(&entry.container).is_none(), entry.since))
         });
-        for id in candidates {
-            let Some(entry) = self.containers.get(&id) else { continue };
+        for id in &candidates {
+            let Some(entry) = self.containers.get(id) else { continue };
             let was_waiting = entry.is_waiting();
-            let cannot_fit = self.allocator().cpus_due(entry).is_ok_and(|count| count > self.free().len());
+            let available = self.allocator().available_to(entry).len();
+            let cannot_fit =
+                !entry.is_pod_level() && self.allocator().cpus_due(entry).is_ok_and(|count| count > available);
             if was_waiting && cannot_fit {
                 continue;
             }
             match self.choose(entry) {
                 Outcome::Short(_) if was_waiting => {}
-                outcome @ Outcome::Shared(_) => self.assign(&id, outcome),
+                outcome @ Outcome::Shared(_) => self.assign(id, outcome),
                 outcome => {
-                    self.assign(&id, outcome);
-                    self.announce(Kind::Pinned, &id, "is now");
+                    self.assign(id, outcome);
+                    self.announce(Kind::Pinned, id, "is now");
                 }
             }
         }
+        !candidates.is_empty()
     }
 
     /// A memory binding cannot be removed from a running container, only widened to every node.

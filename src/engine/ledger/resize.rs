@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::entry::Resize;
+use super::pod_level::shown_millis;
 use super::{Decision, Entry, Ledger, Mode, Reason, Refusal, WhyShared};
 use crate::engine::model::policy::OnShortage;
 use crate::engine::model::{Kind, Resources};
@@ -57,8 +58,8 @@ impl Ledger {
             }
             None => Resized::Unchanged,
         };
-        let old_millis = entry.container.resources.millis();
-        let new_millis = resized.container.resources.millis();
+        let old_millis = shown_millis(&entry.container);
+        let new_millis = shown_millis(&resized.container);
         if new_millis == old_millis {
             return Ok(keep_current());
         }
@@ -67,6 +68,12 @@ impl Ledger {
             Ok(count) => count,
             Err(why) => return Ok(Resized::Shared(why)),
         };
+        let joins_a_grant =
+            entry.is_pod_level() && self.containers.pod_level_grants(&entry.container.pod.uid).count() > 0;
+        if current.is_empty() && joins_a_grant {
+            // `rebalance` lets it join, and fits the grant to its new size.
+            return Ok(Resized::Unchanged);
+        }
         let shortage = match allocator.place(resized, count, &current) {
             Ok(decision) => return Ok(Resized::Pinned(decision.because(Reason::Resized))),
             Err(shortage) => shortage,
@@ -95,6 +102,12 @@ impl Ledger {
         }
     }
 
+    /// The runtime is resizing the pod itself. `rebalance` shrinks a pod-level grant that is now too large; it grows
+    /// when kubelet goes on to raise its containers' limits.
+    pub fn resize_pod(&mut self, uid: &str, millis: u64) {
+        self.pods.set_resized_millis(uid, millis);
+    }
+
     /// The containers whose resize has not been confirmed in time.
     pub fn overdue_resizes(&self) -> impl Iterator<Item = &Entry> {
         let is_overdue = |resize: &Resize| self.now.saturating_sub(resize.since) >= RESIZE_EXPIRY;
@@ -118,7 +131,8 @@ impl Ledger {
             return;
         }
         if applied {
-            self.announce(Kind::Resized, id, &format!("resized from {from}m to {to}m, now"));
+            // Whoever resizes a container in place knows that its environment stays as it is.
+            self.announce_assignment(Kind::Resized, id, &format!("resized from {from}m to {to}m, now"));
         } else {
             self.notify(Kind::Expired, id, format!("the runtime never confirmed its resize to {to}m, which is undone"));
         }

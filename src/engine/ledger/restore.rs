@@ -2,9 +2,10 @@
 
 use std::collections::BTreeSet;
 
+use super::pod_level::shown_millis;
 use super::pools::Displace;
-use super::{Assignment, Containers, Entry, Existing, Ledger, Park, Parking, Reason};
-use crate::engine::model::{CpuSet, Id, Kind, Phase, Pod};
+use super::{Assignment, Containers, Entry, Existing, Ledger, Park, Parking, Reason, Requester, eligibility};
+use crate::engine::model::{CpuSet, Id, Isolation, Kind, Phase, Pod};
 
 impl Ledger {
     pub fn parks(&self) -> impl Iterator<Item = &Park> {
@@ -32,6 +33,7 @@ impl Ledger {
     pub fn reset(&mut self, listed: &BTreeSet<Id>, pods: &[Pod], parks: Vec<Park>) {
         self.containers = Containers::default();
         self.parking = Parking::default();
+        self.pods.forget_resizes();
         self.pods.remove_where(&self.containers, |pod| !listed.contains(&pod.uid));
         for pod in pods {
             self.pods.touch(pod, self.now);
@@ -45,6 +47,7 @@ impl Ledger {
     pub fn restore(&mut self, existing: Existing, is_new: bool) {
         let mut entry = Entry::existing(existing, self.now);
         let id = entry.container.id.clone();
+        self.find_requester(&mut entry);
         entry.is_restart |= self.parking.get(&entry.container).is_some();
         // A container without a cpuset was created while corepin was away.
         let missed_first_start = is_new && !entry.is_restart && entry.container.resources.cpus.is_empty();
@@ -65,6 +68,29 @@ impl Ledger {
     /// Whether the container is due exclusive CPUs, given what the others in its pod hold.
     pub fn is_due_cpus(&self, entry: &Entry) -> bool {
         self.allocator().cpus_due(entry).is_ok()
+    }
+
+    /// How many CPUs the container can have at most, by what it shows and whatever the policy says.
+    pub fn largest_grant(entry: &Entry) -> Option<usize> {
+        let millis =
+            if entry.is_pod_level() { shown_millis(&entry.container) } else { entry.container.resources.millis() };
+        eligibility::whole_cpus(millis).ok().filter(|_| entry.container.pod.isolation != Isolation::Gvisor)
+    }
+
+    /// Whether `cpus` are in no grant, or are the pod-level grant that the container would share.
+    pub fn can_adopt(&self, entry: &Entry, cpus: &CpuSet) -> bool {
+        match self.containers.pod_level_grants(&entry.container.pod.uid).next() {
+            Some(grant) if entry.is_pod_level() => grant.cpus == *cpus,
+            _ => !cpus.intersects(self.exclusive()),
+        }
+    }
+
+    /// The container only seemed to show its pod's request.
+    pub fn set_own_request(&mut self, id: &str) {
+        if let Some(entry) = self.containers.get(id) {
+            self.pods.set_requester(&entry.container, Requester::Container);
+            self.containers.update(id, |entry| entry.requester = Requester::Container);
+        }
     }
 
     /// Grants a container the CPUs that it was found on. `saved_reasons` are given if the state file has that grant.

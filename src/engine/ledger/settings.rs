@@ -2,7 +2,7 @@
 
 use super::pools::Displace;
 use super::{Assignment, Ledger, Mode, Parking, Reservation, WhyShared};
-use crate::engine::model::policy::{Policy, QuotaPolicy};
+use crate::engine::model::policy::Policy;
 use crate::engine::model::{CpuSet, Kind, Notice, Topology};
 
 impl Ledger {
@@ -35,10 +35,8 @@ impl Ledger {
             self.check_that_grants_could_move(&trial)?;
         }
         *self = trial;
-        if self.policy.quota == QuotaPolicy::Remove {
-            for id in self.containers.ids(|entry| !entry.held().is_empty()) {
-                self.containers.update(&id, |entry| entry.quota_was_removed = true);
-            }
+        for id in self.containers.ids(|entry| !entry.held().is_empty() && self.may_remove_quota(&entry.container)) {
+            self.containers.update(&id, |entry| entry.quota_was_removed = true);
         }
         Ok(())
     }

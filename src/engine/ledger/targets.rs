@@ -3,7 +3,7 @@
 use super::{Entry, Ledger, Mode};
 use crate::engine::model::policy::{Partitions, QuotaPolicy};
 use crate::engine::model::{
-    CpuSet, Partition, Pod, PodQuota, PodTarget, Qos, QuotaTarget, Target, Targets, millis_of_shares,
+    Container, CpuSet, Isolation, Partition, Pod, PodQuota, PodTarget, Qos, QuotaTarget, Target, Targets,
 };
 
 impl Ledger {
@@ -33,12 +33,18 @@ impl Ledger {
 
     /// Whether the container should run without a CFS quota.
     pub fn removes_quota(&self, entry: &Entry) -> bool {
-        self.policy.quota == QuotaPolicy::Remove && entry.grant().is_some()
+        entry.grant().is_some() && self.may_remove_quota(&entry.container)
+    }
+
+    /// A sandbox is sized and limited by its quotas, so it keeps them.
+    pub(super) fn may_remove_quota(&self, container: &Container) -> bool {
+        self.policy.quota == QuotaPolicy::Remove && !container.is_sandboxed()
     }
 
     fn quota_target(&self, entry: &Entry) -> QuotaTarget {
         let limit = entry.container.resources.limit();
-        if limit.micros.is_none() {
+        // Under gVisor only the pod's quota counts.
+        if limit.micros.is_none() || entry.container.pod.isolation == Isolation::Gvisor {
             QuotaTarget::Untouched
         } else if self.removes_quota(entry) {
             QuotaTarget::Unlimited { period: limit.period }
@@ -51,17 +57,17 @@ impl Ledger {
 
     fn pod_target(&self, pod: &Pod) -> Option<PodTarget> {
         let members: Vec<&Entry> = self.containers.of_pod(&pod.uid).collect();
-        let touches_a_quota = members.iter().any(|entry| self.quota_target(entry) != QuotaTarget::Untouched);
+        let touches_a_quota =
+            members.iter().any(|entry| entry.quota_was_removed && entry.container.resources.quota.is_some());
         // A Guaranteed pod's limit equals its request, which NRI does report.
-        let limit_is_known = pod.qos == Some(Qos::Guaranteed) && millis_of_shares(pod.shares) > 0;
-        // That is from before any resize, and a quota that is too small starves the pod.
-        let sum_of_limits = members.iter().filter_map(|entry| limit_millis(entry)).fold(0, u64::saturating_add);
-        let assumed_millis = millis_of_shares(pod.shares).max(sum_of_limits);
+        let limit_is_known = pod.qos == Some(Qos::Guaranteed) && pod.millis > 0;
+        let least_millis = least_pod_limit(&members);
         Some(PodTarget {
             cgroup: pod.cgroup.clone()?,
             quota: self.pod_quota(&members),
-            assumed_millis: (touches_a_quota && limit_is_known).then_some(assumed_millis),
-            least_millis: least_pod_limit(&members),
+            assumed_millis: (touches_a_quota && limit_is_known)
+                .then_some(pod.millis.saturating_add(pod.overhead_millis)),
+            least_millis,
         })
     }
 
@@ -79,10 +85,8 @@ impl Ledger {
         if limited.is_empty() {
             return PodQuota::UnlimitedIfAtLeast { millis: 0 };
         }
-        let mut millis: u64 = 0;
-        for entry in unlimited {
-            millis = millis.saturating_add(entry.container.resources.millis());
-        }
+        let pinned: CpuSet = unlimited.iter().filter_map(|entry| entry.grant()).map(|grant| &grant.cpus).collect();
+        let mut millis = pinned.len() as u64 * 1000;
         for entry in limited {
             // A container without a limit, such as a debug container, is bounded only by the pod's.
             let Some(limit) = limit_millis(entry) else { return PodQuota::Limited };
@@ -100,7 +104,10 @@ impl Ledger {
             return None;
         }
         let cpus = match entry.confirmed_grant() {
-            Some(grant) if self.partitions_on() => grant.cpus.clone(),
+            // No two partitions can have the same CPUs, and a sandbox does not run in its container's cgroup.
+            Some(grant) if self.partitions_on() && !self.shares_grant(entry) && !entry.container.is_sandboxed() => {
+                grant.cpus.clone()
+            }
             _ => CpuSet::new(),
         };
         // The kernel lets isolcpus into no other kind of partition.
@@ -121,7 +128,7 @@ fn least_pod_limit(members: &[&Entry]) -> u64 {
         let limit = limit_millis(entry).unwrap_or(0);
         largest = largest.max(limit);
         // A limit that may be the pod's own does not add to the others.
-        if !entry.shows_pod_request() {
+        if !entry.is_pod_level() {
             sum = sum.saturating_add(limit);
         }
     }

@@ -4,6 +4,7 @@ mod annotations;
 mod cgroup_path;
 mod change;
 mod cpuset;
+mod isolation;
 mod notice;
 pub mod policy;
 mod quirks;
@@ -19,6 +20,7 @@ pub use change::Change;
 #[cfg(test)]
 pub use cpuset::set;
 pub use cpuset::{CpuSet, MAX_CPUS, NodeSet};
+pub use isolation::{Isolation, SandboxHandlers};
 pub use notice::{Kind, Notice, Subject};
 pub use quirks::Quirks;
 pub use shape::Shape;

@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::engine::model::CpuSet;
+use crate::engine::model::{CpuSet, SandboxHandlers};
 
 /// corepin's configuration. Every key is optional.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -32,6 +32,9 @@ pub struct Policy {
     pub partitions: Partitions,
     /// Whether movable interrupts are kept off exclusive CPUs.
     pub interrupts: Interrupts,
+    /// Which RuntimeClass handlers run pods in a sandbox.
+    #[serde(deserialize_with = "or_default")]
+    pub sandbox_handlers: SandboxHandlers,
     /// Namespaces whose pods may pin a Burstable container, spread, distribute or ask for isolcpus.
     #[serde(deserialize_with = "or_default")]
     pub trusted_namespaces: Vec<String>,

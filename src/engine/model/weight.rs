@@ -17,6 +17,11 @@ impl Weight {
         [1 + (shares - 2) * 9999 / 262_142, (quadratic - 1e-9).ceil() as u64]
     }
 
+    /// Whether it is what the kernel gives a cgroup that nobody has set a weight for.
+    pub fn is_default(self) -> bool {
+        matches!(self, Self::V1(1024) | Self::V2(100))
+    }
+
     pub fn fits(self, shares: u64) -> bool {
         match self {
             Self::V1(actual) => actual == shares,

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Annotations, CgroupPath, Subject};
+use super::{Annotations, CgroupPath, Isolation, Subject, Weight};
 use crate::engine::model::{CpuSet, NodeSet};
 
 /// The runtime's id of a container or sandbox.
@@ -27,8 +27,16 @@ pub struct Pod {
     pub name: String,
     pub qos: Option<Qos>,
     pub cgroup: Option<CgroupPath>,
-    /// The whole pod's CPU shares when the sandbox was created; 0 if unknown.
-    pub shares: u64,
+    /// The whole pod's CPU request when it was created, in thousandths of a CPU; 0 if unknown.
+    pub millis: u64,
+    /// What its RuntimeClass adds to that in the pod's cgroup.
+    pub overhead_millis: u64,
+    /// The `handler` of its RuntimeClass; empty for the default runtime.
+    pub handler: String,
+    /// What `handler` stands for. The engine looks this up when it first hears of a container, and `weight` too.
+    pub isolation: Isolation,
+    /// The CPU weight that kubelet has given the pod's cgroup.
+    pub weight: Option<Weight>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -43,6 +51,8 @@ pub struct Container {
     pub devices: Vec<Device>,
     /// The NUMA nodes of `devices`. The engine looks them up when it first hears of the container.
     pub locality: Locality,
+    /// It gets devices from an OCI hook, as NVIDIA's GPUs do by default, so the runtime does not know of them.
+    pub has_hook_devices: bool,
     /// What `COREPIN_CPUS` says in its environment, which cannot change after its creation.
     pub cpus_variable: Option<CpuSet>,
 }
@@ -126,6 +136,11 @@ impl Container {
         }
     }
 
+    /// Whether a sandboxing runtime runs it.
+    pub fn is_sandboxed(&self) -> bool {
+        self.pod.isolation != Isolation::None
+    }
+
     /// False if no resize and no change of the policy could ever give it exclusive CPUs.
     pub fn may_be_pinned(&self) -> bool {
         self.pod.qos == Some(Qos::Guaranteed) || self.annotations.pool.is_some()
@@ -138,7 +153,8 @@ impl Quota {
     }
 
     pub fn millis(&self) -> Option<u64> {
-        Some(self.micros?.saturating_mul(1000) / self.period.max(1))
+        // kubelet rounds down on the way there.
+        Some(self.micros?.saturating_mul(1000).div_ceil(self.period.max(1)))
     }
 }
 

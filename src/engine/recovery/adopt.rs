@@ -68,6 +68,9 @@ impl Claim {
 
 /// Containers that get nothing here are placed afresh when the ledger is rebalanced.
 pub(super) fn adopt(ledger: &mut Ledger, evidence: &Evidence<'_>) {
+    for id in only_seem_pod_level(ledger, evidence) {
+        ledger.set_own_request(&id);
+    }
     let pools = shared_pools(ledger, evidence);
     let mut claims: Vec<Claim> = ledger.entries().flat_map(|entry| claims(entry, ledger, evidence, &pools)).collect();
     claims.sort();
@@ -76,7 +79,7 @@ pub(super) fn adopt(ledger: &mut Ledger, evidence: &Evidence<'_>) {
     let certain: CpuSet = claims.iter().filter(|claim| claim.is_certain()).map(|claim| &claim.cpus).collect();
     for claim in claims {
         let Some(entry) = ledger.get(&claim.id) else { continue };
-        if entry.grant().is_some() || claim.cpus.intersects(ledger.exclusive()) {
+        if entry.grant().is_some() || !ledger.can_adopt(entry, &claim.cpus) {
             continue;
         }
         // At least one CPU was in no grant, so a claim that would take the last one must be wrong.
@@ -94,11 +97,35 @@ pub(super) fn adopt(ledger: &mut Ledger, evidence: &Evidence<'_>) {
     }
 }
 
+/// Resizes can give containers the size that their pod once had. If the state file is lost too, what tells is that
+/// such a container has its whole request for itself although a sibling has other CPUs.
+fn only_seem_pod_level(ledger: &Ledger, evidence: &Evidence<'_>) -> Vec<Id> {
+    let mut with_whole_request: BTreeMap<&Id, Vec<(&Entry, &CpuSet)>> = BTreeMap::new();
+    for entry in ledger.entries() {
+        if let Some(cpus) = evidence.cpuset(entry)
+            && Ledger::largest_grant(entry) == Some(cpus.len())
+            && (entry.quota_was_removed || !cpus.intersects(ledger.reserved()))
+        {
+            with_whole_request.entry(&entry.container.pod.uid).or_default().push((entry, cpus));
+        }
+    }
+    let mut ids = Vec::new();
+    for in_pod in with_whole_request.values() {
+        for (entry, cpus) in in_pod {
+            let is_guess = entry.container.pod.weight.is_none() && evidence.saved_grant(entry).is_none();
+            if entry.is_pod_level() && is_guess && in_pod.iter().any(|(_, other)| !other.intersects(cpus)) {
+                ids.push(entry.container.id.clone());
+            }
+        }
+    }
+    ids
+}
+
 /// How many CPUs the container may keep. One that lost its right to them in a reload still keeps what it has.
 fn cpus_to_keep(entry: &Entry, ledger: &Ledger, evidence: &Evidence<'_>) -> Option<usize> {
     match evidence.saved_grant(entry) {
-        Some(_) => entry.container.resources.whole_cpus(),
-        None => ledger.requested_cpus(&entry.container).ok(),
+        Some(_) => Ledger::largest_grant(entry),
+        None => ledger.requested_cpus(&entry.container).ok().and(Ledger::largest_grant(entry)),
     }
 }
 

@@ -47,7 +47,7 @@ impl Checkpoint {
             let resources = entry.confirmed_resources();
             let saved = SavedContainer {
                 cpus: grant.map(|grant| grant.cpus.clone()).unwrap_or_default(),
-                reasons: grant.map(|grant| grant.reasons.clone()).unwrap_or_default(),
+                reasons: grant.map(|grant| ledger.reasons(entry, grant)).unwrap_or_default(),
                 bound_mems: entry.bound_mems.clone(),
                 shares: resources.shares,
                 created_shares: entry.created_shares,

@@ -2,7 +2,7 @@
 
 use super::SavedContainer;
 use crate::engine::enforce::CgroupValues;
-use crate::engine::ledger::{Existing, Ledger};
+use crate::engine::ledger::{Existing, Ledger, Reason};
 use crate::engine::model::{Container, CpuSet, MAX_SHARES, Phase, Qos, Quota, Resources, Weight, shares_of_millis};
 
 /// What is known of a container besides the runtime's report.
@@ -20,7 +20,8 @@ pub(super) struct Sources<'a> {
 pub fn found_late(container: Container, phase: Phase, ledger: &Ledger) -> Existing {
     let mut existing = existing(container, phase, &Sources::default(), ledger);
     // Its cgroup may come from an adjustment that the report no longer shows.
-    existing.quota_was_removed |= ledger.requested_cpus(&existing.container).is_ok();
+    existing.quota_was_removed |=
+        ledger.requested_cpus(&existing.container).is_ok() && !existing.container.is_sandboxed();
     existing
 }
 
@@ -43,6 +44,7 @@ pub(super) fn existing(mut container: Container, phase: Phase, sources: &Sources
     }
     Existing {
         phase,
+        was_pod_level: sources.saved.is_some_and(|saved| saved.reasons.contains(&Reason::PodLevel)),
         bound_mems,
         created_shares: sources.saved.map_or(reported.shares, |saved| saved.created_shares),
         quota_was_removed: quota_was_removed(&container, sources),
@@ -100,7 +102,12 @@ fn requested_quota(
         return known;
     }
 
-    // In a Guaranteed pod the limit equals the request. Shares stop counting at 256 CPUs, but the cpuset does not.
+    // A container with only a request had its pod's limit. That shows in a grant that is not the size of the request.
+    let cpus = sources.cgroup.map_or(&reported.cpus, |cgroup| &cgroup.cpus).len() as u64;
+    if (request + 1..=container.pod.millis).contains(&(cpus * 1000)) && shares != MAX_SHARES {
+        return Quota::of_millis(container.pod.millis, reported.limit().period).micros;
+    }
+    // Otherwise the limit equals the request. Shares stop counting at 256 CPUs, but the cpuset does not.
     let mut limit = request;
     if shares == MAX_SHARES && reported.cpus != *machine {
         limit = limit.max(reported.cpus.len() as u64 * 1000);
@@ -118,5 +125,6 @@ fn quota_was_removed(container: &Container, sources: &Sources<'_>) -> bool {
         return container.resources.quota_removed || cgroup_is_unlimited != Some(false);
     }
     let is_missing = container.resources.quota_removed || cgroup_is_unlimited == Some(true);
-    is_missing && container.resources.whole_cpus().is_some()
+    let limit_is_whole = container.resources.limit().millis().is_some_and(|limit| limit.is_multiple_of(1000));
+    is_missing && (container.resources.whole_cpus().is_some() || limit_is_whole)
 }

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
 use super::Checkpoint;
-use crate::engine::enforce::{CgroupValues, Enforcer, Presence};
+use crate::engine::enforce::{CgroupValues, Enforcer, Presence, workload_cgroup};
 use crate::engine::input::{ListedContainer, Listing};
 use crate::engine::ledger::{Ledger, MAX_CONTAINERS};
 use crate::engine::model::{Container, Id, Phase, Pod, Qos, Quirks};
@@ -82,14 +82,14 @@ pub fn survey(
 }
 
 fn read(container: &Container, quirks: Quirks, cgroups: &mut dyn Cgroups) -> Reading {
-    let Some(path) = &container.cgroup else { return Reading::Unreadable };
+    let Some(path) = workload_cgroup(container) else { return Reading::Unreadable };
     let cpus = match cgroups.cpus(path) {
         Ok(cpus) => cpus,
         Err(CgroupError::Missing) => return Reading::Missing,
         Err(CgroupError::Failed(_)) => return Reading::Unreadable,
     };
     let mut values = CgroupValues { cpus, quota: None, weight: None, populated: None };
-    if container.may_be_pinned() {
+    if container.may_be_pinned() && !container.is_sandboxed() {
         values.quota = cgroups.quota(path);
         if quirks.reports_go_stale {
             values.weight = cgroups.weight(path);

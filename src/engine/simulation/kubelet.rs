@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use super::node::Cgroup;
 use super::runtime::{Instance, Stage};
 use super::world::World;
 use crate::engine::Event;
@@ -16,6 +15,8 @@ pub struct ModelPod {
     pub pod: Pod,
     /// What each container is started with next, by name.
     pub specs: BTreeMap<String, Container>,
+    /// Its request, if it has pod-level resources.
+    pub pod_level: Option<u64>,
     /// The quota that kubelet wrote to the pod's cgroup last.
     pub quota: u64,
     /// corepin crashed with the quota removed and not saved, so it cannot know the value.
@@ -28,16 +29,20 @@ impl ModelPod {
     }
 }
 
+fn cpu(request: u64, limit: u64) -> Resources {
+    Resources {
+        shares: shares_of_millis(request),
+        quota: Some(limit * 100),
+        period: DEFAULT_PERIOD,
+        ..Resources::default()
+    }
+}
+
 impl World {
     fn random_resources(&mut self, qos: Qos) -> Resources {
         let request = self.rng.choice(SIZES).unwrap();
         let limit = if qos == Qos::Guaranteed { request } else { request + self.rng.u64(..3) * 1000 };
-        Resources {
-            shares: shares_of_millis(request),
-            quota: Some(limit * 100),
-            period: DEFAULT_PERIOD,
-            ..Resources::default()
-        }
+        cpu(request, limit)
     }
 
     fn make_pod(&mut self, slot: usize) {
@@ -48,13 +53,23 @@ impl World {
         };
         self.serial += 1;
         let uid: Id = format!("pod{slot}x{}", self.serial).into();
-        let resources = [("app", self.random_resources(qos)), ("sidecar", self.random_resources(qos))];
+        let mut resources = [("app", self.random_resources(qos)), ("sidecar", self.random_resources(qos))];
+        let mut millis = resources.iter().map(|(_, resources)| resources.millis()).sum();
+        let pod_level = (qos == Qos::Guaranteed && self.chance(25)).then(|| self.rng.u64(2..=4) * 1000);
+        if let Some(request) = pod_level {
+            // The sidecar has no resources of its own, and the app all, only a request, or none.
+            millis = request;
+            let own = self.rng.u64(1..=request / 1000) * 1000;
+            let app =
+                self.rng.choice([cpu(own, own), cpu(own, own), cpu(own, request), cpu(request, request)]).unwrap();
+            resources = [("app", app), ("sidecar", cpu(request, request))];
+        }
         let pod = Pod {
             sandbox: uid.clone(),
             name: uid.to_string(),
             qos: Some(qos),
             cgroup: CgroupPath::parse(&format!("/{parent}/{uid}")),
-            shares: resources.iter().map(|(_, resources)| resources.shares).sum(),
+            millis,
             uid,
             ..Pod::default()
         };
@@ -66,23 +81,35 @@ impl World {
             }
             specs.insert(name.to_owned(), spec);
         }
-        self.pods.insert(slot, ModelPod { pod, specs, quota: 0, quota_is_lost: false });
+        self.pods.insert(slot, ModelPod { pod, specs, pod_level, quota: 0, quota_is_lost: false });
         self.write_pod_quota(slot, 0);
     }
 
     /// Sets the pod's quota to the sum of its containers' limits, or to `at_least`.
     fn write_pod_quota(&mut self, slot: usize, at_least: u64) {
         let pod = self.pods.get_mut(&slot).unwrap();
-        let quota = pod.specs.values().filter_map(|spec| spec.resources.quota).sum::<u64>().max(at_least);
+        let limits: u64 = pod.specs.values().filter_map(|spec| spec.resources.quota).sum();
+        let requests: u64 = pod.specs.values().map(|spec| spec.resources.millis()).sum();
+        let quota = pod.pod_level.map_or(limits.max(at_least), |millis| millis * 100);
+        let path = pod.cgroup().clone();
+        let cgroup = self.cgroups.files.entry(path).or_default();
+        cgroup.shares = shares_of_millis(pod.pod_level.unwrap_or(requests));
         if quota != pod.quota {
-            (pod.quota, pod.quota_is_lost) = (quota, false);
-            self.cgroups.files.insert(pod.cgroup().clone(), Cgroup { quota: Some(quota), ..Cgroup::default() });
+            pod.quota = quota;
+            pod.quota_is_lost = false;
+            cgroup.quota = Some(quota);
         }
     }
 
     fn slot_of(&self, id: &Id) -> usize {
         let uid = &self.instances[id].spec.pod.uid;
         *self.pods.iter().find(|(_, pod)| pod.pod.uid == *uid).unwrap().0
+    }
+
+    /// The request of the container's pod, if the container has none of its own and shares the pod-level grant.
+    pub fn pod_level_request(&self, spec: &Container) -> Option<u64> {
+        let pod = self.pods.values().find(|pod| pod.pod.uid == spec.pod.uid)?;
+        pod.pod_level.filter(|millis| spec.resources.quota == Some(millis * 100))
     }
 
     /// Starts one of a pod's containers, but only once its last instance has exited.
@@ -104,7 +131,11 @@ impl World {
 
         let is_shared = spec.pod.qos == Some(Qos::Burstable) || spec.resources.whole_cpus().is_none();
         let id = spec.id.clone();
-        self.create(spec.clone(), is_shared || spec.restarts > 0);
+        let pod_is_known = self.ledger().is_some_and(|ledger| {
+            self.running().any(|other| other.spec.pod.uid == spec.pod.uid && ledger.get(&other.spec.id).is_some())
+        });
+        let is_latecomer = self.pod_level_request(&spec).is_some() && pod_is_known;
+        self.create(spec.clone(), is_shared || is_latecomer || spec.restarts > 0);
         if self.instances.contains_key(&id) {
             self.pods.get_mut(&slot).unwrap().specs.get_mut(name).unwrap().restarts += 1;
         }
@@ -113,7 +144,8 @@ impl World {
     pub fn resize_something(&mut self, id: &Id) {
         let spec = self.instances[id].spec.clone();
         let qos = spec.pod.qos.unwrap();
-        let mut asked = if self.chance(20) { spec.resources.clone() } else { self.random_resources(qos) };
+        let only_memory = self.chance(20) || self.pods[&self.slot_of(id)].pod_level.is_some();
+        let mut asked = if only_memory { spec.resources.clone() } else { self.random_resources(qos) };
         if qos == Qos::Burstable && self.chance(50) {
             // Only the limit changes.
             asked.quota = asked.quota.max(Some(spec.resources.millis() * 100));

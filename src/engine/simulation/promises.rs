@@ -42,18 +42,31 @@ impl World {
         self.cgroups.partitions.iter().filter(move |_| knows_where)
     }
 
+    /// Whether both are on their pod's pod-level grant, which is the only way to have the same exclusive CPUs.
+    fn share_a_grant(&self, one: &Container, other: &Container) -> bool {
+        one.pod.uid == other.pod.uid && [one, other].iter().all(|spec| self.pod_level_request(spec).is_some())
+    }
+
+    /// The running containers that must stay off the grant of `spec`.
+    fn neighbours(&self, spec: &Container) -> impl Iterator<Item = &Instance> {
+        self.running().filter(|other| other.spec.id != spec.id && !self.share_a_grant(spec, &other.spec))
+    }
+
     /// A container whose cgroup cannot be written has to wait for a reply, so `check_created` is its check.
     fn assert_alone(&self, id: &Id, cpus: &CpuSet) {
-        for other in self.running().filter(|other| other.spec.id != *id && !self.is_unwritable(other)) {
+        for other in self.neighbours(&self.instances[id].spec).filter(|other| !self.is_unwritable(other)) {
             let theirs = self.runs_on(other);
             assert!(!theirs.intersects(cpus), "promise 1: {} runs on {theirs}, and {id} has {cpus}", other.spec.id);
         }
     }
 
     /// The reply to a creation has been applied, so the neighbours have left, whether or not corepin can write.
-    pub fn check_created(&self, id: &Id) {
+    pub fn check_created(&self, spec: &Container) {
+        let id = &spec.id;
         let Some(grant) = self.grant_of(id).filter(|_| !self.disturbed) else { return };
-        for other in self.running().filter(|other| !(self.is_unwritable(other) && self.is_in_call(&other.spec.id))) {
+        for other in
+            self.neighbours(spec).filter(|other| !(self.is_unwritable(other) && self.is_in_call(&other.spec.id)))
+        {
             let theirs = self.runs_on(other);
             assert!(!theirs.intersects(&grant), "{} is still on {theirs} when {id} is created", other.spec.id);
         }
@@ -78,7 +91,7 @@ impl World {
         let pod_has_cpus = ledger.entries().filter(in_same_pod).any(|entry| !entry.held().is_empty())
             || ledger.parks().any(|park| park.pod_uid == spec.pod.uid);
         let room = &(&ledger.free() - &ledger.parked()) & &self.cpus_near_device(spec);
-        !pod_has_cpus && room.len() >= count
+        !pod_has_cpus && room.len() >= self.pod_level_request(spec).map_or(count, |millis| millis as usize / 1000)
     }
 
     pub fn check_near_device(&self, spec: &Container, had_room: bool) {
@@ -221,9 +234,17 @@ impl World {
         self.check_restarts();
         let Some(ledger) = self.ledger() else { return self.forgive_contested_grants() };
         let mut held = CpuSet::new();
-        for cpus in ledger.entries().map(|entry| entry.held()) {
-            assert!(!cpus.intersects(&held), "two grants overlap on {cpus}");
-            held |= &cpus;
+        for entry in ledger.entries() {
+            for other in ledger.entries().filter(|other| other.container.id < entry.container.id) {
+                let may_share = entry.container.pod.uid == other.container.pod.uid;
+                assert!(may_share || !entry.held().intersects(&other.held()), "two pods hold {}", entry.held());
+            }
+            held |= &entry.held();
+        }
+        for (pod, millis) in self.pods.values().filter_map(|pod| Some((&pod.pod, pod.pod_level?))) {
+            let in_pod = ledger.entries().filter(|entry| entry.container.pod.uid == pod.uid);
+            let cpus: CpuSet = in_pod.filter_map(Entry::grant).map(|grant| &grant.cpus).collect();
+            assert!(cpus.len() as u64 * 1000 <= millis, "promise 8: {} requested {millis}m, and holds {cpus}", pod.uid);
         }
         assert_eq!(*ledger.exclusive(), held);
         assert!(
@@ -251,7 +272,9 @@ impl World {
             }
             if grant.as_ref() == Some(&actual) && !self.disturbed {
                 self.assert_alone(id, &actual);
-                if !is_resizing && instance.spec.resources.whole_cpus() == Some(actual.len()) {
+                // A pod-level grant changes with the pod's other containers.
+                let is_own = self.pod_level_request(&instance.spec).is_none();
+                if is_own && !is_resizing && instance.spec.resources.whole_cpus() == Some(actual.len()) {
                     settled.push((id.clone(), actual));
                 }
             }

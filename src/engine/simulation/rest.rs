@@ -28,9 +28,13 @@ impl World {
 
         let ledger = self.ledger().unwrap();
         let mut exclusive = CpuSet::new();
+        let mut shared_in_pods = CpuSet::new();
         for instance in self.running() {
             self.check_container_at_rest(instance, ledger);
-            exclusive |= &self.grant_of(&instance.spec.id).unwrap_or_default();
+            let grant = self.grant_of(&instance.spec.id).unwrap_or_default();
+            // Containers that share their CPUs cannot be partitions.
+            shared_in_pods |= &(&grant & &exclusive);
+            exclusive |= &grant;
         }
         assert_eq!(*ledger.exclusive(), exclusive, "promise 4: CPUs have leaked");
         for park in ledger.parks() {
@@ -39,7 +43,8 @@ impl World {
         }
         self.check_pod_quotas();
         let partitioned: CpuSet = self.partitions_within_reach().map(|partition| &partition.cpus).collect();
-        let expected = if self.policy.partitions == Partitions::None { CpuSet::new() } else { exclusive };
+        let expected =
+            if self.policy.partitions == Partitions::None { CpuSet::new() } else { &exclusive - &shared_in_pods };
         assert_eq!(partitioned, expected, "the partitions");
 
         // One reply takes whatever was still owed; from here on every update has to be needed.
@@ -63,6 +68,18 @@ impl World {
         ids
     }
 
+    fn cpus_due(&self, instance: &Instance) -> usize {
+        let spec = &instance.spec;
+        let Some(millis) = self.pod_level_request(spec) else {
+            return spec.resources.whole_cpus().filter(|_| spec.pod.qos == Some(Qos::Guaranteed)).unwrap_or(0);
+        };
+        let in_pod = self.running().filter(|other| other.spec.pod.uid == spec.pod.uid);
+        let with_own_request = in_pod.filter(|other| self.pod_level_request(&other.spec).is_none());
+        let held: usize =
+            with_own_request.filter_map(|other| self.grant_of(&other.spec.id)).map(|cpus| cpus.len()).sum();
+        millis as usize / 1000 - held
+    }
+
     fn check_container_at_rest(&self, instance: &Instance, ledger: &Ledger) {
         let (id, asked) = (&instance.spec.id, &instance.spec.resources);
         let entry = ledger.get(id).unwrap_or_else(|| panic!("{id} runs and is not in the ledger"));
@@ -70,7 +87,7 @@ impl World {
         let cpus = grant.clone().unwrap_or_else(|| ledger.shared());
         assert_eq!(self.runs_on(instance), cpus, "promise 5: the cgroup of {id}");
 
-        let due = asked.whole_cpus().filter(|_| instance.spec.pod.qos == Some(Qos::Guaranteed)).unwrap_or(0);
+        let due = self.cpus_due(instance);
         let has = grant.as_ref().map_or(0, CpuSet::len);
         let usable = grant.as_ref().map_or(0, |grant| (grant - ledger.reserved()).len());
         let shortfall = ledger.shortfall(entry);
@@ -95,7 +112,20 @@ impl World {
             let members: Vec<&Instance> = self.running().filter(|instance| instance.spec.pod.uid == *uid).collect();
             let has_pinned = members.iter().any(|instance| self.grant_of(&instance.spec.id).is_some());
             let quota = self.cgroups.files[pod.cgroup()].quota;
-            if has_pinned && self.policy.quota == QuotaPolicy::Remove {
+            // A shared container whose limit is the pod's is kept within that only by the pod's quota.
+            let needs_quota =
+                pod.pod_level.is_some() && members.iter().any(|instance| self.grant_of(&instance.spec.id).is_none());
+            if needs_quota && has_pinned {
+                let pinned: CpuSet =
+                    members.iter().filter_map(|one| self.grant_of(&one.spec.id)).collect::<Vec<_>>().iter().collect();
+                let shared = members.iter().filter(|one| self.grant_of(&one.spec.id).is_none());
+                let could_use =
+                    pinned.len() as u64 * 100_000 + shared.filter_map(|one| one.spec.resources.quota).sum::<u64>();
+                assert!(
+                    quota.is_some() || could_use <= pod.quota || pod.quota_is_lost,
+                    "promise 8: {uid} can exceed its limit"
+                );
+            } else if has_pinned && self.policy.quota == QuotaPolicy::Remove {
                 assert_eq!(quota, None, "the quota of {uid} throttles a pinned container");
             } else if pod.quota_is_lost {
                 let needed: u64 = members.iter().filter_map(|instance| instance.spec.resources.quota).sum();

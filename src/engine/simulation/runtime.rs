@@ -116,7 +116,7 @@ impl World {
         let reply = reply.unwrap_or_default();
         assert!(reply.updates.iter().all(|update| update.id != id), "an update names the container being created");
         self.apply(&reply.updates);
-        self.check_created(&id);
+        self.check_created(&spec);
         self.check_near_device(&spec, room_near_device);
 
         let mut record = Cgroup { cpus: CpuSet::new(), quota: spec.resources.quota, shares: spec.resources.shares };
