@@ -13,6 +13,8 @@ mod world;
 use world::World;
 
 const STEPS_PER_SEED: usize = 600;
+/// A long run goes on after a failure, to show whether there are other kinds.
+const MOST_FAILURES: usize = 10;
 
 fn variable(name: &str) -> Option<u64> {
     std::env::var(name).ok().map(|value| value.parse().expect(name))
@@ -22,7 +24,7 @@ fn variable(name: &str) -> Option<u64> {
 fn the_promises_hold_under_faults() {
     let replay = variable("COREPIN_SIMULATION_SEED");
     let goal = variable("COREPIN_SIMULATION_EVENTS").unwrap_or(60_000);
-    let (mut events, mut pinned_starts) = (0, 0);
+    let (mut events, mut pinned_starts, mut failures) = (0, 0, 0);
     for seed in replay.unwrap_or(0).. {
         let mut world = World::new(seed, replay.is_some());
         let life = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
@@ -34,13 +36,17 @@ fn the_promises_hold_under_faults() {
                 }
             }
         }));
-        assert!(life.is_ok(), "replay it with: COREPIN_SIMULATION_SEED={seed} cargo test --lib under_faults");
+        if life.is_err() {
+            println!("replay it with: COREPIN_SIMULATION_SEED={seed} cargo test --lib under_faults");
+            failures += 1;
+        }
         events += world.events;
         pinned_starts += world.pinned_starts;
-        if replay.is_some() || events >= goal {
+        if replay.is_some() || events >= goal || failures == MOST_FAILURES {
             println!("{events} events and {pinned_starts} pinned starts, up to seed {seed}");
             break;
         }
     }
+    assert_eq!(failures, 0, "a promise was broken");
     assert!(replay.is_some() || pinned_starts > events / 100, "the simulation hardly pins anything");
 }
