@@ -66,6 +66,7 @@ impl Machine {
             preferred: none,
             bound_nodes: none,
             near_nodes: none,
+            devices: &Default::default(),
             memory: &[],
             memory_room: room,
         };

@@ -9,7 +9,7 @@ use serde::Serialize;
 use tokio::sync::mpsc;
 
 use super::screen::{self, BAD, BOLD, DIM, GOOD, WARN, paint, wrap};
-use super::{Output, processes};
+use super::{Output, affinity, processes};
 use crate::daemon::Paths;
 use crate::edge::cgroup::CgroupFs;
 use crate::edge::kubelet::{Kubelet, KubeletFiles};
@@ -86,6 +86,7 @@ pub fn run(args: &Args) -> Result<bool> {
     check_cgroups(&mut found, paths, &policy, peer.is_some_and(|peer| peer.is_crio()));
     check_kubelet(&mut found, &kubelet, &paths.kubelet_dir);
     check_neighbours(&mut found, &paths.proc.proc_root, &policy);
+    check_affinity(&mut found, paths, &topology);
     check_capacity(&mut found, topology, policy, kubelet);
     args.output.show(&found, |found| draw(found, screen::width()))?;
     Ok(found.findings.iter().all(|finding| finding.level != Level::Fail))
@@ -174,11 +175,11 @@ fn check_cgroups(found: &mut Findings, paths: &Paths, policy: &Policy, is_crio: 
     let version: Vec<u32> = release.split(['.', '-']).map_while(|part| part.parse().ok()).take(2).collect();
     // Only the true root lacks this file.
     let nested = paths.cgroup_root.join("cgroup.type").exists();
-    if !cgroups.is_unified() || version < vec![6, 7] || nested {
+    if !cgroups.is_unified() || version < vec![6, 11] || nested {
         found.add(
             Level::Warn,
             "partitions",
-            "they need cgroup v2, Linux 6.7 and a node that is not nested",
+            "they need cgroup v2, Linux 6.11 and a node that is not nested",
             "set partitions: none, or upgrade the node",
         );
     } else if is_crio {
@@ -250,6 +251,20 @@ fn check_capacity(found: &mut Findings, topology: Topology, policy: Policy, kube
     } else {
         found
             .ok("capacity", format!("{} to grant; the reserved set is {}", count(grantable, "CPU"), ledger.reserved()));
+    }
+}
+
+fn check_affinity(found: &mut Findings, paths: &Paths, topology: &Topology) {
+    let processes = processes::list(&paths.proc.proc_root);
+    if let Some(narrow) = affinity::of_runtime(&processes, topology, &CgroupFs::new(&paths.cgroup_root)) {
+        found.add(
+            Level::Warn,
+            "affinity",
+            format!(
+                "{narrow}; from Linux 6.2, containers inherit it under an old runc or crun and crowd onto those CPUs"
+            ),
+            "use runc 1.2.7 or 1.3.1, crun 1.9.2, or later; or remove CPUAffinity from its unit and from system.conf",
+        );
     }
 }
 

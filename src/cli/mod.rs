@@ -1,5 +1,6 @@
 //! The command line.
 
+mod affinity;
 mod config;
 mod doctor;
 mod explain;

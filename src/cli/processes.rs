@@ -16,6 +16,8 @@ pub struct Process {
     pub cgroups: String,
     /// Where any of its threads may run.
     pub allowed: CpuSet,
+    /// Whether each of its threads may run on a single CPU only.
+    pub one_cpu_per_thread: bool,
 }
 
 /// Live user processes. One that exits while it is being read is left out.
@@ -29,12 +31,15 @@ pub fn list(proc_root: &Path) -> Vec<Process> {
             return None;
         }
         let mut allowed = CpuSet::new();
+        let mut one_cpu_per_thread = true;
         for status in
             fs::read_dir(dir.join("task")).ok()?.flatten().filter_map(|task| read(&task.path().join("status")))
         {
-            allowed |= &status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:"))?.parse().ok()?;
+            let mask: CpuSet = status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:"))?.parse().ok()?;
+            one_cpu_per_thread &= mask.len() == 1;
+            allowed |= &mask;
         }
-        Some(Process { pid, name: text::name(name), cgroups: read(&dir.join("cgroup"))?, allowed })
+        Some(Process { pid, name: text::name(name), cgroups: read(&dir.join("cgroup"))?, allowed, one_cpu_per_thread })
     };
     fs::read_dir(proc_root).into_iter().flatten().flatten().filter_map(process).collect()
 }

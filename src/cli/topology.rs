@@ -7,7 +7,7 @@ use super::Output;
 use super::screen::{self, BOLD, paint, wrap};
 use crate::daemon::SysfsRoot;
 use crate::edge::sysfs::Sysfs;
-use crate::engine::model::{CpuSet, Node, Topology};
+use crate::engine::model::{CpuSet, Node, NodeSet, Topology};
 use crate::util::text::count;
 
 #[derive(clap::Args)]
@@ -49,6 +49,10 @@ fn as_json(topology: &Topology) -> Value {
     if topology.nodes.iter().any(|node| node.has_memory.is_some()) {
         json["memory_nodes"] = json!(topology.memory_nodes());
     }
+    let movable_only = topology.nodes.iter().filter(|node| node.has_only_movable_memory());
+    if let Some(nodes) = movable_only.map(|node| node.id).collect::<NodeSet>().non_empty() {
+        json["movable_only_nodes"] = json!(nodes);
+    }
     if !topology.kinds.is_empty() {
         json["kinds"] = in_order(&topology.kinds);
     }
@@ -76,6 +80,7 @@ fn draw(topology: &Topology, width: usize) -> String {
     for node in &topology.nodes {
         let mut facts = vec![node.cpus.clone().non_empty().map_or("no CPUs".into(), |cpus| format!("CPUs {cpus}"))];
         facts.extend(node.memory_bytes.map(|bytes| format!("{:.1} GiB", bytes as f64 / f64::from(1 << 30))));
+        facts.extend(node.has_only_movable_memory().then(|| "only movable memory".to_owned()));
         if node.distances.len() > 1 && node.distances.len() <= 16 {
             facts.push(
                 node.distances.iter().fold("distances".to_owned(), |text, distance| format!("{text} {distance}")),

@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use serde::Serialize;
 
+use super::affinity::{self, Narrow};
 use super::screen::{self, BAD, GOOD, WARN, paint, wrap};
 use super::{Output, processes};
 use crate::daemon::{ProcRoot, StateDir};
@@ -35,6 +36,8 @@ struct Verdict {
     containers_checked: usize,
     processes_checked: usize,
     mismatches: Vec<String>,
+    /// Containers whose threads keep to a part of their CPUs, seemingly on purpose.
+    narrow_affinity: Vec<String>,
     /// Containers whose cgroup could not be read.
     unchecked: Vec<String>,
     /// Processes outside the ledger that may run on exclusive CPUs: their ids, by name.
@@ -60,6 +63,7 @@ fn compare(report: &Report, args: &Args) -> Result<Verdict> {
     let mut cgroups = CgroupFs::new(&report.cgroup_root);
     let mut processes = processes::list(&args.proc.proc_root);
     let (mut mismatches, mut unchecked) = (Vec::new(), Vec::new());
+    let mut narrow_affinity = Vec::new();
     let (mut containers_checked, mut processes_checked) = (0, 0);
     for container in &report.containers {
         let cgroup = container.cgroup.as_deref().and_then(CgroupPath::parse);
@@ -83,13 +87,23 @@ fn compare(report: &Report, args: &Args) -> Result<Verdict> {
         containers_checked += 1;
         processes_checked += inside.len();
         let cpus = cpus.non_empty().unwrap_or_else(|| report.pools.machine.clone());
+        let effective = cgroups.effective_cpus(&cgroup).unwrap_or_else(|| cpus.clone());
         if cpus != *wanted {
             mismatches.push(format!("{who}: its cgroup has CPUs {cpus}, and the ledger says {wanted}"));
+        } else if effective != *wanted {
+            mismatches.push(format!(
+                "{who}: its effective cpuset is {effective}, and the ledger says {wanted}; look for a narrower cpuset \
+                 in a cgroup above it, or for a partition that has the missing CPUs"
+            ));
+        }
+        match affinity::of_container(&inside, &(&effective & wanted), container.is_pinned()) {
+            Some(Narrow::Mismatch(what)) => mismatches.push(format!("{who}: {what}")),
+            Some(Narrow::Note(what)) => narrow_affinity.push(format!("{who}: {what}")),
+            None => {}
         }
         if container.quota_removed && cgroups.quota(&cgroup).is_some_and(|quota| quota.micros.is_some()) {
             mismatches.push(format!("{who}: its cgroup has a CFS quota, and the ledger says none"));
         }
-        // A thread may narrow its own affinity, but not widen it.
         if let Some(stray) = inside.iter().find(|process| !(&process.allowed & &report.pools.machine).is_subset(wanted))
         {
             mismatches.push(format!(
@@ -122,6 +136,7 @@ fn compare(report: &Report, args: &Args) -> Result<Verdict> {
         containers_checked,
         processes_checked,
         mismatches,
+        narrow_affinity,
         unchecked,
         others,
     })
@@ -159,5 +174,6 @@ fn draw(verdict: &Verdict, width: usize) -> String {
             names.join(", ")
         ));
     }
+    verdict.narrow_affinity.iter().cloned().for_each(note);
     text
 }

@@ -36,8 +36,7 @@ impl Engine {
         };
 
         if let Some(cpuset) = &observed.pods_cpuset {
-            let topology = if let Input::Hotplug(topology) = &input { Some(topology.clone()) } else { None };
-            self.ledger.set_machine(topology, cpuset);
+            self.ledger.set_machine(observed.topology, cpuset);
         }
         for (id, applied) in &observed.unconfirmed_resizes {
             self.ledger.end_resize(id, *applied);

@@ -7,9 +7,11 @@ mod decide;
 mod enforce;
 mod input;
 pub mod ledger;
+mod machine;
 pub mod model;
 mod node;
 mod observe;
+mod observe_host;
 pub mod placement;
 mod queries;
 mod recovery;
@@ -25,6 +27,7 @@ use decide::Decided;
 use enforce::{Actions, Enforcer, Pass};
 pub use input::{Adjustment, Event, Input, KubeletSettings, ListedContainer, Listing, Output, Pinning, Reply};
 use ledger::{Ledger, Mode};
+use machine::Machine;
 use model::policy::{Enforcement, Policy};
 use model::{CgroupPath, Notice, Time, Topology};
 pub use node::{CgroupError, Cgroups, Devices, Unreachable};
@@ -34,6 +37,7 @@ pub use recovery::{Checkpoint, SavedContainer};
 pub struct Engine {
     ledger: Ledger,
     enforcer: Enforcer,
+    machine: Machine,
     /// The state file as it was read. It is emptied when the first Synchronize has accounted for it.
     saved: Checkpoint,
     /// Whether the runtime is connected and has listed its containers.
@@ -53,6 +57,7 @@ impl Engine {
         Self {
             enforcer: Enforcer::new(topology.online.clone(), saved.partitioned),
             ledger: Ledger::new(topology, policy),
+            machine: Machine::new(&saved),
             is_synchronized: false,
             kubelet_static: saved.kubelet_static,
             saved,

@@ -1,6 +1,8 @@
 //! What the engine needs of the node. The daemon passes the real one; the simulation and `simulate` pass models.
 
-use super::model::{CgroupPath, Change, CpuSet, Device, Locality, Partition, Quota, Weight};
+use std::collections::BTreeMap;
+
+use super::model::{CgroupPath, Change, CpuSet, Device, Locality, Partition, PodsCpuset, Quota, Weight};
 
 #[derive(Debug, PartialEq)]
 pub enum CgroupError {
@@ -25,6 +27,11 @@ pub trait Cgroups {
 
     /// The configured cpuset; empty where there is none.
     fn cpus(&mut self, cgroup: &CgroupPath) -> Result<CpuSet, CgroupError>;
+
+    /// What limits the CPUs of `root`, the cgroup that holds all pods.
+    fn pods_cpuset(&mut self, root: &CgroupPath) -> PodsCpuset {
+        PodsCpuset { configured: self.cpus(root).unwrap_or_default(), ..PodsCpuset::default() }
+    }
 
     fn quota(&mut self, cgroup: &CgroupPath) -> Option<Quota>;
 
@@ -57,6 +64,11 @@ pub trait Cgroups {
 pub trait Devices {
     /// Finds the NUMA nodes that a container's devices are attached to.
     fn locate(&self, devices: &[Device]) -> Locality;
+
+    /// What a NUMA node has set aside as huge pages right now, by page size, if that can be told.
+    fn hugepage_bytes(&self, _node: usize) -> Option<BTreeMap<u64, u64>> {
+        None
+    }
 }
 
 /// A node whose cgroups and devices are out of reach.

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::enforce::Exit;
 use super::ledger::{Entry, Mode};
-use super::model::{CgroupPath, Container, CpuSet, Id, Phase, Pod, Resources, Time};
+use super::model::{CgroupPath, Container, CpuSet, Id, Phase, Pod, Resources, Time, Topology};
 use super::recovery::{self, Survey};
 use super::{Cgroups, Devices, Engine, Event, Input, KubeletSettings, ListedContainer, Listing};
 
@@ -12,7 +12,9 @@ use super::{Cgroups, Devices, Engine, Event, Input, KubeletSettings, ListedConta
 #[derive(Default)]
 pub(super) struct Observed {
     pub is_audit: bool,
-    /// The cpuset of the pods' root cgroup, if that was read. It is empty where there is none.
+    /// Given when it has changed.
+    pub topology: Option<Topology>,
+    /// The CPUs that pods can use, if that was read. It is empty while the pods' root cgroup is not known.
     pub pods_cpuset: Option<CpuSet>,
     pub exits: Vec<Exit>,
     /// By UID: pods without a live container whose cgroup is gone.
@@ -60,9 +62,9 @@ impl Engine {
             self.next_audit = now + self.audit_interval;
             self.give_up_on_overdue_events(&mut observed, cgroups);
         }
-        if observed.is_audit || self.pods_root != pods_root_before || matches!(input, Input::Hotplug(_)) {
-            let cpuset = self.pods_root.as_ref().and_then(|root| cgroups.cpus(root).ok());
-            observed.pods_cpuset = Some(cpuset.unwrap_or_default());
+        observed.topology = self.observe_topology(input, &observed, devices);
+        if observed.is_audit || self.pods_root != pods_root_before || observed.topology.is_some() {
+            observed.pods_cpuset = Some(self.observe_pods_cpuset(now, &observed, cgroups));
         }
 
         match self.scope(input, &observed) {

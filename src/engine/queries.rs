@@ -65,6 +65,9 @@ impl Engine {
     /// What is wrong on the node right now.
     pub fn troubles(&self, cgroups: &dyn Cgroups) -> Vec<Notice> {
         let mut troubles = self.ledger.troubles();
+        if self.ledger.mode() == Mode::Active {
+            troubles.extend_from_slice(self.machine.troubles());
+        }
         if self.ledger.mode() != Mode::Standby {
             troubles.extend(self.enforcer.troubles(cgroups));
         }

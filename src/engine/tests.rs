@@ -193,7 +193,7 @@ fn any_container(rng: &mut fastrand::Rng) -> Container {
         vec![MemoryNeed { page_bytes: ORDINARY, bytes: rng.choice([1 << 30, 90 << 30, u64::MAX]).unwrap() }];
     container.resources.mems = set(rng.choice(["", "", "", "0", "1-2", "77"]).unwrap());
     container.resources.cpus = set(rng.choice(["", "", "1-2", "0-15", "900"]).unwrap());
-    container.locality = Locality { nodes: set(rng.choice(["", "", "1", "0,3", "9"]).unwrap()), unknown: false };
+    container.locality = Locality::on(set(rng.choice(["", "", "1", "0,3", "9"]).unwrap()).iter());
     container.annotations = Annotations::parse(
         rng.choice([("pool.corepin.nri", "shared"), ("numa.corepin.nri", "restricted"), ("", ""), ("", "")]),
         "",

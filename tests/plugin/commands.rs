@@ -45,6 +45,13 @@ fn topology_agrees_with_every_capture() {
             serde_json::from_slice(&std::fs::read(capture.join("expected.json")).unwrap()).unwrap();
         expected.as_object_mut().unwrap().remove("note");
         let mut read: Value = serde_json::from_str(&corepin.run(&["topology", "-o", "json"]).stdout).unwrap();
+        let movable_only = match capture.file_name().unwrap().to_str().unwrap() {
+            "power9-gpu-nodes" => Some("250-255".into()),
+            "xeon-memoryless-nodes" => Some("7,10".into()),
+            "xeon-snc2-pmem" => Some("4-7".into()),
+            _ => None,
+        };
+        assert_eq!(read.as_object_mut().unwrap().remove("movable_only_nodes"), movable_only, "{}", capture.display());
         read.as_object_mut()
             .unwrap()
             .retain(|key, _| !["offline", "isolated", "distances", "memory_bytes"].contains(&&**key));

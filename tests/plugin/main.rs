@@ -2,9 +2,11 @@
 
 mod clients;
 mod commands;
+mod devices;
 mod enforcement;
 mod faults;
 mod from_kubelet;
+mod kernel;
 mod options;
 mod pod_level;
 mod protocol;

@@ -117,5 +117,5 @@ fn interrupts_are_steered_and_given_back_after_a_crash() {
 fn where_partitions_cannot_be_had_it_says_so_and_pins_all_the_same() {
     let mut host = Host::new(W8, "partitions: root");
     assert_eq!(host.start("db", guaranteed(2000)), "2-3");
-    assert_contains(&host.corepin.trouble("PartitionsUnavailable"), "partitions need Linux 6.7");
+    assert_contains(&host.corepin.trouble("PartitionsUnavailable"), "partitions need Linux 6.11");
 }

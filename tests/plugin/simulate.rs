@@ -268,6 +268,14 @@ fn a_pod_follows_the_devices_that_it_is_given() {
     }
     assert_contains(&on_two_nodes(&job, &["--device-nodes", "traner=1"]).stderr, "did you mean trainer?");
     assert_eq!(steps(&on_two_nodes("steps: [{start: {name: db, cpu: 2, deviceNodes: 1}}]", &[])), ["db/app=8-9"]);
+    let eight_cpus = |devices: &str| format!("steps: [{{start: {{name: db, cpu: 8{devices}}}}}]");
+    for (devices, flags) in [
+        ("", &["--device-nodes", "db=0,1,1,1"][..]),
+        (", deviceNodes: [0, 1, 1, 1]", &[]),
+        (", deviceNodes: '0-1,1,1'", &[]),
+    ] {
+        assert_eq!(steps(&on_two_nodes(&eight_cpus(devices), flags)), ["db/app=2-3,8-13"]);
+    }
 }
 
 #[test]

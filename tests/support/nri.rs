@@ -33,10 +33,12 @@ messages! {
     Updates { "1" updates: Vec<Update> = (message, repeated), }
     Pod { "1" id: String = (string), "2" name: String = (string), "3" uid: String = (string), "4" namespace: String = (string), "6" annotations: Map = (btree_map = "string, string"), "7" handler: String = (string), "8" linux: Option<LinuxPod> = (message, optional), }
     LinuxPod { "2" resources: Option<Resources> = (message, optional), "3" cgroup_parent: String = (string), }
-    Container { "1" id: String = (string), "2" pod: String = (string), "3" name: String = (string), "4" state: i32 = (int32), "6" annotations: Map = (btree_map = "string, string"), "8" env: Vec<String> = (string, repeated), "11" linux: Option<LinuxContainer> = (message, optional), }
+    Container { "1" id: String = (string), "2" pod: String = (string), "3" name: String = (string), "4" state: i32 = (int32), "6" annotations: Map = (btree_map = "string, string"), "8" env: Vec<String> = (string, repeated), "9" mounts: Vec<Mount> = (message, repeated), "11" linux: Option<LinuxContainer> = (message, optional), }
     LinuxContainer { "2" devices: Vec<Device> = (message, repeated), "3" resources: Option<Resources> = (message, optional), "5" cgroups_path: String = (string), }
+    Mount { "1" destination: String = (string), "2" kind: String = (string), "3" source: String = (string), }
     Device { "1" path: String = (string), "2" kind: String = (string), "3" major: i64 = (int64), "4" minor: i64 = (int64), }
-    Resources { "1" memory: Option<Memory> = (message, optional), "2" cpu: Option<Cpu> = (message, optional), }
+    Resources { "1" memory: Option<Memory> = (message, optional), "2" cpu: Option<Cpu> = (message, optional), "3" hugepages: Vec<HugepageLimit> = (message, repeated), }
+    HugepageLimit { "1" page_size: String = (string), "2" limit: u64 = (uint64), }
     Memory { "1" limit: Option<i64> = (message, optional), }
     Cpu { "1" shares: Option<u64> = (message, optional), "2" quota: Option<i64> = (message, optional), "3" period: Option<u64> = (message, optional), "6" cpus: String = (string), "7" mems: String = (string), }
     Adjustment { "4" env: Vec<Variable> = (message, repeated), "6" linux: Option<LinuxAdjustment> = (message, optional), }

@@ -31,6 +31,7 @@ pub struct Instance {
     pub cpu: Cpu,
     pub cpu_at_creation: Cpu,
     pub memory: i64,
+    pub hugepages: Vec<nri::HugepageLimit>,
     pub cgroup: PathBuf,
     pub updates: usize,
 }
@@ -38,7 +39,8 @@ pub struct Instance {
 impl Instance {
     pub fn request(&self) -> Lifecycle {
         let mut container = self.container.clone();
-        container.linux.as_mut().unwrap().resources = Some(resources(self.cpu.clone(), self.memory));
+        container.linux.as_mut().unwrap().resources =
+            Some(nri::Resources { hugepages: self.hugepages.clone(), ..resources(self.cpu.clone(), self.memory) });
         Lifecycle { pod: Some(self.pod.clone()), container: Some(container), resources: None }
     }
 
@@ -56,7 +58,7 @@ impl Instance {
 }
 
 fn resources(cpu: Cpu, memory: i64) -> nri::Resources {
-    nri::Resources { cpu: Some(cpu), memory: Some(nri::Memory { limit: Some(memory) }) }
+    nri::Resources { cpu: Some(cpu), memory: Some(nri::Memory { limit: Some(memory) }), hugepages: Vec::new() }
 }
 
 pub fn cpu_of(ask: &Ask) -> Cpu {
@@ -245,6 +247,7 @@ impl StandIn {
             cpu: cpu_of(ask),
             cpu_at_creation: Cpu::default(),
             memory: ask.memory,
+            hugepages: Vec::new(),
             cgroup,
             updates: 0,
         }

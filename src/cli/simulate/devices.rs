@@ -3,16 +3,58 @@
 use std::str::FromStr;
 
 use anyhow::{Result, bail};
+use serde::Deserialize;
+use serde_json::Value;
 
 use super::manifest::PodSpec;
-use crate::engine::model::{NodeSet, Topology};
+use crate::engine::model::{Locality, NodeSet, Topology};
 use crate::util::text;
+
+const MAX_DEVICES: usize = 1024;
+
+/// The node of each device, so a node can be repeated: `0,0,1` is two devices on node 0 and one on node 1.
+#[derive(Clone, Deserialize)]
+#[serde(try_from = "Value")]
+pub struct NodeList(Vec<usize>);
+
+impl FromStr for NodeList {
+    type Err = String;
+
+    fn from_str(list: &str) -> Result<Self, String> {
+        let mut nodes = Vec::new();
+        if list.trim().is_empty() {
+            return Ok(Self(nodes));
+        }
+        for part in list.split(',') {
+            let wrong = || format!("\"{}\" is not a NUMA node; write a list such as 0,0,1 or 0-3", text::excerpt(part));
+            let range = part.parse().ok().and_then(NodeSet::non_empty).ok_or_else(wrong)?;
+            nodes.extend(range.iter());
+            if nodes.len() > MAX_DEVICES {
+                return Err(format!("a pod can be given at most {MAX_DEVICES} devices; name fewer NUMA nodes"));
+            }
+        }
+        Ok(Self(nodes))
+    }
+}
+
+/// A scenario can have `1`, `"0,0,1"` or `[0, 0, 1]`.
+impl TryFrom<Value> for NodeList {
+    type Error = String;
+
+    fn try_from(value: Value) -> Result<Self, String> {
+        let as_text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+        match &value {
+            Value::Array(items) => items.iter().map(as_text).collect::<Vec<_>>().join(",").parse(),
+            single => as_text(single).parse(),
+        }
+    }
+}
 
 /// `[NAMESPACE/]NAME=NODES`, where the name is a pod's or its workload's.
 #[derive(Clone)]
 pub struct DeviceNodes {
     name: String,
-    nodes: NodeSet,
+    nodes: NodeList,
 }
 
 impl FromStr for DeviceNodes {
@@ -21,7 +63,10 @@ impl FromStr for DeviceNodes {
     fn from_str(typed: &str) -> Result<Self, String> {
         let usage = "write a pod's name and NUMA nodes, like trainer=1 or ml/trainer=0-1";
         let (name, nodes) = typed.split_once('=').ok_or(usage)?;
-        let nodes = nodes.parse().ok().and_then(NodeSet::non_empty).ok_or(usage)?;
+        let nodes: NodeList = nodes.parse()?;
+        if nodes.0.is_empty() {
+            return Err(usage.into());
+        }
         Ok(Self { name: text::name(name.trim()), nodes })
     }
 }
@@ -48,20 +93,20 @@ impl DeviceNodes {
 }
 
 /// To the containers that ask for devices, or to all if none does.
-pub fn give(pod: &mut PodSpec, nodes: &NodeSet) {
+pub fn give(pod: &mut PodSpec, nodes: &NodeList) {
     let any_asks = pod.containers.iter().any(|container| container.asks_for_devices);
     for container in pod.containers.iter_mut().filter(|container| container.asks_for_devices || !any_asks) {
-        container.device_nodes = nodes.clone();
+        container.locality = Locality::on(nodes.0.iter().copied());
     }
 }
 
 pub fn are_unplaced(pod: &PodSpec) -> bool {
-    pod.containers.iter().any(|container| container.asks_for_devices && container.device_nodes.is_empty())
+    pod.containers.iter().any(|container| container.asks_for_devices && container.locality.nodes.is_empty())
 }
 
 pub fn check(pod: &PodSpec, machine: &Topology) -> Result<()> {
     let present: NodeSet = machine.nodes.iter().map(|node| node.id).collect();
-    let named: NodeSet = pod.containers.iter().map(|container| &container.device_nodes).collect();
+    let named: NodeSet = pod.containers.iter().map(|container| &container.locality.nodes).collect();
     if !named.is_subset(&present) {
         let present = if present.is_empty() { "none".into() } else { present.to_string() };
         bail!("{} has devices on NUMA nodes {named}, but the machine has {present}", pod.key());

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::Value;
 
 use super::resources::{self, Amount, LimitRange};
-use crate::engine::model::{DEFAULT_PERIOD, MemoryNeed, NodeSet, ORDINARY, Qos, Quota, Resources, shares_of_millis};
+use crate::engine::model::{DEFAULT_PERIOD, Locality, MemoryNeed, ORDINARY, Qos, Quota, Resources, shares_of_millis};
 use crate::util::{quantity, text, yaml};
 
 #[derive(Clone, Debug)]
@@ -36,7 +36,7 @@ pub struct ContainerSpec {
     pub resources: Resources,
     pub asks_for_devices: bool,
     /// No manifest says where its devices are; the user does.
-    pub device_nodes: NodeSet,
+    pub locality: Locality,
 }
 
 /// A container with its defaults filled in.
@@ -182,7 +182,7 @@ impl<'a> Defaulted<'a> {
             role: self.role,
             resources,
             asks_for_devices: resources::asks_for_devices(self.resources),
-            device_nodes: NodeSet::new(),
+            locality: Locality::default(),
         }
     }
 }

@@ -44,7 +44,7 @@ pub struct Args {
     /// corepin's configuration [default: the scenario's, else built-in settings]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// The NUMA nodes of the devices of a pod, or of all pods of a workload: trainer=1. Can be repeated
+    /// The NUMA node of each device of a pod, or of all pods of a workload: trainer=0,0,1. Can be repeated
     #[arg(long, value_name = "[NAMESPACE/]NAME=NODES")]
     device_nodes: Vec<DeviceNodes>,
     /// Exit with 1 if a container or a resize is refused

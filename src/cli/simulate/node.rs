@@ -8,7 +8,7 @@ use anyhow::{Result, bail};
 use super::manifest::{self, PodSpec, Role};
 use super::scenario::Action;
 use crate::engine::model::policy::Policy;
-use crate::engine::model::{Annotations, Container, CpuSet, Locality, Pod, Qos, Resources, Time, Topology};
+use crate::engine::model::{Annotations, Container, CpuSet, Pod, Qos, Resources, Time, Topology};
 use crate::engine::report::{Item, Report};
 use crate::engine::{Checkpoint, Engine, Event, Input, Listing, Unreachable};
 use crate::util::text;
@@ -168,7 +168,7 @@ impl Node {
                 &container.name,
             );
             let (name, resources) = (container.name.clone(), container.resources.clone());
-            let locality = Locality { nodes: container.device_nodes.clone(), ..Locality::default() };
+            let locality = container.locality.clone();
             let pod = pod.clone();
             let started = self.run(Container { name, pod, resources, annotations, locality, ..Container::default() });
             bound.was_refused |= started.is_none();

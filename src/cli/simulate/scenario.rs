@@ -8,11 +8,11 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
-use super::devices;
+use super::devices::{self, NodeList};
 use super::manifest::PodSpec;
 use super::workloads::Workloads;
 use crate::cli::config::read_text;
-use crate::engine::model::{CpuSet, NodeSet};
+use crate::engine::model::CpuSet;
 use crate::util::yaml::{self, Problem};
 use crate::util::{quantity, text};
 
@@ -78,7 +78,7 @@ struct Start {
     #[serde(default)]
     annotations: BTreeMap<String, Value>,
     /// The NUMA nodes of its devices.
-    device_nodes: Option<NodeSet>,
+    device_nodes: Option<NodeList>,
 }
 
 impl Start {
@@ -169,7 +169,7 @@ impl Script {
     }
 
     /// Starts what was added, with a step for each document.
-    fn start_workloads(&mut self, device_nodes: Option<&NodeSet>) -> Result<()> {
+    fn start_workloads(&mut self, device_nodes: Option<&NodeList>) -> Result<()> {
         for mut pods in self.workloads.take_pods()? {
             if let Some(nodes) = device_nodes {
                 pods.iter_mut().for_each(|pod| devices::give(pod, nodes));

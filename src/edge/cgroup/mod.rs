@@ -2,6 +2,7 @@
 
 mod cpuset;
 mod dbus;
+mod effective;
 mod file;
 mod partitions;
 mod systemd;
@@ -19,7 +20,7 @@ use nix::unistd::{AccessFlags, access};
 use partitions::Partitions;
 use systemd::Systemd;
 
-use crate::engine::model::{CgroupPath, Change, CpuSet, DEFAULT_PERIOD, Partition, Quota, Weight};
+use crate::engine::model::{CgroupPath, Change, CpuSet, DEFAULT_PERIOD, Partition, PodsCpuset, Quota, Weight};
 use crate::engine::{CgroupError, Cgroups};
 use crate::util::files::read_value as read;
 
@@ -167,6 +168,10 @@ impl Cgroups for CgroupFs {
             return Ok(leaf);
         }
         Ok((&leaf & &outer).non_empty().unwrap_or(outer))
+    }
+
+    fn pods_cpuset(&mut self, root: &CgroupPath) -> PodsCpuset {
+        self.read_pods_cpuset(root)
     }
 
     fn quota(&mut self, cgroup: &CgroupPath) -> Option<Quota> {

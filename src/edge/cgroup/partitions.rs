@@ -35,7 +35,7 @@ impl Partitions {
     pub fn apply(&mut self, root: &CgroupPath, plan: &[Partition]) -> Result<(), String> {
         let made: Vec<&Partition> = plan.iter().filter(|partition| !partition.cpus.is_empty()).collect();
         if !made.is_empty() && !self.file(root, EXCLUSIVE).exists() {
-            return Err("partitions need Linux 6.7 or later, with the cpuset controller enabled".into());
+            return Err("partitions need Linux 6.11 or later, with the cpuset controller enabled".into());
         }
         self.planned_before.extend(plan.iter().map(|partition| partition.cgroup.clone()));
         let found = self.read_lists(root, &made);
@@ -121,7 +121,7 @@ impl Partitions {
         // The kernel accepts the write in any case, and reports a failure in the file.
         let Some(after) = wrong_state() else { return Ok(()) };
         self.write(cgroup, PARTITION, NO_PARTITION)?;
-        Err(format!("the kernel refuses a partition, as it does on a nested node: {after}"))
+        Err(format!("the kernel refuses a partition, as it does on a nested node and before Linux 6.11: {after}"))
     }
 
     fn file(&self, cgroup: &CgroupPath, name: &str) -> PathBuf {

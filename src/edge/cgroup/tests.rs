@@ -42,6 +42,28 @@ fn v1_has_a_hierarchy_for_each_controller() {
     assert_eq!([tree.get("cpuset/p/c/cpuset.cpus"), tree.get("cpu,cpuacct/p/c/cpu.cfs_quota_us")], ["2", "-1"]);
 }
 
+#[test]
+fn the_pods_effective_cpuset_is_read_on_v1_too() {
+    let tree =
+        Tree::new(&[("cpuset/kubepods/cpuset.cpus", "0-7\n"), ("cpuset/kubepods/cpuset.effective_cpus", "0-3\n")]);
+    let cpuset = tree.open().pods_cpuset(&path("/kubepods"));
+    assert_eq!((cpuset.configured, cpuset.effective), (set("0-7"), Some(set("0-3"))));
+}
+
+#[test]
+fn only_valid_partitions_that_do_not_hold_the_pods_are_listed() {
+    let tree = Tree::new(&[
+        ("kubepods/cpuset.cpus.partition", "root"),
+        ("kubepods/cpuset.cpus.effective", "0-3"),
+        ("kubepods/pod1/cpuset.cpus.exclusive", "4-5"),
+        ("kubepods/pod1/a/cpuset.cpus.partition", "isolated"),
+        ("kubepods/pod1/a/cpuset.cpus.exclusive.effective", "4"),
+        ("kubepods/pod1/b/cpuset.cpus.partition", "root invalid (Parent is not a partition root)"),
+        ("kubepods/pod1/b/cpuset.cpus.effective", "0-3"),
+    ]);
+    assert_eq!(tree.open().pods_cpuset(&path("/kubepods")).partitions, [(path("/kubepods/pod1/a"), set("4"))]);
+}
+
 /// Reported against crun: "no quota" became 1% on the scope, while the leaf looked right.
 #[test]
 fn under_crun_both_levels_are_read_and_written() {

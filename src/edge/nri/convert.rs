@@ -2,18 +2,16 @@
 
 use std::borrow::Cow;
 
-use super::{CPUS_VARIABLE, wire};
+use super::{CPUS_VARIABLE, devices, wire};
 use crate::engine::ListedContainer;
 use crate::engine::model::{
-    ANNOTATION_DOMAIN, Annotations, CgroupPath, Container, Device, Id, MemoryNeed, ORDINARY, Phase, Pod, Resources,
+    ANNOTATION_DOMAIN, Annotations, CgroupPath, Container, Id, MemoryNeed, ORDINARY, Phase, Pod, Resources,
 };
 use crate::util::text;
 
-/// A container with more device nodes is privileged: it has all of the host's, and they say nothing.
-const MAX_DEVICES: usize = 64;
 const CONTAINER_CREATED: i32 = 1;
 
-fn string(bytes: &[u8]) -> Cow<'_, str> {
+pub fn string(bytes: &[u8]) -> Cow<'_, str> {
     String::from_utf8_lossy(bytes)
 }
 
@@ -66,8 +64,8 @@ impl UnmatchedContainer {
             cgroup: CgroupPath::parse(&string(&container.linux.cgroups_path)),
             resources: resources(&container.linux.resources),
             restarts: restarts.and_then(|annotation| string(&annotation.value).parse().ok()).unwrap_or(0),
-            devices: devices(container),
             has_hook_devices: has_hook_devices(container),
+            devices: devices::of(container),
             cpus_variable: variable(container, CPUS_VARIABLE).and_then(|list| list.parse().ok()),
             ..Container::default()
         };
@@ -134,41 +132,7 @@ fn has_hook_devices(container: &wire::Container) -> bool {
 }
 
 /// The value of one of the container's environment variables.
-fn variable<'a>(container: &'a wire::Container, name: &str) -> Option<Cow<'a, str>> {
+pub fn variable<'a>(container: &'a wire::Container, name: &str) -> Option<Cow<'a, str>> {
     let value = |entry: &'a Vec<u8>| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"=");
     container.env.iter().rev().find_map(value).map(string)
-}
-
-fn devices(container: &wire::Container) -> Vec<Device> {
-    let nodes = &container.linux.devices;
-    let privileged = nodes.len() > MAX_DEVICES || nodes.iter().any(|node| node.path == b"/dev/loop-control");
-    let from_nodes = nodes.iter().filter(|_| !privileged).map(|node| {
-        let (major, minor) = (node.major, node.minor);
-        match string(&node.path).strip_prefix("/dev/vfio/").and_then(|group| group.parse().ok()) {
-            Some(group) => Device::IommuGroup(group),
-            None if node.kind == b"b" => Device::Block { major, minor },
-            None => Device::Char { major, minor },
-        }
-    });
-    // An SR-IOV function that is used as a network interface has no device node, only this variable.
-    let variables = container.env.iter().filter(|variable| variable.starts_with(b"PCIDEVICE_"));
-    let from_env = variables.flat_map(|variable| {
-        let variable = string(variable);
-        let addresses = variable.split_once('=').map_or("", |(_, addresses)| addresses).split(',');
-        addresses
-            .filter(|address| is_pci_address(address))
-            .map(|address| Device::Pci(address.into()))
-            .collect::<Vec<_>>()
-    });
-    from_nodes.chain(from_env).take(MAX_DEVICES).collect()
-}
-
-/// Such as `0000:3b:02.1`.
-fn is_pci_address(address: &str) -> bool {
-    const PATTERN: &str = "0000:00:00.0";
-    let matches = |(found, expected): (char, char)| match expected {
-        '0' => found.is_ascii_hexdigit(),
-        separator => found == separator,
-    };
-    address.len() == PATTERN.len() && address.chars().zip(PATTERN.chars()).all(matches)
 }

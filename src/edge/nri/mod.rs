@@ -1,6 +1,7 @@
 //! The edge that speaks NRI. Protobuf types stop here.
 
 mod convert;
+mod devices;
 pub mod frames;
 mod peer;
 mod reply;

@@ -1,13 +1,20 @@
 //! Which NUMA nodes a container's devices hang on. A few small reads, so it fits in a reply.
 
+use std::cell::LazyCell;
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::{Sysfs, number, text};
+use super::nvidia::{self, Gpus};
+use super::{Sysfs, nodes, number, text};
 use crate::engine::Devices;
-use crate::engine::model::{Device, Locality, MAX_CPUS};
+use crate::engine::model::{Device, DeviceKind, Locality, MAX_CPUS};
 
 const NVIDIA_MAJOR: i64 = 195;
+/// From here on NVIDIA's minor numbers are control nodes, such as `nvidiactl`.
+const NVIDIA_CONTROL_MINOR: i64 = 254;
+const DRM_MAJOR: i64 = 226;
+const INFINIBAND_MAJOR: i64 = 231;
 
 pub struct DeviceFiles {
     sysfs_root: PathBuf,
@@ -18,51 +25,74 @@ impl DeviceFiles {
     pub fn new(sysfs: &Sysfs, proc_root: &Path) -> Self {
         Self { sysfs_root: sysfs.root.clone(), proc_root: proc_root.to_owned() }
     }
+
+    /// The sysfs folders of the hardware behind a device; none for a mere control node. `None` if it is not found.
+    fn hardware(&self, device: &Device, gpus: &LazyCell<Gpus, impl FnOnce() -> Gpus>) -> Option<Vec<PathBuf>> {
+        let root = &self.sysfs_root;
+        let pci = |address: &str| vec![root.join("bus/pci/devices").join(address)];
+        Some(match device {
+            Device::Pci(address) => pci(address),
+            Device::IommuGroup(group) => {
+                let members = fs::read_dir(root.join(format!("kernel/iommu_groups/{group}/devices"))).ok()?;
+                members.flatten().map(|member| member.path()).collect()
+            }
+            Device::Nvidia(id) => pci(&gpus.with_id(id)?.pci_address),
+            Device::Char { major: NVIDIA_MAJOR, minor: NVIDIA_CONTROL_MINOR.. } => Vec::new(),
+            Device::Char { major: NVIDIA_MAJOR, minor } => pci(&gpus.with_minor(*minor)?.pci_address),
+            Device::Char { major, minor } => {
+                // Drivers without a sysfs entry are control nodes, such as nvidia-uvm.
+                let dir = root.join(format!("dev/char/{major}:{minor}"));
+                if dir.exists() { vec![dir] } else { Vec::new() }
+            }
+            Device::Block { major, minor } => vec![root.join(format!("dev/block/{major}:{minor}"))],
+        })
+    }
 }
 
 impl Devices for DeviceFiles {
     fn locate(&self, devices: &[Device]) -> Locality {
-        let mut locality = Locality::default();
-        for dir in devices.iter().flat_map(|device| hardware(&self.sysfs_root, &self.proc_root, device)) {
-            // The nearest ancestor that knows a node is the PCI function or its bridge.
-            let real = fs::canonicalize(dir).unwrap_or_default();
-            if real.ancestors().any(|dir| dir.ends_with("devices/virtual")) {
-                continue;
-            }
-            let file = real.ancestors().map(|dir| dir.join("numa_node")).find(|file| file.is_file());
-            match file.and_then(|file| number(&file)).filter(|node| *node < MAX_CPUS as u64) {
-                Some(node) => locality.nodes.insert(node as usize),
-                None => locality.unknown = true,
+        let gpus = LazyCell::new(|| Gpus::read(&self.proc_root));
+        // By PCI function, because one GPU or NIC has several device nodes and must count once.
+        let mut found = BTreeMap::new();
+        let mut unknown = false;
+        for device in devices {
+            let dirs = self.hardware(device, &gpus);
+            unknown |= dirs.is_none();
+            for dir in dirs.unwrap_or_default() {
+                let real = fs::canonicalize(dir).unwrap_or_default();
+                if real.ancestors().any(|dir| dir.ends_with("devices/virtual")) {
+                    continue;
+                }
+                match attachment(&real) {
+                    Some((function, node)) => drop(found.insert(function.to_owned(), (kind(device, function), node))),
+                    None => unknown = true,
+                }
             }
         }
-        locality
+        let by_index = devices.iter().any(|device| matches!(device, Device::Nvidia(id) if nvidia::index(id).is_some()));
+        Locality { unknown, by_index, ..Locality::of(found.into_values()) }
+    }
+
+    fn hugepage_bytes(&self, node: usize) -> Option<BTreeMap<u64, u64>> {
+        nodes::hugepages(&self.sysfs_root.join(format!("devices/system/node/node{node}")))
     }
 }
 
-/// The sysfs folders of the hardware behind a device; none for a mere control node.
-fn hardware(root: &Path, proc_root: &Path, device: &Device) -> Vec<PathBuf> {
-    let pci = |address: &str| root.join("bus/pci/devices").join(address);
-    let entries = |dir: PathBuf| fs::read_dir(dir).into_iter().flatten().flatten();
-    match device {
-        Device::Pci(address) => vec![pci(address)],
-        Device::IommuGroup(group) => {
-            let members = entries(root.join(format!("kernel/iommu_groups/{group}/devices")));
-            members.map(|member| member.path()).collect()
-        }
-        // NVIDIA's driver registers nothing in sysfs, but lists each GPU's minor by PCI address.
-        Device::Char { major: NVIDIA_MAJOR, minor } => {
-            let has_minor = |gpu: &fs::DirEntry| {
-                let info = text(&gpu.path().join("information")).unwrap_or_default();
-                let listed = info.lines().find_map(|line| line.strip_prefix("Device Minor:"));
-                listed.is_some_and(|listed| listed.trim().parse() == Ok(*minor))
-            };
-            let gpus = entries(proc_root.join("driver/nvidia/gpus")).filter(has_minor);
-            gpus.map(|gpu| pci(&gpu.file_name().to_string_lossy())).collect()
-        }
-        Device::Char { major, minor } => {
-            // Drivers without a sysfs entry are control nodes, such as nvidia-uvm.
-            Some(root.join(format!("dev/char/{major}:{minor}"))).filter(|dir| dir.exists()).into_iter().collect()
-        }
-        Device::Block { major, minor } => vec![root.join(format!("dev/block/{major}:{minor}"))],
+/// The nearest ancestor that names a node, which is the PCI function or its bridge, and that node.
+fn attachment(device_dir: &Path) -> Option<(&Path, usize)> {
+    let function = device_dir.ancestors().find(|dir| dir.join("numa_node").is_file())?;
+    let node = number(&function.join("numa_node")).filter(|node| *node < MAX_CPUS as u64)?;
+    Some((function, node as usize))
+}
+
+fn kind(device: &Device, function: &Path) -> DeviceKind {
+    // A PCI class begins with 02 for a network controller, 03 for a display and 12 for an accelerator.
+    let class = text(&function.join("class")).unwrap_or_default();
+    match (class.get(..4), device) {
+        (Some("0x03" | "0x12"), _) => DeviceKind::Gpu,
+        (Some("0x02"), _) => DeviceKind::Network,
+        (_, Device::Nvidia(_) | Device::Char { major: NVIDIA_MAJOR | DRM_MAJOR, .. }) => DeviceKind::Gpu,
+        (_, Device::Char { major: INFINIBAND_MAJOR, .. }) => DeviceKind::Network,
+        _ => DeviceKind::Other,
     }
 }

@@ -2,6 +2,7 @@
 
 mod devices;
 mod nodes;
+mod nvidia;
 #[cfg(test)]
 mod tests;
 

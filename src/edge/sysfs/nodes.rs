@@ -10,7 +10,8 @@ use crate::engine::model::{CpuSet, MAX_CPUS, Node};
 pub(super) fn read(dir: &Path, online: &CpuSet) -> Vec<Node> {
     let mut ids = numbered(dir, "node");
     ids.retain(|id| *id < MAX_CPUS);
-    let with_memory = ["has_memory", "has_normal_memory"].iter().find_map(|name| list(&dir.join(name))?.non_empty());
+    let listed = |name: &str| list(&dir.join(name))?.non_empty();
+    let (with_memory, with_normal_memory) = (listed("has_memory"), listed("has_normal_memory"));
     let possible: Vec<usize> = list(&dir.join("possible")).unwrap_or_default().iter().collect();
     let mut unclaimed = online.clone();
     let read_node = |&id: &usize| {
@@ -19,12 +20,21 @@ pub(super) fn read(dir: &Path, online: &CpuSet) -> Vec<Node> {
         let cpus = &list_or_mask(&dir, "cpulist", "cpumap").unwrap_or_else(linked) & &unclaimed;
         unclaimed = &unclaimed - &cpus;
         let memory_bytes = total_memory(&dir);
+        let in_memory_list = with_memory.as_ref().map(|nodes| nodes.contains(id));
+        let in_normal_list = with_normal_memory.as_ref().map(|nodes| nodes.contains(id));
+        let has_memory = match memory_bytes {
+            Some(0) => Some(false),
+            // The kernel checks `cpuset.mems` against the first list. The second leaves out nodes that do have memory.
+            Some(_) => in_memory_list.or(Some(true)),
+            None => in_memory_list.or(in_normal_list),
+        };
         Node {
             id,
             cpus,
-            has_memory: with_memory.as_ref().map(|nodes| nodes.contains(id)).or(memory_bytes.map(|bytes| bytes > 0)),
+            has_memory,
+            has_normal_memory: if has_memory == Some(false) { has_memory } else { in_normal_list },
             memory_bytes,
-            hugepage_bytes: hugepages(&dir),
+            hugepage_bytes: hugepages(&dir).unwrap_or_default(),
             distances: distances(&dir, &ids, &possible).unwrap_or_default(),
         }
     };
@@ -48,13 +58,13 @@ fn total_memory(dir: &Path) -> Option<u64> {
     after.split_whitespace().next()?.parse::<u64>().ok()?.checked_mul(1024)
 }
 
-fn hugepages(dir: &Path) -> BTreeMap<u64, u64> {
-    let pools = fs::read_dir(dir.join("hugepages")).into_iter().flatten().flatten();
+pub(super) fn hugepages(dir: &Path) -> Option<BTreeMap<u64, u64>> {
+    let pools = fs::read_dir(dir.join("hugepages")).ok()?.flatten();
     let pool = |entry: fs::DirEntry| {
         let kib: u64 = entry.file_name().to_str()?.strip_prefix("hugepages-")?.strip_suffix("kB")?.parse().ok()?;
         let page_bytes = kib.checked_mul(1024)?;
         let bytes = number(&entry.path().join("nr_hugepages"))?.checked_mul(page_bytes)?;
         (bytes > 0).then_some((page_bytes, bytes))
     };
-    pools.filter_map(pool).collect()
+    Some(pools.filter_map(pool).collect())
 }

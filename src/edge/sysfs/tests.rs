@@ -133,7 +133,7 @@ fn devices_are_traced_to_their_node() {
     let locate = |device| DeviceFiles::new(&Sysfs::new(root), &root.join("proc")).locate(&[device]);
     let char = |major, minor| Device::Char { major, minor };
     for device in [char(226, 0), char(195, 2), Device::IommuGroup(7), Device::Pci("0000:3b:00.0".into())] {
-        assert_eq!(locate(device), Locality { nodes: set("1"), unknown: false });
+        assert_eq!(locate(device), Locality::on([1]));
     }
     assert_eq!((locate(char(10, 229)), locate(char(195, 255))), Default::default());
     assert!(locate(Device::Pci("0000:af:00.0".into())).unknown);

@@ -4,7 +4,7 @@ use super::pod_level::shown_millis;
 use super::pods::Plan;
 use super::{Containers, Entry, Grant, Mode, Park, Parking, Pods, Pools, Reason, Requester, WhyShared, eligibility};
 use crate::engine::model::policy::{Numa, Placement, Policy, Scope, Smt};
-use crate::engine::model::{Container, CpuSet, Isolation, NodeSet, Time};
+use crate::engine::model::{Container, CpuSet, Isolation, Locality, NodeSet, Time};
 use crate::engine::placement::{self, MemoryRoom, Request, Shortage};
 
 /// A read-only view of the ledger's parts.
@@ -179,7 +179,9 @@ impl Allocator<'_> {
         let container = &entry.container;
         let uid = &container.pod.uid;
         let none = NodeSet::new();
-        let device_nodes = if rules.follow_devices { &container.locality.nodes } else { &none };
+        let no_devices = Locality::default();
+        let devices = if rules.follow_devices { &container.locality } else { &no_devices };
+        let device_nodes = &devices.nodes;
         let near_nodes = match &entry.bound_mems {
             // Memory that is bound does not follow the CPUs, so new CPUs should go to it.
             Some(mems) if device_nodes.is_empty() && current.is_empty() => mems,
@@ -200,6 +202,7 @@ impl Allocator<'_> {
             preferred: &none,
             bound_nodes: &container.resources.mems,
             near_nodes,
+            devices,
             memory: &container.resources.memory,
             memory_room: &self.memory_room_without(entry),
         };
@@ -272,7 +275,13 @@ impl Allocator<'_> {
 
         let mut reasons = Vec::new();
         if let Some(near_devices) = self.cpus_near_devices(container) {
-            reasons.push(if cpus.intersects(&near_devices) { Reason::NearDevice } else { Reason::AwayFromDevice });
+            if cpus.is_subset(&near_devices) && topology.nodes_of(&cpus).len() > 1 {
+                reasons.push(Reason::SpreadOverDevices);
+            } else if cpus.intersects(&near_devices) {
+                reasons.push(Reason::NearDevice);
+            } else {
+                reasons.push(Reason::AwayFromDevice);
+            }
         }
         if self.follows_devices() && container.locality.unknown {
             reasons.push(Reason::DeviceUnknown);

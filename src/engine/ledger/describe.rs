@@ -18,12 +18,14 @@ impl Ledger {
         };
         let span = self.span(grant);
         let mut faults = Vec::new();
-        if grant.reasons.contains(&Reason::RulesWaived) && self.breaks_hard_rules(entry, &span) {
+        if grant.reasons.contains(&Reason::RulesWaived) && self.breaks_hard_rules(entry, &self.pools.span(&grant.cpus))
+        {
             faults.push(Reason::RulesWaived.to_string());
         }
         if self.allocator().cpus_near_devices(&entry.container).is_some_and(|near| !near.intersects(&grant.cpus)) {
             faults.push(Reason::AwayFromDevice.to_string());
         }
+        faults.extend(self.devices_left_out(entry, grant));
         let has = grant.cpus.len();
         if let Some(count) = self.allocator().grant_size(entry).ok().filter(|count| *count > has) {
             faults.push(format!("it has {has} of its {count} CPUs, and gets the rest when they come free"));
@@ -107,7 +109,7 @@ impl Ledger {
         let Some(entry) = self.containers.get(id) else { return };
         let shortfall = self.shortfall(entry);
         match &entry.assignment {
-            Assignment::Pinned(grant) => self.notify(kind, id, format!("{verb} {}", self.describe_grant(grant))),
+            Assignment::Pinned(grant) => self.notify(kind, id, format!("{verb} {}", self.describe_grant(entry, grant))),
             Assignment::Shared(why) => {
                 let kind = if kind == Kind::Pinned { Kind::Shared } else { kind };
                 self.notify(kind, id, format!("{verb} in the shared pool: {why}"));
@@ -118,7 +120,7 @@ impl Ledger {
         }
     }
 
-    fn describe_grant(&self, grant: &Grant) -> String {
+    fn describe_grant(&self, entry: &Entry, grant: &Grant) -> String {
         let plural = |set: &CpuSet| if set.len() == 1 { "" } else { "s" };
         let mut words = format!("on exclusive CPU{} {}", plural(&grant.cpus), grant.cpus);
         if let Some(nodes) = self.topology().nodes_of(&grant.cpus).non_empty() {
@@ -129,7 +131,8 @@ impl Ledger {
                 words += &format!("; {reason}");
             }
         }
-        text::bounded(&words, 900)
+        let caveats = self.caveats(&entry.container);
+        text::bounded(&words, 900 - caveats.len()) + &caveats
     }
 
     pub(super) fn report_stale_environment(&mut self, id: &str) {

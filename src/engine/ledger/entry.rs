@@ -100,6 +100,7 @@ pub enum Reason {
     Replaced,
     PodScope,
     NearDevice,
+    SpreadOverDevices,
     AwayFromDevice,
     DeviceUnknown,
     TookParked,
@@ -195,6 +196,7 @@ impl Reason {
             self,
             Self::PodLevel
                 | Self::NearDevice
+                | Self::SpreadOverDevices
                 | Self::AwayFromDevice
                 | Self::DeviceUnknown
                 | Self::Isolated
@@ -213,11 +215,14 @@ impl fmt::Display for Reason {
             Self::Replaced => "some replace CPUs that went offline or were reserved",
             Self::PodScope => "the nodes were chosen for the whole pod",
             Self::NearDevice => "they are on the NUMA node of its devices",
+            Self::SpreadOverDevices => "they are spread over the NUMA nodes of its devices",
             Self::AwayFromDevice => "the NUMA node of its devices had no room",
             Self::DeviceUnknown => "the NUMA node of a device is unknown, so it had no say",
             Self::TookParked => "it needed CPUs that were parked for another pod",
             Self::Isolated => "it has isolated CPUs, on which the kernel does not balance load",
-            Self::MemoryWidened => "its memory limit does not fit on the nodes of its CPUs",
+            Self::MemoryWidened => {
+                "its memory limit does not fit on the nodes of its CPUs, or they have only movable memory"
+            }
             Self::RulesWaived => "the hard placement rules could not be met, and it cannot be refused",
             Self::PodLevel => "they are what is left of the pod's request, for its containers without one of their own",
             Self::LostOldCpus => "the CPUs of its previous instance were taken",

@@ -11,6 +11,7 @@ mod describe;
 mod eligibility;
 mod entry;
 mod grants;
+mod hardware;
 mod lifecycle;
 mod parking;
 mod pod_level;
@@ -40,7 +41,7 @@ use stopped::Stopped;
 
 use crate::engine::model::policy::{Memory, Policy};
 use crate::engine::model::{Container, CpuSet, Kind, Notice, Pod, Time, Topology};
-use crate::engine::placement::{MemoryRoom, Span};
+use crate::engine::placement::MemoryRoom;
 
 /// Forty times what kubelet allows by default, at two containers a pod.
 pub const MAX_CONTAINERS: usize = 10_000;
@@ -130,10 +131,6 @@ impl Ledger {
     /// The free CPUs that some pod hopes to get.
     pub fn parked(&self) -> CpuSet {
         self.allocator().parked(None)
-    }
-
-    pub fn span(&self, grant: &Grant) -> Span {
-        self.pools.span(&grant.cpus)
     }
 
     /// What pinned containers have claimed of each node's memory.

@@ -221,11 +221,6 @@ impl Pools {
             let message = format!("only CPUs {} are reserved, until more come free", self.reserved);
             troubles.push(Notice::node(Kind::ReservationUnmet, message));
         }
-        if let Some(missing) = (&self.topology().online - &self.machine).non_empty() {
-            let message =
-                format!("CPUs {missing} are online but not in the pods' root cgroup; restart kubelet to add them");
-            troubles.push(Notice::node(Kind::CpusUnavailable, message));
-        }
         troubles
     }
 

@@ -6,7 +6,7 @@ use crate::engine::model::policy::Policy;
 use crate::engine::model::{CpuSet, Kind, Notice, Topology};
 
 impl Ledger {
-    /// `topology` is given after CPU hotplug. `limit` is the cpuset of the pods' root cgroup, or empty.
+    /// `topology` is given when it has changed. `limit` is the CPUs that pods can use, or empty for all.
     pub fn set_machine(&mut self, topology: Option<Topology>, limit: &CpuSet) {
         let before = self.machine().clone();
         if let Some(topology) = topology {

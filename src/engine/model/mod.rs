@@ -4,8 +4,10 @@ mod annotations;
 mod cgroup_path;
 mod change;
 mod cpuset;
+mod device;
 mod isolation;
 mod notice;
+mod pods_cpuset;
 pub mod policy;
 mod quirks;
 mod shape;
@@ -20,16 +22,18 @@ pub use change::Change;
 #[cfg(test)]
 pub use cpuset::set;
 pub use cpuset::{CpuSet, MAX_CPUS, NodeSet};
+pub use device::{Device, DeviceKind, Locality};
 pub use isolation::{Isolation, SandboxHandlers};
 pub use notice::{Kind, Notice, Subject};
+pub use pods_cpuset::PodsCpuset;
 pub use quirks::Quirks;
 pub use shape::Shape;
 pub use target::{Partition, PodQuota, PodTarget, QuotaTarget, Target, Targets};
 pub use topology::{Node, Topology};
 pub use weight::Weight;
 pub use workload::{
-    Container, DEFAULT_PERIOD, Device, Id, Locality, MAX_SHARES, MemoryNeed, ORDINARY, Phase, Pod, Qos, Quota,
-    Resources, millis_of_shares, shares_of_millis,
+    Container, DEFAULT_PERIOD, Id, MAX_SHARES, MemoryNeed, ORDINARY, Phase, Pod, Qos, Quota, Resources,
+    millis_of_shares, shares_of_millis,
 };
 
 /// The time since the Unix epoch. Within one process it never runs backwards.

@@ -28,7 +28,7 @@ pub struct Policy {
     pub on_shortage: OnShortage,
     /// How running containers are moved.
     pub enforcement: Enforcement,
-    /// Whether pinned containers become cpuset partitions (cgroup v2, Linux 6.7).
+    /// Whether pinned containers become cpuset partitions (cgroup v2, Linux 6.11).
     pub partitions: Partitions,
     /// Whether movable interrupts are kept off exclusive CPUs.
     pub interrupts: Interrupts,

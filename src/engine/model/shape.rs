@@ -81,6 +81,7 @@ impl Shape {
             id,
             cpus,
             has_memory: Some(true),
+            has_normal_memory: Some(true),
             memory_bytes: Some(self.node_memory_gib << 30),
             distances: (0..node_count).map(|other| distance(id, other)).collect(),
             ..Node::default()

@@ -27,12 +27,21 @@ pub struct Node {
     pub cpus: CpuSet,
     /// `None` where the kernel does not say.
     pub has_memory: Option<bool>,
+    /// Whether it has memory that the kernel can use for itself. Persistent and GPU memory is often only movable.
+    pub has_normal_memory: Option<bool>,
     /// All of the node's memory, huge pages included.
     pub memory_bytes: Option<u64>,
     /// Bytes set aside as huge pages, by page size in bytes.
     pub hugepage_bytes: BTreeMap<u64, u64>,
     /// Distances to the nodes, in the order of `Topology::nodes`; empty if unknown.
     pub distances: Vec<u32>,
+}
+
+impl Node {
+    /// Such a node must not be a container's only one, or the kernel cannot allocate on the container's behalf.
+    pub fn has_only_movable_memory(&self) -> bool {
+        self.has_memory == Some(true) && self.has_normal_memory == Some(false)
+    }
 }
 
 impl Topology {

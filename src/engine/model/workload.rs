@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Annotations, CgroupPath, Isolation, Subject, Weight};
+use super::{Annotations, CgroupPath, Device, Isolation, Locality, Subject, Weight};
 use crate::engine::model::{CpuSet, NodeSet};
 
 /// The runtime's id of a container or sandbox.
@@ -99,22 +99,6 @@ pub const ORDINARY: u64 = 0;
 pub struct MemoryNeed {
     pub page_bytes: u64,
     pub bytes: u64,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Device {
-    Char { major: i64, minor: i64 },
-    Block { major: i64, minor: i64 },
-    IommuGroup(u32),
-    Pci(String),
-}
-
-/// Where a container's devices are.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Locality {
-    pub nodes: NodeSet,
-    /// It has a device whose node the kernel does not know.
-    pub unknown: bool,
 }
 
 /// As kubelet turns a CPU request into shares.

@@ -28,7 +28,7 @@ pub struct Layout {
 pub(super) struct Domain {
     /// Its position in `Topology::nodes`.
     pub node: Option<usize>,
-    /// The position of the node that serves its memory: itself, or the nearest that has any.
+    /// The position of the node that serves its memory: itself, or the nearest with normal memory.
     pub memory_node: Option<usize>,
     pub cpus: CpuSet,
     pub cells: Range<usize>,
@@ -212,6 +212,12 @@ pub(super) fn fewest(mut sizes: Vec<usize>, need: usize) -> usize {
 }
 
 fn nearest_memory(topology: &Topology, from: usize) -> Option<usize> {
+    if topology.nodes[from].has_memory == Some(true) { Some(from) } else { nearest_normal_memory(topology, from) }
+}
+
+/// The position of the nearest node whose memory is not only movable.
+pub(super) fn nearest_normal_memory(topology: &Topology, from: usize) -> Option<usize> {
     let with_memory = (0..topology.nodes.len()).filter(|&node| topology.nodes[node].has_memory == Some(true));
-    with_memory.min_by_key(|&to| (to != from, topology.distance(from, to)))
+    with_memory
+        .min_by_key(|&to| (topology.nodes[to].has_only_movable_memory(), to != from, topology.distance(from, to)))
 }

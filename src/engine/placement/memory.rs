@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::layout::Layout;
+use super::layout::{Layout, nearest_normal_memory};
 use crate::engine::model::{CpuSet, MemoryNeed, Node, NodeSet, ORDINARY};
 
 /// The part of a need that is counted against one node.
@@ -96,6 +96,11 @@ impl MemoryRoom {
                 // Nothing holds it all, and a binding that is too tight kills the container.
                 nodes = topology.memory_nodes();
             }
+        }
+        let only_movable =
+            topology.nodes.iter().filter(|node| nodes.contains(node.id)).all(Node::has_only_movable_memory);
+        if only_movable && let Some(normal) = home.first().and_then(|node| nearest_normal_memory(topology, node)) {
+            nodes.insert(topology.nodes[normal].id);
         }
         (charges, nodes)
     }

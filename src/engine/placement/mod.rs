@@ -4,6 +4,7 @@
 //! pool here. Within a pool, `rank` decides.
 
 mod cores;
+mod devices;
 mod layout;
 mod memory;
 mod nodes;
@@ -18,7 +19,7 @@ use rank::Search;
 pub use shortage::{Obstacle, Shortage};
 
 use crate::engine::model::policy::{Isolcpus, Numa, Placement, Smt};
-use crate::engine::model::{CpuSet, MemoryNeed, NodeSet};
+use crate::engine::model::{CpuSet, Locality, MemoryNeed, NodeSet};
 
 #[derive(Clone, Copy)]
 pub struct Request<'a> {
@@ -38,6 +39,8 @@ pub struct Request<'a> {
     pub bound_nodes: &'a NodeSet,
     /// Nodes that the answer should be on, unless empty.
     pub near_nodes: &'a NodeSet,
+    /// If they are on several nodes, the answer follows them in proportion.
+    pub devices: &'a Locality,
     pub memory: &'a [MemoryNeed],
     pub memory_room: &'a MemoryRoom,
 }
@@ -76,13 +79,13 @@ pub fn place(layout: &Layout, request: &Request<'_>) -> Result<CpuSet, Shortage>
         return Err(refuse(in_whole_cores()));
     }
 
-    let most_nodes = match request.rules.numa {
-        // Shrinking never spreads a grant further, so the rule has nothing to refuse.
-        _ if request.count < request.current.len() => usize::MAX,
+    let nodes_by_rule = match request.rules.numa {
         Numa::BestEffort => usize::MAX,
         Numa::Restricted => nodes_on_empty_machine(layout, request, keep),
         Numa::SingleNode => 1,
     };
+    // Shrinking never spreads a grant further, so the rule has nothing to refuse.
+    let most_nodes = if request.count < request.current.len() { usize::MAX } else { nodes_by_rule };
     let near = topology.cpus_of(request.near_nodes);
     let mut too_spread = false;
     for pool in pools(layout, request, &pool, keep) {
@@ -91,6 +94,9 @@ pub fn place(layout: &Layout, request: &Request<'_>) -> Result<CpuSet, Shortage>
             // The request has been found to need more nodes than on an empty machine. Mixing in isolcpus, on which
             // the kernel does not balance load, would only hide that.
             break;
+        }
+        if let Some(cpus) = devices::follow(layout, request, &pool, keep, nodes_by_rule.max(1)) {
+            return Ok(cpus);
         }
         let nearby = &(&pool & &near) | keep;
         // On the near nodes alone, or all of them and the rest close by, or anywhere.

@@ -22,6 +22,12 @@ pub struct Survey {
     pub(super) quirks: Quirks,
 }
 
+impl Survey {
+    pub fn containers(&self) -> impl Iterator<Item = &Container> {
+        self.containers.iter().map(|(listed, _)| &listed.container)
+    }
+}
+
 enum Reading {
     Values(CgroupValues),
     Missing,

@@ -91,6 +91,6 @@ pub struct ModelDevices;
 impl Devices for ModelDevices {
     fn locate(&self, devices: &[Device]) -> Locality {
         let node = |device: &Device| if let Device::IommuGroup(group) = device { *group as usize } else { 0 };
-        Locality { nodes: devices.iter().map(node).collect(), unknown: false }
+        Locality::on(devices.iter().map(node))
     }
 }

@@ -1,3 +1,5 @@
+mod devices;
+
 use super::*;
 use crate::engine::model::policy::{CoreKind, NodeOrder};
 use crate::engine::model::{ORDINARY, Shape, Topology, set};
@@ -13,6 +15,7 @@ struct Case {
     preferred: CpuSet,
     bound: NodeSet,
     near: NodeSet,
+    devices: Locality,
     memory: Vec<MemoryNeed>,
     room: MemoryRoom,
 }
@@ -39,6 +42,7 @@ impl Case {
             preferred: &self.preferred,
             bound_nodes: &self.bound,
             near_nodes: &self.near,
+            devices: &self.devices,
             memory: &self.memory,
             memory_room: &self.room,
         };
