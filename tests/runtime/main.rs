@@ -1,5 +1,6 @@
 //! The real binary against a real runtime. The tests share the machine's CPUs, so run them one at a time.
 
+mod affinity;
 mod chaos;
 mod nested;
 mod read_only;
