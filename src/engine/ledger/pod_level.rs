@@ -6,7 +6,7 @@
 //! largest init container, and for them the rule gives the same result as any other would.
 
 use super::{Containers, Entry, Grant};
-use crate::engine::model::{Container, CpuSet, Qos, millis_of_shares, shares_of_millis};
+use crate::engine::model::{Container, CpuSet, Qos, millis_of_shares};
 
 /// Whose CPU request a container shows.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -34,22 +34,21 @@ pub(super) fn requester(entry: &Entry, pod_millis: u64) -> Requester {
     let shown = shown_millis(container);
 
     // NRI goes on reporting the size that a pod was created with. The weight that kubelet gives its cgroup is current.
-    if let Some(weight) = pod.weight {
-        let is_pod_size = |millis: u64| weight.fits(shares_of_millis(millis.saturating_add(pod.overhead_millis)));
-        if !is_pod_size(pod_millis) {
-            return if is_pod_size(shown) { Requester::Pod } else { Requester::Container };
-        }
+    if pod.has_size(pod_millis) == Some(false) {
+        return if pod.has_size(shown) == Some(true) { Requester::Pod } else { Requester::Container };
     }
 
-    // A resize can give a container the size that its pod once had, so what counts is its size at its creation.
+    // A resize can give a container the size that its pod once had. Without the weight to show that the pod still has
+    // it, what counts is the container's size at its creation.
     let was_resized = entry.created_shares != container.resources.shares;
     let limit_is_the_pods = shown > container.resources.millis();
-    let first_shown = if was_resized && !limit_is_the_pods { millis_of_shares(entry.created_shares) } else { shown };
+    let use_first_size = pod.weight.is_none() && was_resized && !limit_is_the_pods;
+    let shown = if use_first_size { millis_of_shares(entry.created_shares) } else { shown };
     if pod_millis == 0 {
         Requester::Container
-    } else if first_shown == pod_millis {
+    } else if shown == pod_millis {
         Requester::Pod
-    } else if first_shown > pod_millis && pod.qos == Some(Qos::Burstable) && container.restarts == 0 {
+    } else if shown > pod_millis && pod.qos == Some(Qos::Burstable) && container.restarts == 0 {
         Requester::PodLimit
     } else {
         Requester::Container

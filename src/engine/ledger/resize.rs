@@ -81,11 +81,15 @@ impl Ledger {
 
         // A container that already has less than it asked for may always ask for less.
         let asks_for_less = new_millis < old_millis;
+        // Only the limit that it has from its pod differs, which a resize of its memory can be the first to show.
+        let same_request = resized.container.resources.shares == entry.container.resources.shares;
+        let cannot_be_refused = same_request && entry.is_pod_level();
         if current.is_empty() {
-            if self.policy.on_shortage == OnShortage::Share || (entry.is_waiting() && asks_for_less) {
+            let may_wait = self.policy.on_shortage == OnShortage::Share || (entry.is_waiting() && asks_for_less);
+            if may_wait || cannot_be_refused {
                 return Ok(Resized::Shared(WhyShared::Waiting(shortage.to_string())));
             }
-        } else if asks_for_less && count > current.len() {
+        } else if (asks_for_less || cannot_be_refused) && count > current.len() {
             return Ok(keep_current());
         }
         Err(shortage)

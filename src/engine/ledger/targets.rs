@@ -59,8 +59,9 @@ impl Ledger {
         let members: Vec<&Entry> = self.containers.of_pod(&pod.uid).collect();
         let touches_a_quota =
             members.iter().any(|entry| entry.quota_was_removed && entry.container.resources.quota.is_some());
-        // A Guaranteed pod's limit equals its request, which NRI does report.
-        let limit_is_known = pod.qos == Some(Qos::Guaranteed) && pod.millis > 0;
+        // A Guaranteed pod's limit equals its request. NRI reports that, but only as it was before any resize.
+        let was_resized = pod.has_size(pod.millis) == Some(false);
+        let limit_is_known = pod.qos == Some(Qos::Guaranteed) && pod.millis > 0 && !was_resized;
         let least_millis = least_pod_limit(&members);
         Some(PodTarget {
             cgroup: pod.cgroup.clone()?,
@@ -125,7 +126,9 @@ fn least_pod_limit(members: &[&Entry]) -> u64 {
     let mut sum: u64 = 0;
     let mut largest = 0;
     for entry in members {
-        let limit = limit_millis(entry).unwrap_or(0);
+        // A resize that is not confirmed may have failed, or may be done.
+        let old_limit = entry.confirmed_resources().limit().millis();
+        let limit = limit_millis(entry).min(old_limit).unwrap_or(0);
         largest = largest.max(limit);
         // A limit that may be the pod's own does not add to the others.
         if !entry.is_pod_level() {

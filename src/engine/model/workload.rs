@@ -39,6 +39,13 @@ pub struct Pod {
     pub weight: Option<Weight>,
 }
 
+impl Pod {
+    /// Whether the pod requests `millis` now, going by its weight. `None` if that is not known.
+    pub fn has_size(&self, millis: u64) -> Option<bool> {
+        Some(self.weight?.fits(shares_of_millis(millis.saturating_add(self.overhead_millis))))
+    }
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Container {
     pub id: Id,

@@ -92,6 +92,8 @@ impl World {
         let usable = grant.as_ref().map_or(0, |grant| (grant - ledger.reserved()).len());
         let shortfall = ledger.shortfall(entry);
         let is_excused = has < due && ledger.free().len() < due - usable && shortfall.is_some();
+        let limit_is_lost = self.pods.values().any(|pod| pod.pod.uid == instance.spec.pod.uid && pod.limit_is_lost);
+        let is_excused = is_excused || (has < due && limit_is_lost);
         assert!(has == due || is_excused, "promises 5 and 7: {id} has {has} of {due} CPUs");
 
         let quota = asked.quota.filter(|_| grant.is_none() || self.policy.quota == QuotaPolicy::Keep);

@@ -218,6 +218,7 @@ impl World {
     }
 
     pub fn begin_resize(&mut self, id: &Id, asked: Resources) {
+        self.trace(|| format!("  {id} wants shares {} and quota {:?}", asked.shares, asked.quota));
         let spec = Container { resources: asked.clone(), ..self.instance(id).spec.clone() };
         let room_near_device = self.room_near_device(&spec);
         let event = Event::Resize(self.instance(id).reported(), Box::new(asked.clone()));
@@ -237,6 +238,7 @@ impl World {
     /// A failed resize sends nothing.
     pub fn finish_resize(&mut self, id: &Id, succeeds: bool) {
         let confirmed = succeeds && !self.chance(5);
+        self.trace(|| format!("  {id} resize succeeds: {succeeds}, is confirmed: {confirmed}"));
         if !confirmed {
             self.doubt_everyone();
         }

@@ -174,6 +174,7 @@ impl World {
             if notice.message.contains("never started") {
                 // For all corepin knows, the updates in the reply to that creation were discarded.
                 self.doubt_everyone();
+                self.note_lost_limits(|instance| instance.stage != Stage::Running);
             }
         }
         Some(output.reply)
@@ -229,7 +230,9 @@ impl World {
         self.disconnect();
         self.engine = None;
         if self.chance(30) {
+            self.trace(|| "  the state file is lost".into());
             self.saved = Checkpoint::default();
+            self.note_lost_limits(|_| true);
         }
         for pod in self.pods.values_mut() {
             let saved = self.saved.pod_quotas.get(&pod.pod.uid).and_then(|quota| quota.micros);
