@@ -9,16 +9,16 @@ use serde::Serialize;
 use tokio::sync::mpsc;
 
 use super::screen::{self, BAD, BOLD, DIM, GOOD, WARN, paint, wrap};
-use super::{Output, processes};
+use super::{Output, processes, status};
 use crate::daemon::Paths;
 use crate::edge::cgroup::CgroupFs;
-use crate::edge::kubelet::{Kubelet, KubeletFiles};
 use crate::edge::nri::{self, Endpoint, Identity, Message, Peer};
 use crate::edge::sysfs::Sysfs;
-use crate::engine::Cgroups;
 use crate::engine::ledger::Ledger;
 use crate::engine::model::Topology;
 use crate::engine::model::policy::{Interrupts, Isolcpus, Partitions, Policy};
+use crate::engine::report::KubeletReport;
+use crate::engine::{Cgroups, Kubelet, KubeletReserved, KubeletSettings};
 use crate::util::text::count;
 
 /// By the start of their process names.
@@ -81,7 +81,7 @@ pub fn run(args: &Args) -> Result<bool> {
         }
         loaded => loaded.and_then(Result::ok).unwrap_or_default(),
     };
-    let kubelet = KubeletFiles::new(&paths.kubelet_dir, paths.kubelet_config.as_deref()).read();
+    let kubelet = read_kubelet(paths);
     let peer = check_runtime(&mut found, &paths.socket);
     check_cgroups(&mut found, paths, &policy, peer.is_some_and(|peer| peer.is_crio()));
     check_kubelet(&mut found, &kubelet, &paths.kubelet_dir);
@@ -193,28 +193,52 @@ fn check_cgroups(found: &mut Findings, paths: &Paths, policy: &Policy, is_crio: 
     }
 }
 
-fn check_kubelet(found: &mut Findings, kubelet: &Kubelet, dir: &Path) {
-    let switch =
-        format!("set cpuManagerPolicy: none, delete {} and restart kubelet", dir.join("cpu_manager_state").display());
-    match (kubelet.runs_static, kubelet.configured_static) {
-        (Some(true), _) => {
-            found.add(Level::Warn, "kubelet", "its CPU manager policy is static, so corepin stands by", switch)
-        }
-        (_, Some(true)) => found.add(
+/// A running corepin has asked kubelet itself. Without one there are only the files.
+fn read_kubelet(paths: &Paths) -> KubeletReport {
+    if let Some(report) = super::fetch_report(&paths.state).ok().and_then(|report| report.kubelet) {
+        return report;
+    }
+    let mut files = paths.kubelet_files();
+    let mut kubelet = Kubelet::default();
+    kubelet.update(&KubeletSettings {
+        runs_static: files.runs_static(),
+        files: files.read_if_changed().unwrap_or_default(),
+        ..KubeletSettings::default()
+    });
+    kubelet.report()
+}
+
+fn check_kubelet(found: &mut Findings, kubelet: &KubeletReport, dir: &Path) {
+    let switch = "set cpuManagerPolicy: none, delete cpu_manager_state in kubelet's root directory and restart kubelet";
+    let policy = format!("its CPU manager policy {}", status::kubelet_policy(kubelet));
+    match (kubelet.policy.as_deref(), kubelet.configured_policy.as_deref()) {
+        (Some("static"), _) => found.add(Level::Warn, "kubelet", format!("{policy}, so corepin stands by"), switch),
+        (_, Some("static")) => found.add(
             Level::Warn,
             "kubelet",
             "it is configured for the static policy, under which corepin stands by",
             switch,
         ),
-        (None, None) => found.add(
+        (None, _) => found.add(
             Level::Warn,
             "kubelet",
-            format!("its files were not found in {}", dir.display()),
+            format!("{policy}: its state file was not found in {}", dir.display()),
             "pass --kubelet-dir, if this is a Kubernetes node",
         ),
-        _ => found.ok("kubelet", "its CPU manager policy is none"),
+        _ => found.ok("kubelet", policy),
     }
-    if let Some(problem) = &kubelet.problem {
+    let reservation = status::kubelet_reservation(kubelet);
+    if kubelet.reserved_millis.is_some() {
+        found.ok("kubelet", reservation);
+    } else {
+        found.add(
+            Level::Warn,
+            "kubelet",
+            format!("{reservation}; the check of capacity assumes that there is none"),
+            "name its files with --kubelet-config, --kubelet-config-dir and --kubelet-flags",
+        );
+    }
+    for problem in &kubelet.problems {
         found.add(Level::Warn, "kubelet", problem, "mend it, or set reserved in corepin's configuration");
     }
     let given_up = "under the none policy, podresources lists no CPU ids and devices are picked without regard to CPUs";
@@ -226,15 +250,16 @@ fn check_kubelet(found: &mut Findings, kubelet: &Kubelet, dir: &Path) {
     );
 }
 
-fn check_capacity(found: &mut Findings, topology: Topology, policy: Policy, kubelet: Kubelet) {
+fn check_capacity(found: &mut Findings, topology: Topology, policy: Policy, kubelet: KubeletReport) {
     let (online, unused) = (
         topology.online.len(),
         if policy.placement.isolcpus == Isolcpus::Never { topology.isolated.clone() } else { Default::default() },
     );
     let mut ledger = Ledger::new(topology, policy);
-    ledger.set_inferred_reservation(kubelet.reservation);
+    let millis = kubelet.reserved_millis.unwrap_or(0);
+    ledger.set_inferred_reservation(KubeletReserved { millis, cpus: kubelet.reserved_cpus }.reservation());
     let grantable = (&ledger.grantable() - &unused).len();
-    let allocatable = (online as u64 * 1000).saturating_sub(kubelet.reserved_millis);
+    let allocatable = (online as u64 * 1000).saturating_sub(millis);
     if allocatable / 1000 > grantable as u64 {
         let message = format!(
             "kubelet offers {allocatable}m, and corepin can grant {}: the scheduler can send pods that are refused",

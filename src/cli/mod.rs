@@ -4,6 +4,7 @@ mod config;
 mod doctor;
 mod explain;
 mod map;
+mod probe;
 mod processes;
 mod screen;
 mod simulate;
@@ -60,6 +61,9 @@ enum Command {
     /// Check whether this node can run corepin
     #[command(after_help = "Example:\n  sudo corepin doctor --config config.yaml")]
     Doctor(doctor::Args),
+    /// Check the running corepin, as kubelet's probes do
+    #[command(after_help = "Example:\n  corepin probe ready")]
+    Probe(probe::Args),
     /// Try pod manifests or a scenario on a machine, without a runtime
     #[command(after_help = "Examples:
   corepin simulate examples/walk-through.yaml
@@ -152,6 +156,7 @@ fn run(command: Command) -> Result<bool> {
         Command::Doctor(args) => return doctor::run(&args),
         Command::Run(options) => drop(daemon::run(options, Goal::Serve)?),
         Command::Status(args) => status::run(&args)?,
+        Command::Probe(args) => probe::run(&args)?,
         Command::Explain(args) => explain::run(&args)?,
         Command::Simulate(args) => simulate::run(&args)?,
         Command::Topology(args) => topology::run(&args)?,

@@ -10,7 +10,7 @@ use super::{Format, Output, map};
 use crate::daemon::StateDir;
 use crate::edge::cgroup::CgroupFs;
 use crate::engine::model::CgroupPath;
-use crate::engine::report::{ContainerReport, Report};
+use crate::engine::report::{ContainerReport, KubeletReport, KubeletSource, Report};
 use crate::util::text;
 
 const SHARED_LISTED: usize = 12;
@@ -95,6 +95,10 @@ fn draw(report: &Report, all: bool, width: usize) -> String {
         format!("capabilities {capabilities}"),
     ];
     text += &screen::flow("", facts.map(|fact| paint(DIM, fact)), ", ", width);
+    if let Some(kubelet) = &report.kubelet {
+        let facts = [format!("kubelet's policy {}", kubelet_policy(kubelet)), kubelet_reservation(kubelet)];
+        text += &screen::flow("", facts.map(|fact| paint(DIM, fact)), ", ", width);
+    }
     for section in
         [troubles(report, width), map::draw(report, width), pools(report, width), containers(report, all, width)]
     {
@@ -103,6 +107,36 @@ fn draw(report: &Report, all: bool, width: usize) -> String {
         }
     }
     text
+}
+
+pub fn kubelet_policy(kubelet: &KubeletReport) -> String {
+    match (&kubelet.policy, kubelet.policy_source) {
+        (Some(policy), Some(source)) => format!("is {policy} ({})", source_name(source)),
+        _ => "is unknown".into(),
+    }
+}
+
+pub fn kubelet_reservation(kubelet: &KubeletReport) -> String {
+    let (Some(millis), Some(source)) = (kubelet.reserved_millis, kubelet.reserved_source) else {
+        return "its reservation is unknown".into();
+    };
+    let amount = match &kubelet.reserved_cpus {
+        Some(cpus) => format!("CPUs {cpus}"),
+        None if millis == 0 => "no CPU".into(),
+        None => format!("{millis}m"),
+    };
+    format!("it reserves {amount} ({})", source_name(source))
+}
+
+fn source_name(source: KubeletSource) -> &'static str {
+    match source {
+        KubeletSource::Configz => "from /configz",
+        KubeletSource::StateFile => "from cpu_manager_state",
+        KubeletSource::Node => "from the Node",
+        KubeletSource::NodeAndFiles => "from the Node and its files",
+        KubeletSource::Files => "from its files",
+        KubeletSource::LastKnown => "last known",
+    }
 }
 
 pub fn troubles(report: &Report, width: usize) -> String {

@@ -1,22 +1,15 @@
 //! Inputs from the host: CPU hotplug, kubelet's files and corepin's own configuration file.
 
 use super::{Daemon, Exit};
+use crate::engine::Input;
 use crate::engine::model::policy::Partitions;
 use crate::engine::model::{Kind, Notice};
-use crate::engine::{Input, KubeletSettings};
 
 impl Daemon {
-    /// Tells the engine if the online CPUs or kubelet's files have changed.
+    /// Tells the engine if the online CPUs or kubelet's settings have changed.
     pub(super) fn follow_host(&mut self) {
-        if let Some(kubelet) = self.kubelet.read_if_changed() {
-            if let Some(problem) = &kubelet.problem {
-                tracing::warn!("cannot tell what kubelet reserves: {problem}");
-            }
-            let _ = self.handle(Input::Kubelet(KubeletSettings {
-                runs_static: kubelet.runs_static,
-                configured_static: kubelet.configured_static,
-                reservation: kubelet.reservation,
-            }));
+        if let Some(settings) = self.kubelet.poll() {
+            let _ = self.handle(Input::Kubelet(settings));
         }
         let known = &self.engine.ledger().topology().online;
         if self.sysfs.online().is_some_and(|online| online != *known)

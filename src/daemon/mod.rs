@@ -2,6 +2,7 @@
 
 mod host;
 mod instance;
+mod kubelet;
 mod options;
 mod publish;
 mod reporters;
@@ -12,6 +13,7 @@ mod start;
 
 use std::time::{Duration, Instant};
 
+use kubelet::KubeletSources;
 pub use options::{Options, Paths, ProcRoot, StateDir, SysfsRoot};
 use reporters::Reporters;
 use settings::Settings;
@@ -21,7 +23,7 @@ use tokio::sync::mpsc;
 
 use crate::edge::cgroup::CgroupFs;
 use crate::edge::host::privileges::Privileges;
-use crate::edge::kubelet::KubeletFiles;
+use crate::edge::http;
 use crate::edge::nri::{Message, Peer};
 use crate::edge::store::Store;
 use crate::edge::sysfs::{DeviceFiles, Sysfs};
@@ -72,7 +74,8 @@ struct Daemon {
     cgroups: CgroupFs,
     devices: DeviceFiles,
     sysfs: Sysfs,
-    kubelet: KubeletFiles,
+    kubelet: KubeletSources,
+    http: http::Server,
     settings: Settings,
     store: Store,
     reporters: Reporters,
@@ -141,6 +144,7 @@ impl Daemon {
         if now >= self.poll_at {
             self.poll_at = now + POLL_INTERVAL;
             self.follow_host();
+            self.http.listen();
             self.reload();
             self.review_troubles();
         }

@@ -7,6 +7,8 @@ use clap::Args;
 use tracing::level_filters::LevelFilter;
 
 use crate::edge::http::Listen;
+use crate::edge::kube::KubeletUrl;
+use crate::edge::kubelet::KubeletFiles;
 use crate::edge::log;
 
 #[derive(Clone, Debug, Args)]
@@ -54,9 +56,22 @@ pub struct Paths {
     /// kubelet's configuration [default: config.yaml in --kubelet-dir]
     #[arg(long, env = "COREPIN_KUBELET_CONFIG", value_name = "FILE")]
     pub kubelet_config: Option<PathBuf>,
+    /// kubelet's --config-dir, the directory of its drop-ins
+    #[arg(long, env = "COREPIN_KUBELET_CONFIG_DIR", value_name = "DIR")]
+    pub kubelet_config_dir: Option<PathBuf>,
+    /// Files with kubelet's flags, besides kubeadm-flags.env in --kubelet-dir
+    #[arg(long, env = "COREPIN_KUBELET_FLAGS", value_name = "FILE,...", value_delimiter = ',')]
+    pub kubelet_flags: Vec<PathBuf>,
     /// systemd's private socket, used with the systemd cgroup driver
     #[arg(long, env = "COREPIN_SYSTEMD_SOCKET", default_value = "/run/systemd/private", value_name = "PATH")]
     pub systemd_socket: PathBuf,
+}
+
+impl Paths {
+    pub fn kubelet_files(&self) -> KubeletFiles {
+        let (config, drop_in_dir) = (self.kubelet_config.clone(), self.kubelet_config_dir.clone());
+        KubeletFiles::new(&self.kubelet_dir, config, drop_in_dir, self.kubelet_flags.clone())
+    }
 }
 
 #[derive(Clone, Debug, Args)]
@@ -72,6 +87,9 @@ pub struct Options {
     /// Credentials for the API server [default: the pod's service account]
     #[arg(long, env = "COREPIN_KUBECONFIG", value_name = "FILE", requires = "node_name")]
     pub kubeconfig: Option<PathBuf>,
+    /// Ask kubelet there for its settings, and else the Node, e.g. https://127.0.0.1:10250 [default: only read files]
+    #[arg(long, env = "COREPIN_KUBELET_URL", value_name = "URL", requires = "node_name")]
+    pub kubelet_url: Option<KubeletUrl>,
     /// Send no Events, even with --node-name
     #[arg(long, env = "COREPIN_NO_EVENTS")]
     pub no_events: bool,

@@ -25,6 +25,7 @@ impl Daemon {
         let of_edges = [
             (Kind::Disconnected, self.down.clone()),
             (Kind::ConfigRejected, self.settings.trouble()),
+            (Kind::MetricsUnavailable, self.http.trouble()),
             (Kind::StateUnavailable, self.store.trouble()),
             (Kind::SystemdUnavailable, self.cgroups.systemd_trouble()),
             (Kind::InterruptsUnavailable, self.interrupts.as_ref().and_then(Worker::error)),
@@ -40,12 +41,14 @@ impl Daemon {
         self.review_troubles();
         self.save();
         self.steer_interrupts();
-        let is_managing = self.engine.is_synchronized() && self.engine.ledger().mode() == Mode::Active;
         if let Some(kube) = &self.reporters.kube
             && self.options.publish_topology
-            && is_managing
         {
-            kube.publish_topology(self.engine.ledger());
+            if self.engine.ledger().mode() != Mode::Active {
+                kube.withdraw_topology();
+            } else if self.engine.is_synchronized() {
+                kube.publish_topology(self.engine.ledger());
+            }
         }
     }
 

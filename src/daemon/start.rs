@@ -1,6 +1,6 @@
 //! Start-up, in the order that it has to happen, and the way out.
 
-use std::net::{SocketAddr, TcpListener};
+use std::net::SocketAddr;
 use std::os::unix::process::CommandExt;
 use std::time::{Instant, SystemTime};
 
@@ -9,6 +9,7 @@ use nix::unistd::AccessFlags;
 use tokio::sync::mpsc;
 
 use super::instance::Instance;
+use super::kubelet::KubeletSources;
 use super::reporters::Reporters;
 use super::settings::Settings;
 use super::signals::{Signals, UNPIN_INTERRUPTED};
@@ -17,8 +18,8 @@ use crate::edge::admin;
 use crate::edge::cgroup::CgroupFs;
 use crate::edge::host::privileges::Privileges;
 use crate::edge::http::{self, Listen};
-use crate::edge::kube::Kube;
-use crate::edge::kubelet::KubeletFiles;
+use crate::edge::kube::{Configz, Kube};
+use crate::edge::kubelet;
 use crate::edge::log::Log;
 use crate::edge::nri::{self, Endpoint, Identity};
 use crate::edge::store::{self, Store};
@@ -44,12 +45,9 @@ pub fn run(options: Options, goal: Goal) -> Result<usize> {
     };
     let loaded = store::load(state_dir);
     let (settings, policy) = Settings::at_start(paths.config.clone(), &loaded.state, &topology.online)?;
-    let http = match options.http_listen {
-        Some(Listen::Off) => None,
-        Some(Listen::At(address)) => Some(Ok(bind(address)?)),
-        // Nobody asked for this port, so its being taken stops nothing.
-        None => Some(bind(DEFAULT_HTTP)),
-    };
+    let (asker, queries) = mpsc::channel(16);
+    // It binds now, while corepin still has the capability for a port below 1024.
+    let http = http::Server::new(options.http_listen.unwrap_or(Listen::At(DEFAULT_HTTP)), Asker(asker.clone()));
     let admin = admin::listen(state_dir);
 
     let (read, write) = (AccessFlags::R_OK, AccessFlags::W_OK | AccessFlags::X_OK);
@@ -61,9 +59,8 @@ pub fn run(options: Options, goal: Goal) -> Result<usize> {
         (&paths.sys.sysfs, read),
         (&cgroups_file, read),
     ];
-    used.extend(
-        [&paths.config, &paths.kubelet_config, &options.kubeconfig].into_iter().flatten().map(|path| (&**path, read)),
-    );
+    let named = [&paths.config, &paths.kubelet_config, &paths.kubelet_config_dir, &options.kubeconfig];
+    used.extend(named.into_iter().flatten().chain(&paths.kubelet_flags).map(|path| (&**path, read)));
     // A plugin that the runtime launched gets its configuration later, and cannot be executed again.
     let partitions =
         policy.partitions != Partitions::None || loaded.state.checkpoint.partitioned || nri::launched_by_runtime();
@@ -72,17 +69,20 @@ pub fn run(options: Options, goal: Goal) -> Result<usize> {
     let (log, log_writer) = Log::start(options.log_format, options.log_level)?;
     tracing::info!(version = env!("CARGO_PKG_VERSION"), cpus = %topology.online, capabilities = ?privileges.kept(), "starting");
     let admin_listeners = instance.maintain(admin)?;
+    let kubelet_files = paths.kubelet_files();
+    let kubelet_url = options.kubelet_url.clone().filter(|_| options.node_name.is_some());
+    let (configz, poller) = kubelet_url.map(|url| Configz::new(url, kubelet::interpret)).unzip();
     let kube = options
         .node_name
         .as_ref()
-        .map(|node| Kube::start(node, options.kubeconfig.clone(), !options.no_events))
+        .map(|node| Kube::start(node, options.kubeconfig.clone(), !options.no_events, poller))
         .transpose()?;
     let (unsolicited, to_send) = mpsc::channel(1);
     let mut daemon = Daemon {
         engine: Engine::new(topology, policy, loaded.state.checkpoint.clone(), options.audit_interval),
         devices: DeviceFiles::new(&sysfs, &paths.proc.proc_root),
         cgroups: CgroupFs::new(&paths.cgroup_root).with_systemd(&paths.systemd_socket),
-        kubelet: KubeletFiles::new(&paths.kubelet_dir, paths.kubelet_config.as_deref()),
+        kubelet: KubeletSources::new(kubelet_files, configz, options.node_name.is_some()),
         store: Store::start(&loaded)?,
         reporters: Reporters::new(log, kube),
         clock: Clock { started_at: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(), started: Instant::now() },
@@ -92,6 +92,7 @@ pub fn run(options: Options, goal: Goal) -> Result<usize> {
         interrupts: None,
         publish_at: None,
         exit: None,
+        http,
         sysfs,
         settings,
         privileges,
@@ -107,15 +108,9 @@ pub fn run(options: Options, goal: Goal) -> Result<usize> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let exit = runtime.block_on(async {
         let (to_daemon, messages) = mpsc::channel(16);
-        let (asker, queries) = mpsc::channel(16);
-        match http {
-            Some(Ok(listener)) => {
-                tokio::spawn(http::serve(tokio::net::TcpListener::from_std(listener)?, Asker(asker.clone())));
-            }
-            Some(Err(error)) => tracing::warn!("{error:#}"),
-            None => {}
-        }
+        daemon.http.listen();
         tokio::spawn(admin::serve(admin_listeners, Asker(asker)));
+        daemon.kubelet.wait_for_first_answer().await;
         tokio::spawn(nri::serve(endpoint, Identity::from_environment(), to_daemon, to_send));
         daemon.serve(messages, queries, signals.into_stream()?).await
     });
@@ -135,11 +130,4 @@ pub fn run(options: Options, goal: Goal) -> Result<usize> {
             Err(error).context("cannot execute corepin again to regain CAP_SYS_ADMIN; start it anew")
         }
     }
-}
-
-fn bind(address: SocketAddr) -> Result<TcpListener> {
-    let listener = TcpListener::bind(address)
-        .with_context(|| format!("cannot serve metrics on {address} (choose another --http-listen, or off)"))?;
-    listener.set_nonblocking(true)?;
-    Ok(listener)
 }

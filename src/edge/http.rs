@@ -1,7 +1,7 @@
 //! `/metrics`, `/healthz` and `/readyz`.
 
 use std::convert::Infallible;
-use std::net::SocketAddr;
+use std::net::{SocketAddr, TcpListener};
 use std::str::FromStr;
 
 use http_body_util::Full;
@@ -17,6 +17,8 @@ use crate::util::query::{Asker, Question};
 pub enum Listen {
     Off,
     At(SocketAddr),
+    /// The pod's IP was to be filled in, and there was none.
+    NoAddress,
 }
 
 impl FromStr for Listen {
@@ -33,12 +35,79 @@ impl FromStr for Listen {
         match spellings.iter().find_map(|spelling| spelling.parse().ok()) {
             Some(address) => Ok(Self::At(address)),
             None if text == "off" => Ok(Self::Off),
+            // Kubernetes leaves `$(NAME)` as it is if the variable is not set.
+            None if text.starts_with("[]:") || text.contains("$(") => Ok(Self::NoAddress),
             None => Err("write ADDR:PORT, such as 127.0.0.1:9742, or off"),
         }
     }
 }
 
-pub async fn serve(listener: tokio::net::TcpListener, daemon: Asker) {
+/// A port that cannot be had costs the metrics and nothing else.
+pub struct Server {
+    daemon: Asker,
+    state: State,
+}
+
+enum State {
+    Off,
+    NoAddress,
+    Failed(SocketAddr, std::io::Error),
+    Bound(SocketAddr, TcpListener),
+    Serving,
+}
+
+impl Server {
+    pub fn new(listen: Listen, daemon: Asker) -> Self {
+        let state = match listen {
+            Listen::Off => State::Off,
+            Listen::NoAddress => State::NoAddress,
+            Listen::At(address) => bind(address),
+        };
+        Self { daemon, state }
+    }
+
+    /// Starts to serve as soon as the address can be bound. Call it again and again, inside a tokio runtime.
+    pub fn listen(&mut self) {
+        if let State::Failed(address, _) = self.state {
+            self.state = bind(address);
+        }
+        self.state = match std::mem::replace(&mut self.state, State::Off) {
+            State::Bound(address, listener) => match tokio::net::TcpListener::from_std(listener) {
+                Ok(listener) => {
+                    tokio::spawn(serve(listener, self.daemon.clone()));
+                    State::Serving
+                }
+                Err(error) => State::Failed(address, error),
+            },
+            other => other,
+        };
+    }
+
+    pub fn trouble(&self) -> Option<String> {
+        match &self.state {
+            State::Failed(address, error) => Some(format!(
+                "cannot serve metrics on {address}: {error}; pinning goes on, and corepin keeps trying. Free the \
+                 address, or choose another --http-listen (Helm: http.port)"
+            )),
+            State::NoAddress => Some(
+                "cannot serve metrics, because --http-listen has no address; pinning goes on. Restart corepin once \
+                 the node has an IP"
+                    .into(),
+            ),
+            State::Off | State::Bound(..) | State::Serving => None,
+        }
+    }
+}
+
+fn bind(address: SocketAddr) -> State {
+    let bound = TcpListener::bind(address).and_then(|listener| listener.set_nonblocking(true).map(|()| listener));
+    match bound {
+        Ok(listener) => State::Bound(address, listener),
+        Err(error) => State::Failed(address, error),
+    }
+}
+
+async fn serve(listener: tokio::net::TcpListener, daemon: Asker) {
     let mut clients = Clients::default();
     loop {
         let Ok((client, _)) = listener.accept().await else {

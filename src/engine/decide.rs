@@ -7,7 +7,7 @@ use super::ledger::{Admission, Assignment, Mode, WhyShared};
 use super::model::{Change, Container, Kind, Notice, Phase, Resources, Time};
 use super::observe::Observed;
 use super::recovery::{self, Survey};
-use super::{Checkpoint, Engine, Event, Input, KubeletSettings, Pinning};
+use super::{Checkpoint, Engine, Event, Input, Pinning};
 
 /// How soon an audit follows a change that others finish after the reply. kubelet, for one, lowers a pod's quota
 /// only after its containers have been resized.
@@ -50,7 +50,7 @@ impl Engine {
         match input {
             Input::Event(event) => self.decide_event(now, event, &mut decided),
             Input::Reload(policy) => decided.refusal = self.ledger.set_policy(policy).err(),
-            Input::Kubelet(settings) => self.follow_kubelet(settings),
+            Input::Kubelet(_) => self.follow_kubelet(),
             Input::UnpinAll if self.ledger.mode() == Mode::Standby => {
                 decided.refusal = Some("kubelet's policy is static, so the CPUs are not corepin's to unpin".into());
             }
@@ -139,20 +139,20 @@ impl Engine {
             return;
         }
         // kubelet copies a container's limit from the runtime's record into the pod's status.
-        let shows_new_limit = self.kubelet_static.is_some()
+        let shows_new_limit = self.kubelet.is_static().is_some()
             && self.ledger.get(&container.id).is_some_and(|entry| {
                 self.ledger.removes_quota(entry) && entry.confirmed_resources().quota != entry.container.resources.quota
             });
         decided.reply_kind = ReplyKind::Resize { id: container.id, asked, shows_new_limit };
     }
 
-    fn follow_kubelet(&mut self, settings: KubeletSettings) {
-        self.ledger.set_inferred_reservation(settings.reservation);
-        let is_static = self.kubelet_static == Some(true);
+    fn follow_kubelet(&mut self) {
+        self.ledger.set_inferred_reservation(self.kubelet.reservation());
+        let must_stand_by = self.kubelet.requires_standby();
         let stands_by = self.ledger.mode() == Mode::Standby;
-        if is_static && !stands_by {
+        if must_stand_by && !stands_by {
             self.ledger.set_mode(Mode::Standby);
-        } else if !is_static && stands_by {
+        } else if !must_stand_by && stands_by {
             self.ledger.set_mode(Mode::Active);
             self.notices.push(Notice::node(Kind::TookOver, "kubelet's policy is none; corepin manages the CPUs"));
         }

@@ -1,8 +1,7 @@
 //! What goes into the engine, and what comes out.
 
-use super::ledger::Reservation;
 use super::model::policy::Policy;
-use super::model::{Change, Container, Id, NodeSet, Notice, Phase, Pod, Quirks, Resources, Topology};
+use super::model::{Change, Container, CpuSet, Id, NodeSet, Notice, Phase, Pod, Quirks, Resources, Topology};
 use super::placement::Span;
 
 #[expect(clippy::large_enum_variant, reason = "nearly every input is an event, and only one exists at a time")]
@@ -59,14 +58,55 @@ pub struct ListedContainer {
     pub created_at: i64,
 }
 
-/// What kubelet's files say.
-#[derive(Clone, Debug, Default)]
+/// What each source says of kubelet right now.
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct KubeletSettings {
-    /// Whether its CPU manager policy is `static` by its state file, which is what it runs with.
+    /// Whether corepin was given a node name, so that there has to be a kubelet.
+    pub is_kubernetes_node: bool,
+    /// Whether its CPU manager policy is `static` by its state file. `None` while that is missing.
     pub runs_static: Option<bool>,
-    /// The same by its configuration, which it may not have been restarted with.
-    pub configured_static: Option<bool>,
-    pub reservation: Option<Reservation>,
+    /// What it runs with, by its own account.
+    pub configz: Reading<KubeletConfig>,
+    /// The Node's capacity less its allocatable CPU.
+    pub node_millis: Reading<u64>,
+    /// Its configuration, drop-ins and flags, which it may not have been restarted with.
+    pub files: Reading<KubeletConfig>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum Reading<T> {
+    /// There is no such source, or it is not asked.
+    #[default]
+    Absent,
+    Pending,
+    Known(T),
+    /// The source refuses to tell, and why.
+    Closed(String),
+    /// The source is down or broken, and why.
+    Failed(String),
+}
+
+impl<T> Reading<T> {
+    pub fn problem(&self) -> Option<&str> {
+        match self {
+            Self::Closed(why) | Self::Failed(why) => Some(why),
+            Self::Absent | Self::Pending | Self::Known(_) => None,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct KubeletConfig {
+    pub is_static: bool,
+    pub reserved: KubeletReserved,
+}
+
+/// What kubelet keeps back from the node's allocatable CPU.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct KubeletReserved {
+    pub millis: u64,
+    /// Its `reservedSystemCPUs`.
+    pub cpus: Option<CpuSet>,
 }
 
 #[derive(Debug)]

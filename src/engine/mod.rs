@@ -6,6 +6,7 @@
 mod decide;
 mod enforce;
 mod input;
+mod kubelet;
 pub mod ledger;
 pub mod model;
 mod node;
@@ -24,6 +25,8 @@ use std::time::Duration;
 use decide::Decided;
 use enforce::{Actions, Enforcer, Pass};
 pub use input::{Adjustment, Event, Input, KubeletSettings, ListedContainer, Listing, Output, Pinning, Reply};
+pub use input::{KubeletConfig, KubeletReserved, Reading};
+pub use kubelet::Kubelet;
 use ledger::{Ledger, Mode};
 use model::policy::{Enforcement, Policy};
 use model::{CgroupPath, Notice, Time, Topology};
@@ -38,8 +41,7 @@ pub struct Engine {
     saved: Checkpoint,
     /// Whether the runtime is connected and has listed its containers.
     is_synchronized: bool,
-    /// Whether kubelet's CPU manager policy is `static`. `None` where there is no kubelet.
-    kubelet_static: Option<bool>,
+    kubelet: Kubelet,
     /// The cgroup that holds all pods, once a container has shown where it is.
     pods_root: Option<CgroupPath>,
     audit_interval: Duration,
@@ -54,7 +56,7 @@ impl Engine {
             enforcer: Enforcer::new(topology.online.clone(), saved.partitioned),
             ledger: Ledger::new(topology, policy),
             is_synchronized: false,
-            kubelet_static: saved.kubelet_static,
+            kubelet: Kubelet::new(saved.kubelet_static),
             saved,
             pods_root: None,
             audit_interval,

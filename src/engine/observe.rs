@@ -171,9 +171,8 @@ impl Engine {
 
     /// If corepin is to take over from kubelet's static policy, surveys the containers as at a Synchronize.
     fn observe_kubelet(&mut self, settings: &KubeletSettings, cgroups: &mut dyn Cgroups) -> Option<Survey> {
-        // kubelet's state file is deleted for a change of policy. Until it is back, the old policy holds.
-        self.kubelet_static = settings.runs_static.or(self.kubelet_static).or(settings.configured_static);
-        let takes_over = self.ledger.mode() == Mode::Standby && self.kubelet_static != Some(true);
+        self.kubelet.update(settings);
+        let takes_over = self.ledger.mode() == Mode::Standby && !self.kubelet.requires_standby();
         if !takes_over || !self.is_synchronized {
             return None;
         }

@@ -3,7 +3,7 @@
 use super::enforce::Method;
 use super::ledger::{Ledger, Mode};
 use super::model::policy::Interrupts;
-use super::model::{CpuSet, Notice, Time};
+use super::model::{CpuSet, Kind, Notice, Time};
 use super::report::Report;
 use super::{Cgroups, Checkpoint, Engine};
 use crate::util::text;
@@ -50,7 +50,7 @@ impl Engine {
     pub fn checkpoint(&self) -> Checkpoint {
         let mut checkpoint = self.saved.clone();
         checkpoint.add(&self.ledger, &self.enforcer);
-        checkpoint.kubelet_static = self.kubelet_static;
+        checkpoint.kubelet_static = self.kubelet.is_static();
         checkpoint.partitioned = self.enforcer.may_have_partitions();
         checkpoint
     }
@@ -67,7 +67,12 @@ impl Engine {
         let mut troubles = self.ledger.troubles();
         if self.ledger.mode() != Mode::Standby {
             troubles.extend(self.enforcer.troubles(cgroups));
+        } else if self.kubelet.is_static().is_none() {
+            // That trouble says that the policy is static, which nobody knows.
+            troubles.retain(|trouble| trouble.kind != Kind::Standby);
         }
+        let reserved = &self.ledger.policy().reserved;
+        troubles.extend(self.kubelet.trouble(reserved.cpus.is_some() || reserved.count.is_some()));
         troubles
     }
 
@@ -101,6 +106,8 @@ impl Engine {
         };
         Report {
             state: state.into(),
+            synchronized: self.is_synchronized,
+            kubelet: Some(self.kubelet.report()),
             enforcement: enforcement.into(),
             stale_records: self.stale_records(now),
             time: now.as_secs(),

@@ -19,6 +19,10 @@ pub struct Report {
     pub node: String,
     /// `active`, `connecting`, `standby` or `unpinned`.
     pub state: String,
+    /// Whether the runtime is connected and has listed its containers.
+    pub synchronized: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kubelet: Option<KubeletReport>,
     pub runtime: Option<String>,
     /// How a change of the shared pool would be made now: `updates` or `direct`.
     pub enforcement: String,
@@ -36,6 +40,34 @@ pub struct Report {
     pub stale_records: usize,
     /// Oldest first.
     pub history: Vec<Item>,
+}
+
+/// What corepin knows of kubelet. `None` is unknown.
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct KubeletReport {
+    /// Of its CPU manager: `none` or `static`.
+    pub policy: Option<String>,
+    pub policy_source: Option<KubeletSource>,
+    /// By its files, which it may not have been restarted with.
+    pub configured_policy: Option<String>,
+    pub reserved_millis: Option<u64>,
+    /// Also `None` if it reserves only an amount.
+    pub reserved_cpus: Option<CpuSet>,
+    pub reserved_source: Option<KubeletSource>,
+    /// Why a source gives no answer.
+    pub problems: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum KubeletSource {
+    Configz,
+    StateFile,
+    Node,
+    NodeAndFiles,
+    Files,
+    LastKnown,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]

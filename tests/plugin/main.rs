@@ -1,10 +1,14 @@
 //! The real binary against a stand-in runtime on the real wire.
 
+mod api_server;
 mod clients;
 mod commands;
 mod enforcement;
 mod faults;
 mod from_kubelet;
+mod kubelet;
+mod metrics_port;
+mod mock_http;
 mod options;
 mod protocol;
 mod reload;

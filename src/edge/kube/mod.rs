@@ -1,17 +1,19 @@
-//! The edge that writes to the API server, from a thread of its own. It never reads or watches anything.
+//! The edge that talks to the API server and to kubelet, from a thread of its own. It watches nothing.
 
+mod configz;
 mod events;
 mod topology;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+pub use configz::{Configz, KubeletUrl, Poller};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
-use serde_json::Value;
 use tokio::sync::{mpsc, watch};
+use topology::Wanted;
 
 use crate::engine::ledger::Ledger;
 use crate::engine::model::{Notice, Time};
@@ -24,21 +26,34 @@ pub struct Kube {
     events: mpsc::Sender<events::Queued>,
     /// `None` when Events are off.
     repeats: Option<events::Repeats>,
-    topology: watch::Sender<Value>,
+    topology: watch::Sender<Wanted>,
     dropped: Arc<AtomicU64>,
 }
 
 impl Kube {
     /// Without a `kubeconfig` it uses the pod's service account.
-    pub fn start(node: &str, kubeconfig: Option<PathBuf>, sends_events: bool) -> std::io::Result<Self> {
+    pub fn start(
+        node: &str,
+        kubeconfig: Option<PathBuf>,
+        sends_events: bool,
+        poller: Option<Poller>,
+    ) -> std::io::Result<Self> {
         let (events, queue) = mpsc::channel(QUEUED_EVENTS);
-        let (topology, latest) = watch::channel(Value::Null);
+        let (topology, latest) = watch::channel(Wanted::Undecided);
         let dropped = Arc::new(AtomicU64::new(0));
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let (name, lost) = (node.to_owned(), dropped.clone());
         let work = async move {
-            let client = connect(kubeconfig).await;
-            tokio::join!(events::send_all(&client, &name, queue, &lost), topology::publish(&client, &name, latest));
+            let write = async {
+                let client = connect(kubeconfig.as_deref()).await;
+                tokio::join!(events::send_all(&client, &name, queue, &lost), topology::publish(&client, &name, latest));
+            };
+            let read = async {
+                if let Some(poller) = poller {
+                    poller.run(&name, kubeconfig.as_deref()).await;
+                }
+            };
+            tokio::join!(write, read);
         };
         std::thread::Builder::new().name("kube".into()).spawn(move || runtime.block_on(work))?;
         Ok(Self {
@@ -59,9 +74,17 @@ impl Kube {
 
     /// Has the NodeResourceTopology written, if it has changed.
     pub fn publish_topology(&self, ledger: &Ledger) {
-        let object = topology::describe(&self.node, ledger);
-        if *self.topology.borrow() != object {
-            self.topology.send_replace(object);
+        self.set_topology(Wanted::Object(topology::describe(&self.node, ledger)));
+    }
+
+    /// Has it deleted, so that no scheduler goes by figures that nobody keeps current.
+    pub fn withdraw_topology(&self) {
+        self.set_topology(Wanted::Deleted);
+    }
+
+    fn set_topology(&self, wanted: Wanted) {
+        if *self.topology.borrow() != wanted {
+            self.topology.send_replace(wanted);
         }
     }
 
@@ -70,16 +93,20 @@ impl Kube {
     }
 }
 
-async fn connect(kubeconfig: Option<PathBuf>) -> Client {
-    let attempt = async || -> anyhow::Result<Client> {
-        let config = match &kubeconfig {
-            Some(path) => {
-                Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &KubeConfigOptions::default()).await?
-            }
-            None => Config::incluster_env()?,
-        };
-        Ok(Client::try_from(config)?)
+async fn load_config(kubeconfig: Option<&Path>) -> anyhow::Result<Config> {
+    let mut config = match kubeconfig {
+        Some(path) => {
+            Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &KubeConfigOptions::default()).await?
+        }
+        None => Config::incluster_env()?,
     };
+    // Each caller retries at its own pace. kube would add 15 quick tries to each, against an overloaded server.
+    config.default_retry = false;
+    Ok(config)
+}
+
+async fn connect(kubeconfig: Option<&Path>) -> Client {
+    let attempt = async || -> anyhow::Result<Client> { Ok(Client::try_from(load_config(kubeconfig).await?)?) };
     let mut failures = FailureLog::new("set up the Kubernetes client");
     loop {
         if let Some(client) = failures.check(attempt().await) {

@@ -2,8 +2,10 @@
 
 use std::time::Duration;
 
+use anyhow::{Context, Result};
 use kube::Client;
-use kube::api::{Patch, PatchParams};
+use kube::api::{DeleteParams, GetParams, Patch, PatchParams};
+use kube::core::Request;
 use serde_json::{Value, json};
 use tokio::sync::watch;
 use xxhash_rust::xxh64::xxh64;
@@ -13,8 +15,17 @@ use crate::engine::ledger::Ledger;
 use crate::engine::model::ORDINARY;
 use crate::engine::placement::MemoryRoom;
 
+const OBJECTS: &str = "/apis/topology.node.k8s.io/v1alpha2/noderesourcetopologies";
 const SHORTEST_GAP: Duration = Duration::from_secs(1);
 const RETRY_AFTER: Duration = Duration::from_secs(15);
+
+#[derive(Clone, PartialEq)]
+pub enum Wanted {
+    /// Whatever an earlier corepin left stays, until this one knows its containers.
+    Undecided,
+    Object(Value),
+    Deleted,
+}
 
 pub fn describe(node_name: &str, ledger: &Ledger) -> Value {
     let topology = ledger.topology();
@@ -71,21 +82,49 @@ fn fingerprint<'a>(pods: impl Iterator<Item = (&'a str, &'a str)>) -> String {
     format!("pfp0v001{:016x}", xxh64(&bytes, 0))
 }
 
-pub async fn publish(client: &Client, node: &str, mut latest: watch::Receiver<Value>) {
-    let objects = kube::core::Request::new("/apis/topology.node.k8s.io/v1alpha2/noderesourcetopologies");
-    let mut failures = FailureLog::new("publish the NodeResourceTopology (is its CRD installed?)");
+pub async fn publish(client: &Client, node: &str, mut latest: watch::Receiver<Wanted>) {
+    let mut failures = FailureLog::new("write the NodeResourceTopology (is its CRD installed?)");
+    let mut owner_failures = FailureLog::new("read the Node, to name it as the NodeResourceTopology's owner");
+    let mut owner = None;
     while latest.changed().await.is_ok() {
-        let object = Patch::Apply(latest.borrow_and_update().clone());
-        let apply = async || {
-            let request = objects.patch(node, &PatchParams::apply("corepin").force(), &object)?;
-            super::with_timeout(client.request_text(request)).await
+        let wanted = latest.borrow_and_update().clone();
+        let outcome = match wanted {
+            Wanted::Undecided => Ok(()),
+            Wanted::Deleted => delete(client, node).await,
+            Wanted::Object(mut object) => {
+                // Read each time: a Node that registers anew has a new UID, and the old one would get the object deleted.
+                owner = owner_failures.check(owner_reference(client, node).await).or(owner);
+                if let Some(owner) = &owner {
+                    object["metadata"]["ownerReferences"] = json!([owner]);
+                }
+                apply(client, node, object).await
+            }
         };
-        let outcome = apply().await;
         if failures.check(outcome).is_none() {
             latest.mark_changed();
             tokio::time::sleep(RETRY_AFTER).await;
         }
         tokio::time::sleep(SHORTEST_GAP).await;
+    }
+}
+
+async fn owner_reference(client: &Client, node: &str) -> Result<Value> {
+    let request = Request::new("/api/v1/nodes").get_metadata(node, &GetParams::default())?;
+    let found: Value = serde_json::from_str(&super::with_timeout(client.request_text(request)).await?)?;
+    let uid = found["metadata"]["uid"].as_str().context("it has no UID")?;
+    Ok(json!({ "apiVersion": "v1", "kind": "Node", "name": node, "uid": uid }))
+}
+
+async fn apply(client: &Client, node: &str, object: Value) -> Result<()> {
+    let request = Request::new(OBJECTS).patch(node, &PatchParams::apply("corepin").force(), &Patch::Apply(object))?;
+    super::with_timeout(client.request_text(request)).await.map(drop)
+}
+
+async fn delete(client: &Client, node: &str) -> Result<()> {
+    let request = Request::new(OBJECTS).delete(node, &DeleteParams::default())?;
+    match super::with_timeout(client.request_text(request)).await {
+        Err(error) if matches!(error.downcast_ref(), Some(kube::Error::Api(status)) if status.code == 404) => Ok(()),
+        outcome => outcome.map(drop),
     }
 }
 

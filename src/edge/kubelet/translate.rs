@@ -18,7 +18,7 @@ pub fn translate(kubelet: &Value) -> Result<Translation, String> {
     let mut config = json!({ "version": 1 });
     let mut notes = misspelt_keys(kubelet);
     check_forms(kubelet)?;
-    match super::reservation(kubelet)?.0 {
+    match super::reserved(kubelet)?.reservation() {
         Some(Reservation::Cpus(cpus)) => config["reserved"]["cpus"] = json!(cpus),
         Some(Reservation::Count(count)) => config["reserved"]["count"] = json!(count),
         None => {}

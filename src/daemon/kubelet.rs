@@ -1,0 +1,58 @@
+//! Gathers what kubelet's files, its `/configz` and the Node say. The engine weighs them.
+
+use std::time::Duration;
+
+use crate::edge::kube::Configz;
+use crate::edge::kubelet::KubeletFiles;
+use crate::engine::{KubeletSettings, Reading};
+
+/// Within the 5 s that a runtime gives a pre-installed plugin to register.
+const WAIT_AT_START: Duration = Duration::from_secs(3);
+
+pub struct KubeletSources {
+    files: KubeletFiles,
+    configz: Option<Configz>,
+    settings: KubeletSettings,
+    is_first_poll: bool,
+}
+
+impl KubeletSources {
+    pub fn new(files: KubeletFiles, configz: Option<Configz>, is_kubernetes_node: bool) -> Self {
+        let settings = KubeletSettings {
+            is_kubernetes_node,
+            configz: if configz.is_some() { Reading::Pending } else { Reading::Absent },
+            ..KubeletSettings::default()
+        };
+        Self { files, configz, settings, is_first_poll: true }
+    }
+
+    /// Call it before registering with the runtime, so that the first container is decided with kubelet's answer.
+    pub async fn wait_for_first_answer(&self) {
+        if let Some(configz) = &self.configz {
+            let _ = tokio::time::timeout(WAIT_AT_START, configz.first_answer()).await;
+        }
+    }
+
+    /// `None` if nothing has changed since the last call. It never waits for the network.
+    pub fn poll(&mut self) -> Option<KubeletSettings> {
+        let before = self.settings.clone();
+        let is_first = std::mem::take(&mut self.is_first_poll);
+        let restarted = self.files.saw_restart();
+        if is_first || restarted {
+            self.settings.runs_static = self.files.runs_static();
+        }
+        if let Some(files) = self.files.read_if_changed() {
+            self.settings.files = files;
+        }
+        if let Some(configz) = &mut self.configz {
+            if restarted {
+                configz.kubelet_restarted();
+                self.settings.configz = Reading::Pending;
+            } else if let Some(answers) = configz.take_answers() {
+                self.settings.configz = answers.configz;
+                self.settings.node_millis = answers.node_millis;
+            }
+        }
+        (is_first || self.settings != before).then(|| self.settings.clone())
+    }
+}
