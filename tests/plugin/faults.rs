@@ -95,6 +95,7 @@ fn with_api_server() -> (Host, TcpListener) {
     put(host.corepin.path("kubeconfig"), kubeconfig);
     host.corepin.set("KUBECONFIG", host.corepin.path("kubeconfig").to_str().unwrap());
     host.corepin.set("NODE_NAME", "n1");
+    put(host.corepin.path("kubelet/config.yaml"), "cpuManagerPolicy: none");
     host.corepin.serve_http();
     (host, server)
 }
