@@ -30,6 +30,12 @@ metadata:
     app.kubernetes.io/instance: corepin
 rules:
   - apiGroups: [""]
+    resources: [nodes/configz]
+    verbs: [get]
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [get]
+  - apiGroups: [""]
     resources: [events]
     verbs: [create]
 ---
@@ -107,19 +113,21 @@ spec:
             - {name: COREPIN_KUBELET_DIR, value: "/var/lib/kubelet"}
             - {name: COREPIN_LOG_FORMAT, value: text}
             - {name: COREPIN_LOG_LEVEL, value: info}
+            - {name: COREPIN_KUBELET_URL, value: "https://127.0.0.1:10250"}
             - name: COREPIN_NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - {name: COREPIN_NO_EVENTS, value: "false"}
             - {name: COREPIN_PUBLISH_TOPOLOGY, value: "false"}
           ports:
             - {name: http, containerPort: 9742}
+          # The probes do not use that port, since another program may have it.
           # Liveness does not depend on the runtime: restarting corepin would not bring it back.
           livenessProbe:
-            httpGet: {path: /healthz, port: http}
+            exec: {command: [corepin, probe, live]}
             periodSeconds: 20
             timeoutSeconds: 5
           readinessProbe:
-            httpGet: {path: /readyz, port: http}
+            exec: {command: [corepin, probe, ready]}
             periodSeconds: 10
             timeoutSeconds: 5
           resources:

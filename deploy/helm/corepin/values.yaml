@@ -29,9 +29,21 @@ resources:
 paths:
   nriSocket: /var/run/nri/nri.sock
   stateDir: /var/lib/corepin
+  # kubelet's root directory.
   kubeletDir: /var/lib/kubelet
-  # Only if it is not config.yaml in kubeletDir.
+  # The next three matter where kubelet's /configz is closed. docs/install.md has them for each distribution.
+  # kubelet's --config, if it is not config.yaml in kubeletDir.
   kubeletConfig: ""
+  # Its --config-dir.
+  kubeletConfigDir: ""
+  # Files with its flags, besides kubeadm-flags.env in kubeletDir.
+  kubeletFlagFiles: []
+
+kubelet:
+  # Asks kubelet's /configz for its settings, and where that is closed, the Node. If false, only files are read.
+  ask: true
+  # Off loopback, kubelet's certificate must be signed by the cluster's CA. $(POD_IP) is the node's address.
+  url: https://127.0.0.1:10250
 
 http:
   # On the node's own address, since the pod is in the host's network.

@@ -17,6 +17,12 @@ labels:
   {{- range rest . }}{{ with . }}{{ toYaml . | nindent 2 }}{{ end }}{{ end }}
 {{- end }}
 
+{{/* Empty if kubelet is not asked. An upgrade with --reuse-values can lack the whole key. */}}
+{{- define "corepin.kubeletUrl" -}}
+{{- $kubelet := .Values.kubelet | default dict -}}
+{{- if dig "ask" true $kubelet }}{{ dig "url" "https://127.0.0.1:10250" $kubelet }}{{ end -}}
+{{- end }}
+
 {{- define "corepin.usesApi" -}}
-{{- if or .Values.events.enabled .Values.nodeResourceTopology.enabled }}true{{ end -}}
+{{- if or (include "corepin.kubeletUrl" .) .Values.events.enabled .Values.nodeResourceTopology.enabled }}true{{ end -}}
 {{- end }}

@@ -58,6 +58,19 @@ spec:
             {{- with $paths.kubeletConfig }}
             - {name: COREPIN_KUBELET_CONFIG, value: {{ printf "/host/kubelet-config/%s" (base .) | quote }}}
             {{- end }}
+            {{- if $paths.kubeletConfigDir }}
+            - {name: COREPIN_KUBELET_CONFIG_DIR, value: /host/kubelet-config-dir}
+            {{- end }}
+            {{- $flagFiles := list }}
+            {{- range $index, $file := $paths.kubeletFlagFiles }}
+            {{- $flagFiles = append $flagFiles (printf "/host/kubelet-flags-%d/%s" $index (base $file)) }}
+            {{- end }}
+            {{- with $flagFiles }}
+            - {name: COREPIN_KUBELET_FLAGS, value: {{ join "," . | quote }}}
+            {{- end }}
+            {{- with include "corepin.kubeletUrl" . }}
+            - {name: COREPIN_KUBELET_URL, value: {{ . | quote }}}
+            {{- end }}
             {{- if include "corepin.usesApi" . }}
             - name: COREPIN_NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
@@ -67,13 +80,14 @@ spec:
             {{- with .Values.extraEnv }}{{ toYaml . | nindent 12 }}{{ end }}
           ports:
             - {name: http, containerPort: {{ .Values.http.port }}}
+          # The probes do not use that port, since another program may have it.
           # Liveness does not depend on the runtime: restarting corepin would not bring it back.
           livenessProbe:
-            httpGet: {path: /healthz, port: http}
+            exec: {command: [corepin, probe, live]}
             periodSeconds: 20
             timeoutSeconds: 5
           readinessProbe:
-            httpGet: {path: /readyz, port: http}
+            exec: {command: [corepin, probe, ready]}
             periodSeconds: 10
             timeoutSeconds: 5
           resources:
@@ -95,6 +109,12 @@ spec:
             {{- if $paths.kubeletConfig }}
             - {name: kubelet-config, mountPath: /host/kubelet-config, readOnly: true}
             {{- end }}
+            {{- if $paths.kubeletConfigDir }}
+            - {name: kubelet-config-dir, mountPath: /host/kubelet-config-dir, readOnly: true}
+            {{- end }}
+            {{- range $index, $file := $paths.kubeletFlagFiles }}
+            - {name: kubelet-flags-{{ $index }}, mountPath: /host/kubelet-flags-{{ $index }}, readOnly: true}
+            {{- end }}
       volumes:
         - {name: nri, hostPath: {path: {{ dir $paths.nriSocket | quote }}, type: DirectoryOrCreate}}
         - {name: config, configMap: {name: {{ include "corepin.name" . }}}}
@@ -104,4 +124,10 @@ spec:
         - {name: kubelet, hostPath: {path: {{ $paths.kubeletDir | quote }}, type: Directory}}
         {{- with $paths.kubeletConfig }}
         - {name: kubelet-config, hostPath: {path: {{ dir . | quote }}, type: Directory}}
+        {{- end }}
+        {{- with $paths.kubeletConfigDir }}
+        - {name: kubelet-config-dir, hostPath: {path: {{ quote . }}, type: Directory}}
+        {{- end }}
+        {{- range $index, $file := $paths.kubeletFlagFiles }}
+        - {name: kubelet-flags-{{ $index }}, hostPath: {path: {{ dir $file | quote }}, type: Directory}}
         {{- end }}

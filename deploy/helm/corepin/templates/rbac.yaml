@@ -12,6 +12,16 @@ metadata:
   labels:
     {{- include "corepin.selector" . | nindent 4 }}
 rules:
+  {{- if include "corepin.kubeletUrl" . }}
+  - apiGroups: [""]
+    resources: [nodes/configz]
+    verbs: [get]
+  {{- end }}
+  {{- if or (include "corepin.kubeletUrl" .) .Values.nodeResourceTopology.enabled }}
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [get]
+  {{- end }}
   {{- if .Values.events.enabled }}
   - apiGroups: [""]
     resources: [events]
@@ -20,7 +30,7 @@ rules:
   {{- if .Values.nodeResourceTopology.enabled }}
   - apiGroups: [topology.node.k8s.io]
     resources: [noderesourcetopologies]
-    verbs: [create, patch]
+    verbs: [create, patch, delete]
   {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
