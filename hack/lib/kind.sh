@@ -9,6 +9,12 @@ node=$cluster-control-plane
 
 on_node() { "$engine" exec -i "$node" "$@"; }
 
+# restart_kubelet FLAGS...: they follow kubeadm's own, in place of those of the last call.
+restart_kubelet() {
+  on_node sh -c "cd /var/lib/kubelet && cp -n kubeadm-flags.env kubeadm-flags.orig
+    sed 's|\"\$| $*\"|' kubeadm-flags.orig >kubeadm-flags.env && systemctl restart kubelet"
+}
+
 # choose_engine ARGUMENTS...: with our own image, runs the script again as root in namespaces of its own.
 # Those have no network, so call `use_tools` before this.
 choose_engine() {
