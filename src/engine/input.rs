@@ -38,6 +38,10 @@ pub enum Event {
     PostResize(Container),
     Stop(Id),
     Remove(Id),
+    /// NRI's UpdatePodSandbox: the pod's UID, and its new CPU request in thousandths of a CPU.
+    ResizePod(Id, u64),
+    /// By the pod's UID. kubelet has written the pod's cgroup.
+    PostResizePod(Id),
     /// By sandbox id. A pod's removal is taken for a stop too.
     StopPod(Id),
 }
@@ -153,7 +157,7 @@ impl Event {
             | Self::PostStart(container)
             | Self::Resize(container, _)
             | Self::PostResize(container) => Some(container),
-            Self::Synchronize(_) | Self::Stop(_) | Self::Remove(_) | Self::StopPod(_) => None,
+            _ => None,
         }
     }
 
@@ -165,7 +169,7 @@ impl Event {
             | Self::PostStart(container)
             | Self::Resize(container, _)
             | Self::PostResize(container) => Some(container),
-            Self::Synchronize(_) | Self::Stop(_) | Self::Remove(_) | Self::StopPod(_) => None,
+            _ => None,
         }
     }
 

@@ -8,9 +8,11 @@ mod enforce;
 mod input;
 mod kubelet;
 pub mod ledger;
+mod machine;
 pub mod model;
 mod node;
 mod observe;
+mod observe_host;
 pub mod placement;
 mod queries;
 mod recovery;
@@ -28,6 +30,7 @@ pub use input::{Adjustment, Event, Input, KubeletSettings, ListedContainer, List
 pub use input::{KubeletConfig, KubeletReserved, Reading};
 pub use kubelet::Kubelet;
 use ledger::{Ledger, Mode};
+use machine::Machine;
 use model::policy::{Enforcement, Policy};
 use model::{CgroupPath, Notice, Time, Topology};
 pub use node::{CgroupError, Cgroups, Devices, Unreachable};
@@ -37,6 +40,7 @@ pub use recovery::{Checkpoint, SavedContainer};
 pub struct Engine {
     ledger: Ledger,
     enforcer: Enforcer,
+    machine: Machine,
     /// The state file as it was read. It is emptied when the first Synchronize has accounted for it.
     saved: Checkpoint,
     /// Whether the runtime is connected and has listed its containers.
@@ -55,6 +59,7 @@ impl Engine {
         Self {
             enforcer: Enforcer::new(topology.online.clone(), saved.partitioned),
             ledger: Ledger::new(topology, policy),
+            machine: Machine::new(&saved),
             is_synchronized: false,
             kubelet: Kubelet::new(saved.kubelet_static),
             saved,

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::enforce::Exit;
 use super::ledger::{Entry, Mode};
-use super::model::{CgroupPath, Container, CpuSet, Id, Phase, Pod, Resources, Time};
+use super::model::{CgroupPath, Container, CpuSet, Id, Phase, Pod, Resources, Time, Topology};
 use super::recovery::{self, Survey};
 use super::{Cgroups, Devices, Engine, Event, Input, KubeletSettings, ListedContainer, Listing};
 
@@ -12,7 +12,9 @@ use super::{Cgroups, Devices, Engine, Event, Input, KubeletSettings, ListedConta
 #[derive(Default)]
 pub(super) struct Observed {
     pub is_audit: bool,
-    /// The cpuset of the pods' root cgroup, if that was read. It is empty where there is none.
+    /// Given when it has changed.
+    pub topology: Option<Topology>,
+    /// The CPUs that pods can use, if that was read. It is empty while the pods' root cgroup is not known.
     pub pods_cpuset: Option<CpuSet>,
     pub exits: Vec<Exit>,
     /// By UID: pods without a live container whose cgroup is gone.
@@ -60,9 +62,9 @@ impl Engine {
             self.next_audit = now + self.audit_interval;
             self.give_up_on_overdue_events(&mut observed, cgroups);
         }
-        if observed.is_audit || self.pods_root != pods_root_before || matches!(input, Input::Hotplug(_)) {
-            let cpuset = self.pods_root.as_ref().and_then(|root| cgroups.cpus(root).ok());
-            observed.pods_cpuset = Some(cpuset.unwrap_or_default());
+        observed.topology = self.observe_topology(input, &observed, devices);
+        if observed.is_audit || self.pods_root != pods_root_before || observed.topology.is_some() {
+            observed.pods_cpuset = Some(self.observe_pods_cpuset(now, &observed, cgroups));
         }
 
         match self.scope(input, &observed) {
@@ -100,7 +102,15 @@ impl Engine {
             Input::Reload(_) | Input::Hotplug(_) | Input::UnpinAll | Input::CallReturned { .. } => return Scope::All,
             Input::Tick | Input::Connected(_) | Input::Disconnected | Input::Kubelet(_) => return Scope::Nothing,
         };
-        let Some(container) = event.container() else { return Scope::Nothing };
+        let Some(container) = event.container() else {
+            // When a container ends, the pod-level grant of its pod can grow.
+            let ended = if let Event::Stop(id) | Event::Remove(id) = event { self.ledger.get(id) } else { None };
+            return if ended.is_some_and(|entry| self.ledger.has_pod_level_sibling(entry)) {
+                Scope::All
+            } else {
+                Scope::Nothing
+            };
+        };
         let entry = self.ledger.get(&container.id);
         let is_pinned = match entry {
             Some(entry) => entry.grant().is_some(),
@@ -128,7 +138,7 @@ impl Engine {
         self.enforcer.request_arrived(now);
         if let Event::Synchronize(listing) = event {
             for listed in &mut listing.containers {
-                self.meet(&mut listed.container, devices);
+                self.meet(&mut listed.container, cgroups, devices);
             }
             self.is_synchronized = true;
             observed.survey =
@@ -138,12 +148,12 @@ impl Engine {
 
         let phase = event.phase();
         let Some(container) = event.container_mut() else { return };
-        let entry = self.ledger.get(&container.id);
-        // A container that is first heard of in a resize is taken to be running.
-        self.enforcer.advance(container, phase.or(entry.map(|entry| entry.phase)).unwrap_or(Phase::Running));
-        if entry.is_none() {
-            self.meet(container, devices);
+        let known_phase = self.ledger.get(&container.id).map(|entry| entry.phase);
+        if known_phase.is_none() {
+            self.meet(container, cgroups, devices);
         }
+        // A container that is first heard of in a resize is taken to be running.
+        self.enforcer.advance(container, phase.or(known_phase).unwrap_or(Phase::Running));
         match event {
             Event::PostResize(container) => self.enforcer.resize_confirmed(&container.id, &container.resources),
             Event::Resize(container, _) => {
@@ -158,8 +168,13 @@ impl Engine {
         }
     }
 
-    /// Learns from a container that is new where its devices are, and where the pods' cgroups are.
-    fn meet(&mut self, container: &mut Container, devices: &dyn Devices) {
+    /// Looks up what the runtime does not say of a container that is new, and learns where the pods' cgroups are.
+    fn meet(&mut self, container: &mut Container, cgroups: &mut dyn Cgroups, devices: &dyn Devices) {
+        container.pod.isolation = self.ledger.policy().sandbox_handlers.isolation(&container.pod.handler);
+        if container.may_be_pinned() {
+            let weight = container.pod.cgroup.as_ref().and_then(|cgroup| cgroups.weight(cgroup));
+            container.pod.weight = weight.filter(|weight| !weight.is_default());
+        }
         // It is done for a shared container too, because a resize or a reload can pin it later.
         if container.may_be_pinned() && !container.devices.is_empty() {
             container.locality = devices.locate(&container.devices);

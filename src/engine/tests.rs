@@ -187,13 +187,13 @@ fn any_container(rng: &mut fastrand::Rng) -> Container {
     let millis = rng.choice([0, 500, 1000, 1000, 2000, 2000, 3000, 4000, 7000, 300_000]).unwrap();
     let mut container = container(&format!("c{number}"), &format!("p{}", number % 6), millis);
     container.name = format!("n{}", number % 4);
-    container.pod.shares = 2048;
+    container.pod.millis = 2000;
     container.restarts = rng.u32(..8) / 7;
     container.resources.memory =
         vec![MemoryNeed { page_bytes: ORDINARY, bytes: rng.choice([1 << 30, 90 << 30, u64::MAX]).unwrap() }];
     container.resources.mems = set(rng.choice(["", "", "", "0", "1-2", "77"]).unwrap());
     container.resources.cpus = set(rng.choice(["", "", "1-2", "0-15", "900"]).unwrap());
-    container.locality = Locality { nodes: set(rng.choice(["", "", "1", "0,3", "9"]).unwrap()), unknown: false };
+    container.locality = Locality::on(set(rng.choice(["", "", "1", "0,3", "9"]).unwrap()).iter());
     container.annotations = Annotations::parse(
         rng.choice([("pool.corepin.nri", "shared"), ("numa.corepin.nri", "restricted"), ("", ""), ("", "")]),
         "",
@@ -243,7 +243,11 @@ fn no_sequence_of_events_breaks_the_invariants() {
             let ledger = node.ledger();
             let mut held = CpuSet::new();
             for entry in ledger.entries() {
-                assert!(!entry.held().intersects(&held), "{context}: grants overlap");
+                for other in ledger.entries().filter(|other| other.container.id != entry.container.id) {
+                    let same_pod = other.container.pod.uid == entry.container.pod.uid;
+                    let may_share = same_pod && entry.is_pod_level() && other.is_pod_level();
+                    assert!(may_share || !entry.held().intersects(&other.held()), "{context}: grants overlap");
+                }
                 held |= &entry.held();
                 assert!(
                     entry.grant().is_none_or(|grant| !grant.cpus.is_empty() && grant.cpus.is_subset(ledger.machine())),

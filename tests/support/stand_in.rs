@@ -31,6 +31,7 @@ pub struct Instance {
     pub cpu: Cpu,
     pub cpu_at_creation: Cpu,
     pub memory: i64,
+    pub hugepages: Vec<nri::HugepageLimit>,
     pub cgroup: PathBuf,
     pub updates: usize,
 }
@@ -38,7 +39,8 @@ pub struct Instance {
 impl Instance {
     pub fn request(&self) -> Lifecycle {
         let mut container = self.container.clone();
-        container.linux.as_mut().unwrap().resources = Some(resources(self.cpu.clone(), self.memory));
+        container.linux.as_mut().unwrap().resources =
+            Some(nri::Resources { hugepages: self.hugepages.clone(), ..resources(self.cpu.clone(), self.memory) });
         Lifecycle { pod: Some(self.pod.clone()), container: Some(container), resources: None }
     }
 
@@ -56,7 +58,7 @@ impl Instance {
 }
 
 fn resources(cpu: Cpu, memory: i64) -> nri::Resources {
-    nri::Resources { cpu: Some(cpu), memory: Some(nri::Memory { limit: Some(memory) }) }
+    nri::Resources { cpu: Some(cpu), memory: Some(nri::Memory { limit: Some(memory) }), hugepages: Vec::new() }
 }
 
 pub fn cpu_of(ask: &Ask) -> Cpu {
@@ -216,7 +218,7 @@ impl StandIn {
                 format!("{}/{id}", ask.pod_cgroup(&uid)),
             ),
         };
-        let of_pod = cpu_of(&Ask { millis: ask.pod_millis.unwrap_or(ask.millis), ..ask.clone() });
+        let of_pod = cpu_of(&Ask { millis: ask.pod_millis.unwrap_or(ask.millis), limit_millis: None, ..ask.clone() });
         let cgroup = self.cgroup_root.join(dir);
         if !cgroup.with_file_name("cpu.max").exists() {
             put(cgroup.with_file_name("cpu.max"), format!("{} 100000", of_pod.quota.unwrap()));
@@ -239,11 +241,13 @@ impl StandIn {
                 uid,
                 namespace: "default".into(),
                 annotations,
+                handler: ask.handler.into(),
                 linux,
             },
             cpu: cpu_of(ask),
             cpu_at_creation: Cpu::default(),
             memory: ask.memory,
+            hugepages: Vec::new(),
             cgroup,
             updates: 0,
         }
@@ -328,6 +332,19 @@ impl StandIn {
         instance.write_cgroup(if self.flavour.name == "cri-o" { &asked } else { &instance.cpu });
         self.apply(&reply.unwrap_or_default().updates, Some(&id));
         Ok(())
+    }
+
+    /// kubelet's part in a resize of the pod itself, on a runtime that announces it.
+    pub fn resize_pod(&mut self, name: &str, millis: i64) {
+        let instance = &self.instances[name];
+        let asked = Some(resources(cpu_of(&super::guaranteed(millis)), 0));
+        let request = Lifecycle { pod: Some(instance.pod.clone()), container: None, resources: asked };
+        let pod_quota = instance.cgroup.with_file_name("cpu.max");
+        if self.events & 0x800 != 0 {
+            self.wire().call::<()>("UpdatePodSandbox", &request).unwrap();
+        }
+        put(pod_quota, format!("{} 100000", millis * 100));
+        self.notify(13, "PostUpdatePodSandbox", request);
     }
 
     pub fn confirm_resize(&mut self, name: &str) {

@@ -2,6 +2,7 @@
 
 mod cpuset;
 mod dbus;
+mod effective;
 mod file;
 mod partitions;
 mod systemd;
@@ -19,7 +20,7 @@ use nix::unistd::{AccessFlags, access};
 use partitions::Partitions;
 use systemd::Systemd;
 
-use crate::engine::model::{CgroupPath, Change, CpuSet, DEFAULT_PERIOD, Partition, Quota, Weight};
+use crate::engine::model::{CgroupPath, Change, CpuSet, DEFAULT_PERIOD, Partition, PodsCpuset, Quota, Weight};
 use crate::engine::{CgroupError, Cgroups};
 use crate::util::files::read_value as read;
 
@@ -169,6 +170,10 @@ impl Cgroups for CgroupFs {
         Ok((&leaf & &outer).non_empty().unwrap_or(outer))
     }
 
+    fn pods_cpuset(&mut self, root: &CgroupPath) -> PodsCpuset {
+        self.read_pods_cpuset(root)
+    }
+
     fn quota(&mut self, cgroup: &CgroupPath) -> Option<Quota> {
         let dir = self.cpu_root.join(cgroup.as_str());
         let outer = self.read_quota(&dir)?;
@@ -182,6 +187,12 @@ impl Cgroups for CgroupFs {
     }
 
     fn write(&mut self, cgroup: &CgroupPath, change: &Change) -> Result<(), CgroupError> {
+        self.write_files(cgroup, change)?;
+        self.tell_systemd(cgroup, change);
+        Ok(())
+    }
+
+    fn write_files(&mut self, cgroup: &CgroupPath, change: &Change) -> Result<(), CgroupError> {
         let dir = self.cpuset_root.join(cgroup.as_str());
         for (file, set) in [("cpuset.mems", &change.mems), ("cpuset.cpus", &change.cpus)] {
             if let Some(set) = set {
@@ -192,7 +203,6 @@ impl Cgroups for CgroupFs {
         if let Some(quota) = change.quota {
             self.write_quota(&self.cpu_root.join(cgroup.as_str()), quota)?;
         }
-        self.tell_systemd(cgroup, change);
         Ok(())
     }
 

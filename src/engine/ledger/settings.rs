@@ -2,11 +2,11 @@
 
 use super::pools::Displace;
 use super::{Assignment, Ledger, Mode, Parking, Reservation, WhyShared};
-use crate::engine::model::policy::{Policy, QuotaPolicy};
+use crate::engine::model::policy::Policy;
 use crate::engine::model::{CpuSet, Kind, Notice, Topology};
 
 impl Ledger {
-    /// `topology` is given after CPU hotplug. `limit` is the cpuset of the pods' root cgroup, or empty.
+    /// `topology` is given when it has changed. `limit` is the CPUs that pods can use, or empty for all.
     pub fn set_machine(&mut self, topology: Option<Topology>, limit: &CpuSet) {
         let before = self.machine().clone();
         if let Some(topology) = topology {
@@ -35,10 +35,8 @@ impl Ledger {
             self.check_that_grants_could_move(&trial)?;
         }
         *self = trial;
-        if self.policy.quota == QuotaPolicy::Remove {
-            for id in self.containers.ids(|entry| !entry.held().is_empty()) {
-                self.containers.update(&id, |entry| entry.quota_was_removed = true);
-            }
+        for id in self.containers.ids(|entry| !entry.held().is_empty() && self.may_remove_quota(&entry.container)) {
+            self.containers.update(&id, |entry| entry.quota_was_removed = true);
         }
         Ok(())
     }

@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::engine::model::CpuSet;
+use crate::engine::model::{CpuSet, SandboxHandlers};
 
 /// corepin's configuration. Every key is optional.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -28,10 +28,13 @@ pub struct Policy {
     pub on_shortage: OnShortage,
     /// How running containers are moved.
     pub enforcement: Enforcement,
-    /// Whether pinned containers become cpuset partitions (cgroup v2, Linux 6.7).
+    /// Whether pinned containers become cpuset partitions (cgroup v2, Linux 6.11).
     pub partitions: Partitions,
     /// Whether movable interrupts are kept off exclusive CPUs.
     pub interrupts: Interrupts,
+    /// Which RuntimeClass handlers run pods in a sandbox.
+    #[serde(deserialize_with = "or_default")]
+    pub sandbox_handlers: SandboxHandlers,
     /// Namespaces whose pods may pin a Burstable container, spread, distribute or ask for isolcpus.
     #[serde(deserialize_with = "or_default")]
     pub trusted_namespaces: Vec<String>,
