@@ -6,6 +6,7 @@
 mod decide;
 mod enforce;
 mod input;
+mod kubelet;
 pub mod ledger;
 mod machine;
 pub mod model;
@@ -26,6 +27,8 @@ use std::time::Duration;
 use decide::Decided;
 use enforce::{Actions, Enforcer, Pass};
 pub use input::{Adjustment, Event, Input, KubeletSettings, ListedContainer, Listing, Output, Pinning, Reply};
+pub use input::{KubeletConfig, KubeletReserved, Reading};
+pub use kubelet::Kubelet;
 use ledger::{Ledger, Mode};
 use machine::Machine;
 use model::policy::{Enforcement, Policy};
@@ -42,8 +45,7 @@ pub struct Engine {
     saved: Checkpoint,
     /// Whether the runtime is connected and has listed its containers.
     is_synchronized: bool,
-    /// Whether kubelet's CPU manager policy is `static`. `None` where there is no kubelet.
-    kubelet_static: Option<bool>,
+    kubelet: Kubelet,
     /// The cgroup that holds all pods, once a container has shown where it is.
     pods_root: Option<CgroupPath>,
     audit_interval: Duration,
@@ -59,7 +61,7 @@ impl Engine {
             ledger: Ledger::new(topology, policy),
             machine: Machine::new(&saved),
             is_synchronized: false,
-            kubelet_static: saved.kubelet_static,
+            kubelet: Kubelet::new(saved.kubelet_static),
             saved,
             pods_root: None,
             audit_interval,

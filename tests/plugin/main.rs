@@ -1,5 +1,6 @@
 //! The real binary against a stand-in runtime on the real wire.
 
+mod api_server;
 mod clients;
 mod commands;
 mod devices;
@@ -7,6 +8,9 @@ mod enforcement;
 mod faults;
 mod from_kubelet;
 mod kernel;
+mod kubelet;
+mod metrics_port;
+mod mock_http;
 mod options;
 mod pod_level;
 mod protocol;
