@@ -1,7 +1,7 @@
 //! No annotation of an untrusted pod loosens a rule, or gets a control character into a message.
 #![no_main]
 
-use corepin::internals::{Numa, Policy, Annotations};
+use corepin::internals::{Annotations, Numa, Policy};
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     let text = text.replace('@', ".corepin.nri");

@@ -145,7 +145,7 @@ impl Metrics {
         troubles.extend(around.troubles.iter().map(|trouble| (trouble.kind, 1)));
         gauges("build_info", "Always 1", vec![(label("version", env!("CARGO_PKG_VERSION")), 1)]);
         gauges("connected", "1 while registered and synchronized with the runtime", single(around.connected.into()));
-        gauges("standby", "1 while kubelet's policy is static", single((ledger.mode() == Mode::Standby).into()));
+        gauges("standby", "1 while corepin stands by for kubelet", single((ledger.mode() == Mode::Standby).into()));
         gauges(
             "config_rejected",
             "1 while the configuration file is not in force",

@@ -51,7 +51,8 @@ impl Engine {
             Input::Reload(policy) => decided.refusal = self.ledger.set_policy(policy).err(),
             Input::Kubelet(_) => self.follow_kubelet(),
             Input::UnpinAll if self.ledger.mode() == Mode::Standby => {
-                decided.refusal = Some("kubelet's policy is static, so the CPUs are not corepin's to unpin".into());
+                decided.refusal =
+                    Some("kubelet's policy is static or unknown, so the CPUs are not corepin's to unpin".into());
             }
             Input::UnpinAll => self.ledger.set_mode(Mode::Unpinned),
             // All that these say has been observed.

@@ -194,6 +194,31 @@ fn a_container_that_was_resized_to_its_pods_first_size_restarts_with_all_of_it()
 }
 
 #[test]
+fn a_resized_pods_limit_is_not_guessed_when_the_state_file_is_lost() {
+    for (weight_millis, expected) in [(2000, "200000"), (3000, "max")] {
+        let mut host = Host::new(W8, "");
+        host.start("pod/app", guaranteed(2000));
+        set_pod_weight(&host, "pod/app", weight_millis);
+        host.crash_and_lose_state();
+        host.start_corepin();
+        assert_eq!(host.corepin.run(&["unpin-all"]).code, 0);
+        assert_eq!([host.quota("pod/app"), host.pod_quota("pod/app")], ["200000", expected]);
+    }
+}
+
+#[test]
+fn a_pod_level_resize_that_finds_too_few_cpus_waits_if_the_request_stays() {
+    let mut host = Host::new(W8, "");
+    let had = host.start("pod", own(1000).with_limit(4000));
+    host.start("other", guaranteed(3000));
+    host.runtime.begin_resize("pod", cpu_of(&own(1000).with_limit(6000))).unwrap();
+    host.runtime.confirm_resize("pod");
+    assert_eq!(host.cpus("pod"), had);
+    host.stop("other");
+    assert_eq!(cpus(&host.cpus("pod")).len(), 6);
+}
+
+#[test]
 fn the_pods_throttling_is_reported() {
     let mut host = Host::new(W8, "");
     host.start("pod", own(2000));

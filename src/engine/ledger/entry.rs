@@ -272,7 +272,7 @@ impl fmt::Display for WhyShared {
             }
             Self::Waiting(shortage) => write!(f, "it waits for CPUs: it {shortage}"),
             Self::Undecided => f.write_str("corepin has only just found it"),
-            Self::Standby => f.write_str("corepin stands by while kubelet's policy is static"),
+            Self::Standby => f.write_str("corepin stands by while kubelet's policy is static or unknown"),
             Self::Unpinned => f.write_str("corepin unpin-all was run"),
         }
     }
