@@ -21,6 +21,7 @@ impl Daemon {
 
     fn on_call(&mut self, Call { method, received, event, answer }: Call) {
         // A cpuset that names an offline CPU fails the container, so this cannot wait for the next poll.
+        // Nor can a kubelet that has just started with its static policy.
         self.follow_host();
         let is_synchronize = matches!(event, Event::Synchronize(_));
         let reply = self.handle(Input::Event(event));

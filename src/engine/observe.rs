@@ -29,7 +29,7 @@ pub(super) struct Observed {
 enum Scope {
     Nothing,
     One(Id),
-    /// Only whether pinned containers have exited. A late stop event must not keep their CPUs from a new one.
+    /// Whether pinned containers have exited and empty pods are gone. A late event must not keep their CPUs from a new one.
     ExitsOfPinned,
     All,
 }
@@ -138,7 +138,7 @@ impl Engine {
         self.enforcer.request_arrived(now);
         if let Event::Synchronize(listing) = event {
             for listed in &mut listing.containers {
-                self.meet(&mut listed.container, cgroups, devices);
+                self.look_up_new_container(&mut listed.container, cgroups, devices);
             }
             self.is_synchronized = true;
             observed.survey =
@@ -150,7 +150,7 @@ impl Engine {
         let Some(container) = event.container_mut() else { return };
         let known_phase = self.ledger.get(&container.id).map(|entry| entry.phase);
         if known_phase.is_none() {
-            self.meet(container, cgroups, devices);
+            self.look_up_new_container(container, cgroups, devices);
         }
         // A container that is first heard of in a resize is taken to be running.
         self.enforcer.advance(container, phase.or(known_phase).unwrap_or(Phase::Running));
@@ -169,7 +169,7 @@ impl Engine {
     }
 
     /// Looks up what the runtime does not say of a container that is new, and learns where the pods' cgroups are.
-    fn meet(&mut self, container: &mut Container, cgroups: &mut dyn Cgroups, devices: &dyn Devices) {
+    fn look_up_new_container(&mut self, container: &mut Container, cgroups: &mut dyn Cgroups, devices: &dyn Devices) {
         container.pod.isolation = self.ledger.policy().sandbox_handlers.isolation(&container.pod.handler);
         if container.may_be_pinned() {
             let weight = container.pod.cgroup.as_ref().and_then(|cgroup| cgroups.weight(cgroup));

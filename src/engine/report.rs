@@ -185,6 +185,10 @@ impl ContainerReport {
             Assignment::Pinned(grant) => (ledger.reasons(entry, grant).iter().map(ToString::to_string).collect(), None),
             Assignment::Shared(why) => (vec![why.to_string()], Some(why.remedy().to_owned())),
         };
+        let pool = match entry.assignment {
+            Assignment::Pinned(_) => "exclusive",
+            Assignment::Shared(_) => "shared",
+        };
         let state = match entry.phase {
             _ if entry.is_resizing() => "resizing",
             Phase::Running => "running",
@@ -193,7 +197,7 @@ impl ContainerReport {
         Self {
             id: crate::util::text::name(&container.id),
             subject: container.subject(),
-            pool: if remedy.is_none() { "exclusive" } else { "shared" }.into(),
+            pool: pool.into(),
             cpus: ledger.target(entry, shared).cpus,
             mems: entry.bound_mems.clone(),
             request_millis: container.resources.millis(),

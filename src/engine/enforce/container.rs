@@ -22,6 +22,15 @@ pub enum Presence {
     Populated,
 }
 
+/// How a container's cpuset changes. Changes are made in this order, so that containers leave a CPU before another
+/// arrives on it.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Direction {
+    Loses,
+    Both,
+    Gains,
+}
+
 /// What became of the last update. The runtime reports success even for one that it has lost.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum LastUpdate {
@@ -357,13 +366,11 @@ impl Tracked {
         is_too_wide || update.mems.is_some() || update.quota.is_some()
     }
 
-    /// Sorts changes so that containers leave a CPU before another arrives on it: first those that only lose
-    /// CPUs, then those that lose and gain, and last those that only gain.
-    pub fn order(&self) -> u8 {
+    pub fn direction(&self) -> Direction {
         match &self.target {
-            Some(target) if self.cgroup.includes(&target.cpus) => 0,
-            Some(target) if self.cgroup.is_within(&target.cpus) => 2,
-            _ => 1,
+            Some(target) if self.cgroup.includes(&target.cpus) => Direction::Loses,
+            Some(target) if self.cgroup.is_within(&target.cpus) => Direction::Gains,
+            _ => Direction::Both,
         }
     }
 

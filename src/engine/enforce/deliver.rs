@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use super::{Call, Enforcer, Presence, Reach, Tracked};
 use crate::engine::model::policy::Enforcement;
-use crate::engine::model::{CgroupPath, Change, CpuSet, Id, Kind, Notice, Resources, Targets, Time};
+use crate::engine::model::{CgroupPath, Change, CpuSet, Id, Kind, Notice, Partition, Resources, Targets, Time};
 use crate::engine::node::{CgroupError, Cgroups};
 
-/// With `enforcement: auto`, a change of more containers than this is written directly. A runtime applies updates
-/// one at a time, in about 25 ms each, and meanwhile no container on the node can start or stop.
+/// With `enforcement: auto`, a change of more containers than this, counting outdated records, is written directly.
+/// A runtime applies updates one at a time, in about 25 ms each, and meanwhile no container can start or stop.
 const MOST_AUTO_UPDATES: usize = 4;
 /// How many outdated records one reply puts right after direct writes.
 const CATCH_UP_UPDATES: usize = 2;
@@ -103,7 +103,9 @@ impl Enforcer {
         }
 
         // A partition gives CPUs up before other containers get them, and grows after the others have left.
-        self.apply_partitions(pass, false, cgroups);
+        if let Some((root, plan)) = self.partition_plan(pass) {
+            self.partitions.shrink(root, plan, cgroups);
+        }
         if matches!(pass.reply, ReplyKind::None) {
             self.write_due(|_| true, cgroups);
             actions.unsolicited = self.take_unsolicited(pass, cgroups);
@@ -111,8 +113,9 @@ impl Enforcer {
             actions.updates = self.fill_reply(pass, cgroups);
         }
         let has_read_everything = *pass.recheck == Recheck::Everything;
-        if actions.updates.is_empty() && (has_read_everything || pass.now >= self.busy_until) {
-            self.apply_partitions(pass, true, cgroups);
+        let others_have_left = actions.updates.is_empty() && (has_read_everything || pass.now >= self.busy_until);
+        if others_have_left && let Some((root, plan)) = self.partition_plan(pass) {
+            self.partitions.apply(root, plan, pass.targets.partitions_on, has_read_everything, cgroups);
         }
 
         if !pass.targets.standby {
@@ -247,10 +250,10 @@ impl Enforcer {
                 && let Some(update) = container.due_update(&self.machine, now)
                 && wanted(container, &update)
             {
-                due.push((container.order(), update));
+                due.push((container.direction(), update));
             }
         }
-        due.sort_by_key(|(order, _)| *order);
+        due.sort_by_key(|(direction, _)| *direction);
 
         let mut updates = Vec::new();
         let mut bytes = 0;
@@ -283,7 +286,7 @@ impl Enforcer {
                 due.push((container, change));
             }
         }
-        due.sort_by_cached_key(|(container, _)| container.order());
+        due.sort_by_cached_key(|(container, _)| container.direction());
         let count = due.len();
         for (container, change) in due {
             let Some(path) = container.path() else { continue };
@@ -304,6 +307,7 @@ impl Enforcer {
         count
     }
 
+    /// Keeps a write that is still queued for systemd from undoing these updates.
     fn supersede(&self, updates: &[Change], cgroups: &mut dyn Cgroups) {
         if !cgroups.has_pending_writes() {
             return;
@@ -345,20 +349,15 @@ impl Enforcer {
         }
     }
 
-    fn apply_partitions(&mut self, pass: &Pass<'_>, may_grow: bool, cgroups: &mut dyn Cgroups) {
+    /// The cgroup of all pods and the partitions that should be below it. `None` if there is nothing to do.
+    fn partition_plan<'a>(&self, pass: &Pass<'a>) -> Option<(&'a CgroupPath, Vec<Partition>)> {
         // Before the first Synchronize, having no targets does not mean that no container should be a partition.
-        let Some(root) = pass.pods_root.filter(|_| pass.is_synchronized) else { return };
+        let root = pass.pods_root.filter(|_| pass.is_synchronized)?;
         if !pass.targets.partitions_on && !self.partitions.may_exist() {
-            return;
+            return None;
         }
         let existing = pass.targets.partitions.iter().filter(|(id, _)| self.presence(id) >= Presence::Seen);
-        let plan = existing.map(|(_, partition)| partition.clone()).collect();
-        if may_grow {
-            let recheck = *pass.recheck == Recheck::Everything;
-            self.partitions.apply(root, plan, pass.targets.partitions_on, recheck, cgroups);
-        } else {
-            self.partitions.shrink(root, plan, cgroups);
-        }
+        Some((root, existing.map(|(_, partition)| partition.clone()).collect()))
     }
 
     fn follow_up(&self, now: Time, actions: &Actions) -> Option<Time> {

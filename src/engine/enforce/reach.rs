@@ -11,6 +11,7 @@ pub(super) enum Reach {
     PodCgroupOnly,
     /// A hook has opened devices for it that neither the runtime nor systemd knows of. If either applies the
     /// container's settings again, it closes them. So the files are written, and nobody is told.
+    /// Only its own resize carries an update, since the runtime applies its settings then in any case.
     FilesOnly,
 }
 

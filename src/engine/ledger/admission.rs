@@ -61,6 +61,7 @@ impl Ledger {
                 return Err(self.refuse(&entry.container, Refusal::Shortage(shortage.clone())));
             }
             // The environment and the memory binding can only be set now, before the container exists.
+            // `created_unadjusted` takes the first back if no adjustment is sent.
             Outcome::Pinned(decision) => {
                 entry.container.cpus_variable = Some(decision.grant.cpus.clone());
                 if self.binds_memory(&entry.container) && entry.container.resources.mems.is_empty() {
@@ -103,7 +104,7 @@ impl Ledger {
             entry.is_pod_level() && self.containers.pod_level_grants(&entry.container.pod.uid).count() > 0;
         let can_keep_them = self.allocator().cpus_due(&entry) == Ok(has.len()) && has.is_subset(&self.free());
         let outcome = if can_keep_them && !joins_a_grant {
-            Outcome::Pinned(self.allocator().describe(&entry, has.clone()).because(Reason::Adopted))
+            Outcome::Pinned(self.allocator().decision_for(&entry, has.clone()).because(Reason::Adopted))
         } else {
             self.choose(&entry)
         };
@@ -149,7 +150,7 @@ impl Ledger {
             Ok(count) => count,
             Err(why) => return Outcome::Shared(why),
         };
-        match allocator.place_first(entry, count) {
+        match allocator.place_new(entry, count) {
             Ok(decision) => Outcome::Pinned(decision),
             Err(shortage) => Outcome::Short(shortage),
         }

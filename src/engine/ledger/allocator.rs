@@ -114,11 +114,11 @@ impl Allocator<'_> {
     }
 
     /// Finds `count` CPUs for a container that has none.
-    pub fn place_first(&self, entry: &Entry, count: usize) -> Result<Decision, Shortage> {
+    pub fn place_new(&self, entry: &Entry, count: usize) -> Result<Decision, Shortage> {
         if entry.is_pod_level()
             && let Some(grant) = self.containers.pod_level_grants(&entry.container.pod.uid).next()
         {
-            return Ok(self.describe(entry, grant.cpus.clone()).with_history(&grant.reasons));
+            return Ok(self.decision_for(entry, grant.cpus.clone()).with_history(&grant.reasons));
         }
         let none = CpuSet::new();
         if !entry.is_restart {
@@ -133,7 +133,7 @@ impl Allocator<'_> {
         let bound_to = self.pools.topology().cpus_of(&entry.container.resources.mems);
         if bound_to.is_empty() || park.cpus.is_subset(&bound_to) {
             if park.cpus.len() == count {
-                return Ok(self.describe(entry, park.cpus.clone()).because(Reason::SameAsBefore));
+                return Ok(self.decision_for(entry, park.cpus.clone()).because(Reason::SameAsBefore));
             }
             // It was resized with the RestartContainer policy.
             if let Ok(decision) = self.place(entry, count, &park.cpus) {
@@ -234,7 +234,7 @@ impl Allocator<'_> {
             None => placement::place(self.pools.layout(), &request)?,
         };
         let took_parked = (&cpus - current).intersects(&parked);
-        let mut decision = self.describe(entry, cpus);
+        let mut decision = self.decision_for(entry, cpus);
         if took_parked {
             decision.grant.reasons.push(Reason::TookParked);
         }
@@ -267,7 +267,7 @@ impl Allocator<'_> {
     }
 
     /// The decision that gives the container exactly `cpus`, with the reasons that follow from where they are.
-    pub fn describe(&self, entry: &Entry, cpus: CpuSet) -> Decision {
+    pub fn decision_for(&self, entry: &Entry, cpus: CpuSet) -> Decision {
         let container = &entry.container;
         let topology = self.pools.topology();
         let room = self.memory_room_without(entry);

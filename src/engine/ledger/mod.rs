@@ -1,8 +1,8 @@
 //! Decides who has which CPUs, and why. The result is a `Target` for each container.
 //!
-//! The ledger knows nothing of cgroups, replies or the runtime's records. It is made of four parts, each of which
-//! guards one invariant: `Pools`, `Containers`, `Parking` and `Pods`. `Allocator` reads them to choose CPUs. The
-//! other files hold the operations that change several parts together.
+//! The ledger knows nothing of cgroups, replies or the runtime's records. It is made of five parts, each of which
+//! guards one invariant: `Pools`, `Containers`, `Parking`, `Pods` and `Stopped`. `Allocator` reads them to choose
+//! CPUs. The other files hold the operations that change several parts together.
 
 mod admission;
 mod allocator;

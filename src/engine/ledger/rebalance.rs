@@ -85,7 +85,7 @@ impl Ledger {
             }
             // It stays where it is. Containers that share the grant, and that a failed resize has left elsewhere, join it.
             _ if entry.is_pod_level() => {
-                let decision = self.allocator().describe(entry, had).with_history(&grant.reasons);
+                let decision = self.allocator().decision_for(entry, had).with_history(&grant.reasons);
                 self.pin(id, decision);
             }
             _ => {}

@@ -54,7 +54,7 @@ impl Ledger {
         let keep_current = || match entry.grant() {
             // It is described anew because its memory limit may have changed.
             Some(grant) => {
-                Resized::Pinned(allocator.describe(resized, grant.cpus.clone()).with_history(&grant.reasons))
+                Resized::Pinned(allocator.decision_for(resized, grant.cpus.clone()).with_history(&grant.reasons))
             }
             None => Resized::Unchanged,
         };

@@ -96,7 +96,7 @@ impl Ledger {
     /// Grants a container the CPUs that it was found on. `saved_reasons` are given if the state file has that grant.
     pub fn adopt(&mut self, id: &str, cpus: CpuSet, saved_reasons: Option<&[Reason]>) {
         let Some(entry) = self.containers.get(id) else { return };
-        let decision = self.allocator().describe(entry, cpus);
+        let decision = self.allocator().decision_for(entry, cpus);
         match saved_reasons {
             Some(reasons) => self.pin(id, decision.with_history(reasons)),
             None => {
