@@ -114,14 +114,14 @@ impl Engine {
 
     fn report(&mut self, decided: Decided, actions: Actions) -> Output {
         let mut reply = Reply { adjustment: None, updates: actions.updates };
-        match (actions.adjustment.or(decided.untracked), decided.reply_kind.created()) {
-            (Some(change), _) => {
-                let grant = self.ledger.get(&change.id).and_then(|entry| entry.grant());
-                let pinned_nodes = grant.map(|grant| self.ledger.topology().nodes_of(&grant.cpus));
-                reply.adjustment = Some(Adjustment { change, pinned_nodes });
-            }
-            (None, Some(id)) => self.ledger.created_unadjusted(id),
-            (None, None) => {}
+        let mut pinned_cpus = None;
+        if let Some(change) = actions.adjustment.or(decided.untracked) {
+            pinned_cpus = self.ledger.get(&change.id).and_then(|entry| entry.grant()).map(|grant| grant.cpus.clone());
+            let pinned_nodes = pinned_cpus.as_ref().map(|cpus| self.ledger.topology().nodes_of(cpus));
+            reply.adjustment = Some(Adjustment { change, pinned_nodes });
+        }
+        if let Some(id) = decided.reply_kind.created() {
+            self.ledger.answer_creation(id, pinned_cpus);
         }
         let mut notices = std::mem::take(&mut self.notices);
         notices.extend(self.ledger.take_notices());

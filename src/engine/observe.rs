@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::enforce::Exit;
 use super::ledger::{Entry, Mode};
-use super::model::{CgroupPath, Container, CpuSet, Id, Phase, Pod, Resources, Time, Topology};
+use super::model::{CgroupPath, Container, CpuSet, Id, Phase, Pod, Resources, Time, Topology, Weight};
 use super::recovery::{self, Survey};
 use super::{Cgroups, Devices, Engine, Event, Input, KubeletSettings, ListedContainer, Listing};
 
@@ -173,7 +173,11 @@ impl Engine {
         container.pod.isolation = self.ledger.policy().sandbox_handlers.isolation(&container.pod.handler);
         if container.may_be_pinned() {
             let weight = container.pod.cgroup.as_ref().and_then(|cgroup| cgroups.weight(cgroup));
-            container.pod.weight = weight.filter(|weight| !weight.is_default());
+            container.pod.weight = weight;
+            // The kernel's default is also the weight of a cgroup that kubelet has not sized.
+            if weight.is_some_and(Weight::is_default) && container.pod.has_size(container.pod.millis) != Some(true) {
+                container.pod.weight = None;
+            }
         }
         // It is done for a shared container too, because a resize or a reload can pin it later.
         if container.may_be_pinned() && !container.devices.is_empty() {

@@ -73,14 +73,14 @@ impl PodState {
         // A quota on the cgroup is kubelet's latest, so it outranks what was remembered.
         let assumed = target.assumed_millis.map(|millis| Quota::of_millis(millis, found.period));
         let kubelets = if is_unlimited { self.removed.or(assumed) } else { Some(found) };
-        let Some(mut kubelets) = kubelets else { return };
-        if is_unlimited && kubelets.millis() < Some(target.least_millis) {
-            kubelets = Quota::of_millis(target.least_millis, kubelets.period);
-        }
+        let Some(kubelets) = kubelets else { return };
+        // On cgroup v1 a container cannot have more than its pod, so a quota that is too low would fail a resize.
+        let is_too_low = is_unlimited && kubelets.millis() < Some(target.least_millis);
+        let limit = if is_too_low { Quota::of_millis(target.least_millis, kubelets.period) } else { kubelets };
 
         let should_be_unlimited = match target.quota {
             PodQuota::Unchanged => is_unlimited,
-            PodQuota::UnlimitedIfAtLeast { millis } => kubelets.millis() >= Some(millis),
+            PodQuota::UnlimitedIfAtLeast { millis } => limit.millis() >= Some(millis),
             PodQuota::Limited => false,
         };
         // It is remembered until the cgroup is found with its quota, so a write that fails or is undone is repeated.
@@ -88,7 +88,7 @@ impl PodState {
         if should_be_unlimited == is_unlimited {
             return;
         }
-        let quota = if should_be_unlimited { Quota { micros: None, period: found.period } } else { kubelets };
+        let quota = if should_be_unlimited { Quota { micros: None, period: found.period } } else { limit };
         let change = Change { id: uid.clone(), cpus: None, mems: None, quota: Some(quota) };
         let written = if files_only {
             cgroups.write_files(&target.cgroup, &change)

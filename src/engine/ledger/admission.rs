@@ -60,18 +60,17 @@ impl Ledger {
             Outcome::Short(shortage) if self.may_refuse(&entry) => {
                 return Err(self.refuse(&entry.container, Refusal::Shortage(shortage.clone())));
             }
-            // The environment and the memory binding can only be set now, before the container exists.
-            // `created_unadjusted` takes the first back if no adjustment is sent.
-            Outcome::Pinned(decision) => {
-                entry.container.cpus_variable = Some(decision.grant.cpus.clone());
-                if self.binds_memory(&entry.container) && entry.container.resources.mems.is_empty() {
-                    entry.bound_mems = decision.memory_nodes.clone().non_empty();
-                }
+            // Memory can only be bound now, before the container exists.
+            Outcome::Pinned(decision)
+                if self.binds_memory(&entry.container) && entry.container.resources.mems.is_empty() =>
+            {
+                entry.bound_mems = decision.memory_nodes.clone().non_empty();
             }
             _ => {}
         }
         let verb = if entry.is_restart { "restarted" } else { "created" };
         self.insert(entry);
+        self.unanswered = Some(id.clone());
         self.assign(&id, outcome);
         self.announce(Kind::Pinned, &id, verb);
         self.report_ignored_annotations(&id);
@@ -114,9 +113,10 @@ impl Ledger {
         self.report_ignored_annotations(&id);
     }
 
-    /// Notes that the container is being created without corepin's adjustment, and so without `COREPIN_CPUS`.
-    pub fn created_unadjusted(&mut self, id: &str) {
-        self.containers.update(id, |entry| entry.container.cpus_variable = None);
+    /// Notes what the reply to a creation puts in `COREPIN_CPUS`. The grant can change until the reply is made.
+    pub fn answer_creation(&mut self, id: &str, cpus_variable: Option<CpuSet>) {
+        self.unanswered = None;
+        self.containers.update(id, |entry| entry.container.cpus_variable = cpus_variable);
         self.report_stale_environment(id);
     }
 

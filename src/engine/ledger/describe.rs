@@ -136,6 +136,9 @@ impl Ledger {
     }
 
     pub(super) fn report_stale_environment(&mut self, id: &str) {
+        if self.unanswered.as_deref() == Some(id) {
+            return;
+        }
         if let Some(fault) = self.containers.get(id).and_then(Self::stale_environment) {
             let message = format!("{fault}; have it call sched_getaffinity, or restart it");
             self.notify(Kind::StaleEnvironment, id, message);

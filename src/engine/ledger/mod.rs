@@ -40,7 +40,7 @@ pub use pools::{Reservation, check_reservation};
 use stopped::Stopped;
 
 use crate::engine::model::policy::{Memory, Policy};
-use crate::engine::model::{Container, CpuSet, Kind, Notice, Pod, Time, Topology};
+use crate::engine::model::{Container, CpuSet, Id, Kind, Notice, Pod, Time, Topology};
 use crate::engine::placement::MemoryRoom;
 
 /// Forty times what kubelet allows by default, at two containers a pod.
@@ -67,6 +67,8 @@ pub struct Ledger {
     parking: Parking,
     pods: Pods,
     stopped: Stopped,
+    /// The container whose creation is being answered, so that its environment is still open.
+    unanswered: Option<Id>,
     notices: Vec<Notice>,
 }
 
@@ -81,6 +83,7 @@ impl Ledger {
             parking: Parking::default(),
             pods: Pods::default(),
             stopped: Stopped::default(),
+            unanswered: None,
             notices: Vec::new(),
         }
     }
@@ -196,7 +199,10 @@ impl Ledger {
         let shown_by_sibling = self.containers.pod_level(uid).map(|other| shown_millis(&other.container)).max();
         let pod_millis = self.pods.resized_millis(uid).or(shown_by_sibling).unwrap_or(container.pod.millis);
         if !entry.is_pod_level() {
-            entry.requester = self.pods.requester(container).unwrap_or_else(|| pod_level::requester(entry, pod_millis));
+            let cannot_be_the_pods = container.pod.has_size(shown_millis(container)) == Some(false);
+            let earlier =
+                self.pods.requester(container).filter(|earlier| !(*earlier == Requester::Pod && cannot_be_the_pods));
+            entry.requester = earlier.unwrap_or_else(|| pod_level::requester(entry, pod_millis));
         }
     }
 

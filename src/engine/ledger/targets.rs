@@ -126,9 +126,7 @@ fn least_pod_limit(members: &[&Entry]) -> u64 {
     let mut sum: u64 = 0;
     let mut largest = 0;
     for entry in members {
-        // A resize that is not confirmed may have failed, or may be done.
-        let old_limit = entry.confirmed_resources().limit().millis();
-        let limit = limit_millis(entry).min(old_limit).unwrap_or(0);
+        let limit = limit_millis(entry).unwrap_or(0);
         largest = largest.max(limit);
         // A limit that may be the pod's own does not add to the others.
         if !entry.is_pod_level() {

@@ -3,7 +3,7 @@
 use super::SavedContainer;
 use crate::engine::enforce::CgroupValues;
 use crate::engine::ledger::{Existing, Ledger, Reason};
-use crate::engine::model::{Container, CpuSet, MAX_SHARES, Phase, Qos, Quota, Resources, Weight, shares_of_millis};
+use crate::engine::model::{Container, MAX_SHARES, Phase, Qos, Quota, Resources, Weight, shares_of_millis};
 
 /// What is known of a container besides the runtime's report.
 #[derive(Default)]
@@ -30,7 +30,7 @@ pub(super) fn existing(mut container: Container, phase: Phase, sources: &Sources
     if sources.report_may_be_stale {
         container.resources.shares = actual_shares(&reported, sources);
     }
-    container.resources.quota = requested_quota(&container, &reported, sources, ledger.machine());
+    container.resources.quota = requested_quota(&container, &reported, sources, ledger);
 
     // The report does not say who set `cpuset.mems`. If corepin has no note of it, it goes by its own policy.
     let mems_are_ours = match sources.saved {
@@ -77,12 +77,7 @@ fn actual_shares(reported: &Resources, sources: &Sources<'_>) -> u64 {
 
 /// The quota that kubelet asked for last. A quota that the container really has always outranks a saved one,
 /// because kubelet may have changed it while corepin was down.
-fn requested_quota(
-    container: &Container,
-    reported: &Resources,
-    sources: &Sources<'_>,
-    machine: &CpuSet,
-) -> Option<u64> {
+fn requested_quota(container: &Container, reported: &Resources, sources: &Sources<'_>, ledger: &Ledger) -> Option<u64> {
     if reported.quota.is_none() && !reported.quota_removed {
         // It has no CPU limit.
         return None;
@@ -102,14 +97,17 @@ fn requested_quota(
         return known;
     }
 
-    // A container with only a request had its pod's limit. That shows in a grant that is not the size of the request.
-    let cpus = sources.cgroup.map_or(&reported.cpus, |cgroup| &cgroup.cpus).len() as u64;
-    if (request + 1..=container.pod.millis).contains(&(cpus * 1000)) && shares != MAX_SHARES {
+    // A container with only a request had its pod's limit. That shows in a grant that is larger than the request.
+    // A cpuset is also that after a failed write or a lost update, so the cgroup and the report have to agree.
+    let in_cgroup = sources.cgroup.map_or(&reported.cpus, |cgroup| &cgroup.cpus);
+    let is_grant = *in_cgroup == reported.cpus && !in_cgroup.intersects(ledger.reserved());
+    let is_larger = (request + 1..=container.pod.millis).contains(&(in_cgroup.len() as u64 * 1000));
+    if is_grant && is_larger && shares == reported.shares && shares != MAX_SHARES {
         return Quota::of_millis(container.pod.millis, reported.limit().period).micros;
     }
     // Otherwise the limit equals the request. Shares stop counting at 256 CPUs, but the cpuset does not.
     let mut limit = request;
-    if shares == MAX_SHARES && reported.cpus != *machine {
+    if shares == MAX_SHARES && reported.cpus != *ledger.machine() {
         limit = limit.max(reported.cpus.len() as u64 * 1000);
     }
     Quota::of_millis(limit, reported.limit().period).micros

@@ -125,7 +125,7 @@ impl World {
             let has_only_a_request = resources.limit().millis() > Some(resources.millis());
             let in_cgroup = self.cgroups.files.get(instance.cgroup()).unwrap_or(&instance.record);
             let shows_limit = |cpus: &CpuSet| resources.limit().millis() == Some(cpus.len() as u64 * 1000);
-            let is_hidden = !shows_limit(&in_cgroup.cpus) || !shows_limit(&instance.record.cpus);
+            let is_hidden = !shows_limit(&in_cgroup.cpus) || in_cgroup.cpus != instance.record.cpus;
             if let Some(pod) = self.pods.values_mut().find(|pod| pod.pod.uid == instance.spec.pod.uid) {
                 pod.limit_is_lost |= pod.pod_level.is_some() && has_only_a_request && is_hidden;
             }
@@ -171,10 +171,13 @@ impl World {
             asked.quota = asked.quota.max(Some(spec.resources.millis() * 100));
             asked.shares = spec.resources.shares;
         }
-        // kubelet raises the pod's quota before the container's, and lowers it afterwards.
+        // kubelet raises the pod's quota and weight before the container's, and lowers it afterwards.
         let slot = self.slot_of(id);
         let growth = asked.quota.unwrap().saturating_sub(spec.resources.quota.unwrap());
+        let pod_cgroup = self.pods[&slot].cgroup().clone();
+        let shares = self.cgroups.files[&pod_cgroup].shares + asked.shares.saturating_sub(spec.resources.shares);
         self.write_pod_quota(slot, self.pods[&slot].quota + growth);
+        self.cgroups.files.get_mut(&pod_cgroup).unwrap().shares = shares;
         self.begin_resize(id, asked);
     }
 

@@ -7,6 +7,7 @@ use super::node::{Cgroup, ModelDevices};
 use super::runtime::{Instance, Stage};
 use super::world::World;
 use crate::engine::Devices;
+use crate::engine::enforce::Presence;
 use crate::engine::ledger::{Entry, Ledger};
 use crate::engine::model::policy::QuotaPolicy;
 use crate::engine::model::{Change, Container, CpuSet, Id, Kind, Notice, Partition, Qos};
@@ -201,6 +202,14 @@ impl World {
             let is_same = |container: &Container| container.pod.uid == *uid && container.name == *name;
             let is_taken = ledger.entries().any(|entry| !is_same(&entry.container) && entry.held().intersects(cpus));
             if is_taken || cpus.intersects(ledger.reserved()) {
+                return false;
+            }
+            // An instance that is listed after its exit, and whose cgroup corepin never saw, passes for a live one.
+            let passes_for_live = |entry: &Entry| {
+                engine.enforcer.presence(&entry.container.id) == Presence::NotSeen
+                    && self.instances.get(&entry.container.id).is_some_and(|one| one.stage == Stage::Exited)
+            };
+            if ledger.entries().any(|entry| is_same(&entry.container) && passes_for_live(entry)) {
                 return false;
             }
             let restart = self.instances.values().find(|one| is_same(&one.spec) && one.stage != Stage::Exited);

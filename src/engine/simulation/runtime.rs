@@ -292,6 +292,10 @@ impl World {
                 })
                 .collect(),
         };
+        // Nothing shows whether a first start that corepin missed came before or after a sibling's exit.
+        for instance in self.instances.values().filter(|one| one.spec.restarts == 0 && one.record.cpus.is_empty()) {
+            self.expected_restarts.retain(|(uid, _), _| *uid != instance.spec.pod.uid);
+        }
         self.connected = true;
         self.send(Input::Connected(self.quirks));
         self.doubt_everyone();
