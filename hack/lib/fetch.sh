@@ -109,6 +109,11 @@ runc_path() {
   fi
 }
 
+# Only Debian has a package of gVisor's runsc, so elsewhere this prints nothing.
+runsc_path() {
+  ! is_debian || echo "$(deb trixie runsc)/usr/bin/runsc"
+}
+
 # The workload and sandbox image of every test: a static busybox that sleeps.
 busybox_archive() {
   local archive=$cache/busybox.tar program root applet

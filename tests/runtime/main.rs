@@ -3,7 +3,9 @@
 mod affinity;
 mod chaos;
 mod nested;
+mod parking;
 mod read_only;
+mod sandboxes;
 #[path = "../support/mod.rs"]
 mod support;
 

@@ -12,7 +12,7 @@ crate::messages! {
     Id { "1" id: String = (string), }
     Pods { "1" items: Vec<Id> = (message, repeated), }
     Version { "2" name: String = (string), "3" version: String = (string), }
-    RunPod { "1" config: Option<PodConfig> = (message, optional), }
+    RunPod { "1" config: Option<PodConfig> = (message, optional), "2" handler: String = (string), }
     PodConfig { "1" metadata: Option<PodMetadata> = (message, optional), "3" log_directory: String = (string), "7" annotations: Map = (btree_map = "string, string"), "8" linux: Option<LinuxPod> = (message, optional), }
     PodMetadata { "1" name: String = (string), "2" uid: String = (string), "3" namespace: String = (string), }
     LinuxPod { "1" cgroup_parent: String = (string), "2" security: Option<PodSecurity> = (message, optional), "5" resources: Option<Resources> = (message, optional), }

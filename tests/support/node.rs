@@ -116,12 +116,16 @@ impl Node {
     }
 
     pub fn pod(&self, name: &str, ask: &Ask) -> Pod {
+        self.edited_pod(name, ask, |_| {})
+    }
+
+    pub fn edited_pod(&self, name: &str, ask: &Ask, edit: impl FnOnce(&mut cri::PodConfig)) -> Pod {
         let uid = format!(
             "{}x{}",
             self.logs.path().file_name().unwrap().to_string_lossy().replace('.', ""),
             self.serial.fetch_add(1, Ordering::Relaxed)
         );
-        let config = cri::PodConfig {
+        let mut config = cri::PodConfig {
             log_directory: self.logs.path().to_string_lossy().into(),
             annotations: ask.annotations.iter().cloned().collect(),
             linux: Some(cri::LinuxPod {
@@ -131,18 +135,24 @@ impl Node {
             }),
             metadata: Some(cri::PodMetadata { name: name.into(), uid, namespace: "default".into() }),
         };
-        let id = self.cri.call::<cri::Id>("RunPodSandbox", &cri::RunPod { config: Some(config.clone()) }).unwrap().id;
+        edit(&mut config);
+        let request = cri::RunPod { config: Some(config.clone()), handler: ask.handler.into() };
+        let id = self.cri.call::<cri::Id>("RunPodSandbox", &request).unwrap().id;
         self.pods.lock().unwrap().push(id.clone());
         Pod { id, config, ask: ask.clone() }
     }
 
     pub fn create(&self, pod: &Pod, command: &[&str]) -> Result<Container, String> {
+        self.create_named(pod, "app", command)
+    }
+
+    pub fn create_named(&self, pod: &Pod, name: &str, command: &[&str]) -> Result<Container, String> {
         let attempt = self.serial.fetch_add(1, Ordering::Relaxed);
         let config = cri::ContainerConfig {
-            metadata: Some(cri::ContainerMetadata { name: "app".into(), attempt }),
+            metadata: Some(cri::ContainerMetadata { name: name.into(), attempt }),
             image: Some(cri::Id { id: variable("IMAGE") }),
             command: command.iter().map(|word| word.to_string()).collect(),
-            labels: [("io.kubernetes.container.name".into(), "app".into())].into(),
+            labels: [("io.kubernetes.container.name".into(), name.into())].into(),
             annotations: Default::default(),
             log_path: format!("{attempt}.log"),
             linux: Some(cri::LinuxContainer {
@@ -212,10 +222,33 @@ impl Node {
     }
 }
 
-impl Container {
+impl Pod {
     pub fn cgroup(&self, controller: &str) -> PathBuf {
         let root = Path::new("/sys/fs/cgroup").join(if is_unified() { "" } else { controller });
-        let pod = root.join(&self.pod.config.linux.as_ref().unwrap().cgroup_parent[1..]);
+        root.join(&self.config.linux.as_ref().unwrap().cgroup_parent[1..])
+    }
+
+    /// As kubelet does.
+    pub fn set_quota(&self, micros: u64) {
+        fs::write(self.cgroup("cpu").join(quota_file()), micros.to_string()).unwrap();
+    }
+
+    pub fn quota(&self) -> Option<u64> {
+        read_quota(&self.cgroup("cpu"))
+    }
+}
+
+fn quota_file() -> &'static str {
+    if is_unified() { "cpu.max" } else { "cpu.cfs_quota_us" }
+}
+
+fn read_quota(cgroup: &Path) -> Option<u64> {
+    fs::read_to_string(cgroup.join(quota_file())).unwrap().split_whitespace().next().unwrap().parse().ok()
+}
+
+impl Container {
+    pub fn cgroup(&self, controller: &str) -> PathBuf {
+        let pod = self.pod.cgroup(controller);
         Some(pod.join(format!("crio-{}", self.id))).filter(|dir| dir.exists()).unwrap_or(pod.join(&self.id))
     }
 
@@ -224,25 +257,17 @@ impl Container {
         fs::read_to_string(self.cgroup("cpuset").join("cgroup.procs")).is_ok_and(|listed| !listed.is_empty())
     }
 
-    fn quota_file(&self, of: &str) -> PathBuf {
-        self.cgroup("cpu").join(of).join(if is_unified() { "cpu.max" } else { "cpu.cfs_quota_us" })
-    }
-
-    fn read_quota(&self, of: &str) -> Option<u64> {
-        fs::read_to_string(self.quota_file(of)).unwrap().split_whitespace().next().unwrap().parse().ok()
-    }
-
     pub fn quota(&self) -> Option<u64> {
-        self.read_quota(".")
+        read_quota(&self.cgroup("cpu"))
     }
 
     pub fn pod_quota(&self) -> Option<u64> {
-        self.read_quota("..")
+        self.pod.quota()
     }
 
     /// As kubelet does.
     pub fn set_pod_quota(&self, micros: u64) {
-        fs::write(self.quota_file(".."), micros.to_string()).unwrap();
+        self.pod.set_quota(micros);
     }
 
     /// Where a `SLEEPER` could run when it began, once its log has the line.
