@@ -124,11 +124,14 @@ SCRIPT
 
 # A disk with Debian's newest kernel and its 6.12. Prints the directory, which has the kernels and an ssh key too.
 guest_dir() {
-  local dir=$cache/guest-$kubernetes_version root=$cache/guest-root stable
+  local packages=udev,containerd,runc,crun,containernetworking-plugins,openssh-server,bpftool,linux-image-cloud-amd64
+  local dir root=$cache/guest-root stable
+  # The name follows the packages, so that a cached disk which lacks one is not used.
+  dir=$cache/guest-$kubernetes_version-$(sha256sum <<<"$packages" | cut -c1-8)
   if [[ ! -f $dir/disk.img ]]; then
     install_packages ssh-keygen:openssh-client mke2fs:e2fsprogs
     stable=$(suite_apt trixie apt-cache depends linux-image-cloud-amd64 | sed -n 's/.*Depends: \(linux-image-.*\)/\1/p')
-    bootstrap forky "$root" "udev,containerd,runc,crun,containernetworking-plugins,openssh-server,linux-image-cloud-amd64,$stable" trixie
+    bootstrap forky "$root" "$packages,$stable" trixie
     add_kubernetes "$root" --hostname-override=numa
     rm -rf "$dir" && mkdir -p "$dir"
     ssh-keygen -q -t ed25519 -N '' -f "$dir/key"
