@@ -5,9 +5,7 @@ use std::collections::BTreeMap;
 use super::runtime::{Instance, Stage};
 use super::world::World;
 use crate::engine::Event;
-use crate::engine::model::{
-    CgroupPath, Container, CpuSet, DEFAULT_PERIOD, Device, Id, Pod, Qos, Resources, shares_of_millis,
-};
+use crate::engine::model::{CgroupPath, Container, DEFAULT_PERIOD, Device, Id, Pod, Qos, Resources, shares_of_millis};
 
 const SIZES: [u64; 8] = [500, 1000, 1000, 1500, 2000, 2000, 3000, 4000];
 const POD_SLOTS: usize = 7;
@@ -23,8 +21,8 @@ pub struct ModelPod {
     pub quota: u64,
     /// corepin crashed with the quota removed and not saved, so it cannot know the value.
     pub quota_is_lost: bool,
-    /// corepin lost its note of a container that has only a request, while that had no more CPUs than its request.
-    /// With the quota removed, nothing is left to show that its limit is the pod's.
+    /// corepin lost its note of a container that has only a request. With the quota removed, there may be nothing
+    /// left to show that its limit is the pod's.
     pub limit_is_lost: bool,
 }
 
@@ -118,16 +116,13 @@ impl World {
         pod.pod_level.filter(|millis| spec.resources.quota == Some(millis * 100))
     }
 
-    /// Notes the pods in which a container's limit can no longer be told, if corepin forgets it now.
+    /// Notes the pods in which corepin `forgets` a container that has only a request.
     pub fn note_lost_limits(&mut self, forgets: impl Fn(&Instance) -> bool) {
         for instance in self.instances.values().filter(|instance| forgets(instance)) {
             let resources = &instance.spec.resources;
             let has_only_a_request = resources.limit().millis() > Some(resources.millis());
-            let in_cgroup = self.cgroups.files.get(instance.cgroup()).unwrap_or(&instance.record);
-            let shows_limit = |cpus: &CpuSet| resources.limit().millis() == Some(cpus.len() as u64 * 1000);
-            let is_hidden = !shows_limit(&in_cgroup.cpus) || in_cgroup.cpus != instance.record.cpus;
             if let Some(pod) = self.pods.values_mut().find(|pod| pod.pod.uid == instance.spec.pod.uid) {
-                pod.limit_is_lost |= pod.pod_level.is_some() && has_only_a_request && is_hidden;
+                pod.limit_is_lost |= pod.pod_level.is_some() && has_only_a_request;
             }
         }
     }

@@ -296,6 +296,8 @@ impl World {
         for instance in self.instances.values().filter(|one| one.spec.restarts == 0 && one.record.cpus.is_empty()) {
             self.expected_restarts.retain(|(uid, _), _| *uid != instance.spec.pod.uid);
         }
+        let saved = self.engine.as_ref().unwrap().checkpoint().containers;
+        self.note_lost_limits(|instance| instance.stage == Stage::Hooked || !saved.contains_key(&instance.spec.id));
         self.connected = true;
         self.send(Input::Connected(self.quirks));
         self.doubt_everyone();

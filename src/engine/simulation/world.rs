@@ -232,7 +232,6 @@ impl World {
         if self.chance(30) {
             self.trace(|| "  the state file is lost".into());
             self.saved = Checkpoint::default();
-            self.note_lost_limits(|_| true);
         }
         for pod in self.pods.values_mut() {
             let saved = self.saved.pod_quotas.get(&pod.pod.uid).and_then(|quota| quota.micros);
