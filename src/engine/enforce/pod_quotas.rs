@@ -74,8 +74,8 @@ impl PodState {
         let assumed = target.assumed_millis.map(|millis| Quota::of_millis(millis, found.period));
         let kubelets = if is_unlimited { self.removed.or(assumed) } else { Some(found) };
         let Some(kubelets) = kubelets else { return };
-        // On cgroup v1 a container cannot have more than its pod, so a quota that is too low would fail a resize.
-        let is_too_low = is_unlimited && kubelets.millis() < Some(target.least_millis);
+        // It can be from before a resize that was not saved. On cgroup v1 that would even fail the containers' quotas.
+        let is_too_low = kubelets.millis() < Some(target.least_millis);
         let limit = if is_too_low { Quota::of_millis(target.least_millis, kubelets.period) } else { kubelets };
 
         let should_be_unlimited = match target.quota {

@@ -128,9 +128,11 @@ fn least_pod_limit(members: &[&Entry]) -> u64 {
     for entry in members {
         let limit = limit_millis(entry).unwrap_or(0);
         largest = largest.max(limit);
-        // A limit that may be the pod's own does not add to the others.
+        // With pod-level resources a container can show the pod's limit, and limits can add up to more than that.
+        let is_guaranteed = entry.container.pod.qos == Some(Qos::Guaranteed);
+        let own_part = if is_guaranteed { limit.min(entry.container.resources.millis()) } else { limit };
         if !entry.is_pod_level() {
-            sum = sum.saturating_add(limit);
+            sum = sum.saturating_add(own_part);
         }
     }
     sum.max(largest)

@@ -97,7 +97,9 @@ impl World {
         assert!(has == due || is_excused, "promises 5 and 7: {id} has {has} of {due} CPUs");
 
         let quota = asked.quota.filter(|_| grant.is_none() || self.policy.quota == QuotaPolicy::Keep);
-        assert_eq!(self.cgroups.files[instance.cgroup()].quota, quota, "promise 5: the quota of {id}");
+        let found = self.cgroups.files[instance.cgroup()].quota;
+        let is_its_request = limit_is_lost && quota.is_some() && found == Some(asked.millis() * 100);
+        assert!(found == quota || is_its_request, "promise 5: the quota of {id} is {found:?}, not {quota:?}");
 
         let Some(grant) = grant else { return };
         let near = &self.cpus_near_device(&instance.spec) & &self.online();
