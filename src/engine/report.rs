@@ -91,7 +91,7 @@ pub struct MapNode {
     pub caches: Vec<Vec<CpuSet>>,
 }
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct ContainerReport {
     pub id: String,
@@ -221,10 +221,8 @@ impl Report {
     /// The parts that the ledger knows.
     pub fn of(ledger: &Ledger) -> Self {
         let shared = ledger.shared();
-        let mut containers: Vec<_> =
-            ledger.entries().map(|entry| ContainerReport::new(ledger, entry, &shared)).collect();
-        containers.sort_by_cached_key(|c| (!c.is_pinned(), c.cpus.first(), c.subject.to_string()));
-        Self {
+        let containers = ledger.entries().map(|entry| ContainerReport::new(ledger, entry, &shared)).collect();
+        let mut report = Self {
             version: env!("CARGO_PKG_VERSION").into(),
             partitions: ledger.policy().partitions.to_string(),
             pools: Pools {
@@ -239,7 +237,14 @@ impl Report {
             map: map(ledger.topology()),
             containers,
             ..Self::default()
-        }
+        };
+        report.sort_containers();
+        report
+    }
+
+    /// Pinned containers by their CPUs, and then shared ones by name.
+    pub fn sort_containers(&mut self) {
+        self.containers.sort_by_cached_key(|c| (!c.is_pinned(), c.cpus.first(), c.subject.to_string()));
     }
 }
 

@@ -294,6 +294,25 @@ fn a_long_run_lists_its_containers_once_unless_asked() {
 }
 
 #[test]
+fn a_long_run_ends_as_it_does_when_every_step_is_shown() {
+    let pod = |index: usize| {
+        let cpu = ["50m", "1", "300m", "2"][index % 4];
+        let app = format!("{{name: app, resources: {{limits: {{cpu: {cpu}, memory: 1Gi}}}}}}");
+        let proxy = "{name: proxy, resources: {limits: {cpu: 10m, memory: 1Gi}}}";
+        format!("---\nkind: Pod\nmetadata: {{name: p{index}}}\nspec: {{containers: [{app}, {proxy}]}}\n")
+    };
+    let manifests: String = (0..60).map(pod).collect();
+    let [brief, whole] = [&[][..], &["--every-step"]]
+        .map(|flags| json_of(&simulate_with(&manifests, &[&["--shape", "cores=32", "-o", "json"], flags].concat())));
+    assert_eq!(brief["summary"], whole["summary"]);
+    assert_eq!(brief["summary"]["refused"].as_array().unwrap().len(), 9);
+    assert_eq!(brief["steps"][59], whole["steps"][59]);
+    for step in 0..60 {
+        assert_eq!(brief["steps"][step]["status"]["history"], whole["steps"][step]["status"]["history"]);
+    }
+}
+
+#[test]
 fn a_dump_with_many_values_is_read() {
     let fields: String = (0..1300).map(|index| format!("f{index}: {{}}, ")).collect();
     let pod = |index| {

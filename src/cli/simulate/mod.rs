@@ -7,6 +7,7 @@ mod node;
 mod notes;
 mod resources;
 mod scenario;
+mod shared_pods;
 mod steps;
 mod summary;
 mod workloads;

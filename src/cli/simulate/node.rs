@@ -1,12 +1,15 @@
 //! A pretend kubelet and runtime that drive the real engine.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
+use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
 
 use super::manifest::{self, PodSpec, Role};
 use super::scenario::Action;
+use super::shared_pods::SharedPods;
 use crate::engine::model::policy::Policy;
 use crate::engine::model::{Annotations, Container, CpuSet, Pod, Qos, Resources, Time, Topology};
 use crate::engine::report::{Item, Report};
@@ -22,7 +25,10 @@ pub struct Node {
     offline: CpuSet,
     /// By `namespace/name`.
     pods: BTreeMap<String, BoundPod>,
-    serial: usize,
+    /// Numbers the containers, also those of `shared_pods`.
+    serial: Rc<Cell<usize>>,
+    /// If given, the pods that ask for no exclusive CPUs are played there.
+    shared_pods: Option<Box<SharedPods>>,
 }
 
 #[derive(Default)]
@@ -42,10 +48,18 @@ impl Node {
             machine,
             offline: CpuSet::new(),
             pods: BTreeMap::new(),
-            serial: 0,
+            serial: Rc::default(),
+            shared_pods: None,
         };
         node.send(Event::Synchronize(Listing::default()));
         node
+    }
+
+    /// For a run in which no pod is stopped, restarted or resized.
+    pub fn play_shared_pods_apart(&mut self) {
+        let mut empty_node = Self::new(self.machine.clone(), self.engine.ledger().policy().clone());
+        empty_node.serial = self.serial.clone();
+        self.shared_pods = Some(Box::new(SharedPods::new(empty_node)));
     }
 
     /// Returns false for a refusal.
@@ -70,7 +84,12 @@ impl Node {
 
     /// Without history. It lists every container, so it is costly on a full node.
     pub fn report(&self) -> Report {
-        Report { troubles: self.troubles(), state: "active".into(), ..Report::of(self.engine.ledger()) }
+        let mut report =
+            Report { troubles: self.troubles(), state: "active".into(), ..Report::of(self.engine.ledger()) };
+        if let Some(shared_pods) = &self.shared_pods {
+            shared_pods.add_to(&mut report);
+        }
+        report
     }
 
     /// The pods that have all their containers.
@@ -93,10 +112,7 @@ impl Node {
             }
             Action::Stop(name) => {
                 let name = self.find(name)?;
-                for container in self.pods.remove(&name).unwrap_or_default().running {
-                    self.send(Event::Stop(container.id));
-                }
-                self.send(Event::StopPod(name.as_str().into()));
+                self.stop(&name);
                 format!("stop {name}")
             }
             Action::Restart(name) => {
@@ -147,32 +163,31 @@ impl Node {
         }
     }
 
-    fn start(&mut self, spec: &PodSpec) -> Result<()> {
+    pub fn stop(&mut self, key: &str) {
+        for container in self.pods.remove(key).unwrap_or_default().running {
+            self.send(Event::Stop(container.id));
+        }
+        self.send(Event::StopPod(key.into()));
+    }
+
+    pub fn start(&mut self, spec: &PodSpec) -> Result<()> {
         let key = spec.key();
         if self.pods.contains_key(&key) {
             bail!("the pod {key} is started twice; stop it first, or rename one");
         }
-        let pod = Pod {
-            sandbox: key.as_str().into(),
-            uid: key.as_str().into(),
-            namespace: spec.namespace.clone(),
-            name: spec.name.clone(),
-            qos: Some(spec.qos),
-            millis: spec.millis,
-            ..Pod::default()
-        };
         let mut bound = BoundPod { millis: spec.millis, ..BoundPod::default() };
-        for container in &spec.containers {
-            let annotations = Annotations::parse(
-                spec.annotations.iter().map(|(key, value)| (key.as_str(), value.as_str())),
-                &container.name,
-            );
-            let (name, resources) = (container.name.clone(), container.resources.clone());
-            let locality = container.locality.clone();
-            let pod = pod.clone();
-            let started = self.run(Container { name, pod, resources, annotations, locality, ..Container::default() });
+        let containers = containers_of(spec);
+        let asks_for_cpus =
+            containers.iter().any(|(container, _)| self.engine.ledger().requested_cpus(container).is_ok());
+        if !asks_for_cpus && let Some(shared_pods) = &mut self.shared_pods {
+            self.history.extend(shared_pods.start(spec)?);
+            self.pods.insert(key, bound);
+            return Ok(());
+        }
+        for (container, role) in containers {
+            let started = self.run(container);
             bound.was_refused |= started.is_none();
-            match (started, container.role) {
+            match (started, role) {
                 (Some(started), Role::Init) => drop(self.send(Event::Stop(started.id))),
                 (Some(started), _) => bound.running.push(started),
                 // kubelet goes no further while an init container or a sidecar cannot be created.
@@ -186,8 +201,8 @@ impl Node {
 
     /// Creates and starts a new instance, unless it is refused.
     fn run(&mut self, mut container: Container) -> Option<Container> {
-        self.serial += 1;
-        container.id = format!("simulated-{}", self.serial).into();
+        self.serial.set(self.serial.get() + 1);
+        container.id = format!("simulated-{}", self.serial.get()).into();
         self.send(Event::Create(container.clone())).then_some(())?;
         self.send(Event::PostStart(container.clone()));
         Some(container)
@@ -220,4 +235,32 @@ impl Node {
         }
         Ok(())
     }
+}
+
+/// A pod's containers as the runtime would describe them, in the order of their starts.
+fn containers_of(spec: &PodSpec) -> Vec<(Container, Role)> {
+    let key = spec.key();
+    let pod = Pod {
+        sandbox: key.as_str().into(),
+        uid: key.as_str().into(),
+        namespace: spec.namespace.clone(),
+        name: spec.name.clone(),
+        qos: Some(spec.qos),
+        millis: spec.millis,
+        ..Pod::default()
+    };
+    let mut containers = Vec::new();
+    for given in &spec.containers {
+        let annotations = spec.annotations.iter().map(|(key, value)| (key.as_str(), value.as_str()));
+        let container = Container {
+            name: given.name.clone(),
+            pod: pod.clone(),
+            resources: given.resources.clone(),
+            annotations: Annotations::parse(annotations, &given.name),
+            locality: given.locality.clone(),
+            ..Container::default()
+        };
+        containers.push((container, given.role));
+    }
+    containers
 }
