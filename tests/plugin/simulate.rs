@@ -294,22 +294,12 @@ fn a_long_run_lists_its_containers_once_unless_asked() {
 }
 
 #[test]
-fn a_long_run_ends_as_it_does_when_every_step_is_shown() {
-    let pod = |index: usize| {
-        let cpu = ["50m", "1", "300m", "2"][index % 4];
-        let app = format!("{{name: app, resources: {{limits: {{cpu: {cpu}, memory: 1Gi}}}}}}");
-        let proxy = "{name: proxy, resources: {limits: {cpu: 10m, memory: 1Gi}}}";
-        format!("---\nkind: Pod\nmetadata: {{name: p{index}}}\nspec: {{containers: [{app}, {proxy}]}}\n")
-    };
-    let manifests: String = (0..60).map(pod).collect();
-    let [brief, whole] = [&[][..], &["--every-step"]]
-        .map(|flags| json_of(&simulate_with(&manifests, &[&["--shape", "cores=32", "-o", "json"], flags].concat())));
-    assert_eq!(brief["summary"], whole["summary"]);
-    assert_eq!(brief["summary"]["refused"].as_array().unwrap().len(), 9);
-    assert_eq!(brief["steps"][59], whole["steps"][59]);
-    for step in 0..60 {
-        assert_eq!(brief["steps"][step]["status"]["history"], whole["steps"][step]["status"]["history"]);
-    }
+fn a_run_that_only_starts_pods_gives_the_same_steps_as_one_that_goes_on() {
+    let start = |index: usize| format!("- start: {{name: p{index}, cpu: {}}}\n", ["50m", "1", "300m", "2"][index % 4]);
+    let starts = format!("kind: Scenario\nsteps:\n{}", (0..40).map(start).collect::<String>());
+    let [short, long] = [starts.clone(), starts + "- stop: p0\n"].map(|scenario| json_of(&simulate(&scenario)));
+    assert_eq!(short["summary"]["fits"], json!({"pods": 30, "pinnedContainers": 10, "sharedContainers": 20}));
+    assert_eq!(short["steps"].as_array().unwrap()[..], long["steps"].as_array().unwrap()[..40]);
 }
 
 #[test]

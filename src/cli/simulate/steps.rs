@@ -33,7 +33,7 @@ enum Status {
 }
 
 pub fn play(mut node: Node, actions: &[Action], every_step: bool) -> Result<Simulation> {
-    if !every_step && actions.iter().all(|action| matches!(action, Action::Start(_))) {
+    if actions.iter().all(|action| matches!(action, Action::Start(_))) {
         node.play_shared_pods_apart();
     }
     let (mut steps, mut refused) = (Vec::new(), Vec::new());
