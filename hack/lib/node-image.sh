@@ -124,7 +124,7 @@ SCRIPT
 
 # A disk with Debian's newest kernel and its 6.12. Prints the directory, which has the kernels and an ssh key too.
 guest_dir() {
-  local packages=udev,containerd,runc,crun,containernetworking-plugins,openssh-server,bpftool,linux-image-cloud-amd64
+  local packages=udev,containerd,runc,crun,containernetworking-plugins,openssh-server,bpftool,irqbalance,linux-image-cloud-amd64
   local dir root=$cache/guest-root stable
   # The name follows the packages, so that a cached disk which lacks one is not used.
   dir=$cache/guest-$kubernetes_version-$(sha256sum <<<"$packages" | cut -c1-8)
@@ -142,6 +142,8 @@ guest_dir() {
     # QEMU's user network, whose addresses are fixed.
     printf '[Match]\nName=e*\n[Network]\nAddress=10.0.2.15/24\nGateway=10.0.2.2\n' | put "$root/etc/systemd/network/qemu.network"
     ln -sf /usr/lib/systemd/system/systemd-networkd.service "$root/etc/systemd/system/multi-user.target.wants/"
+    # The tests start it when they want it.
+    rm -f "$root"/etc/systemd/system/multi-user.target.wants/irqbalance.service
     cp "$root"/boot/{vmlinuz,initrd.img}-* "$dir"
     quietly mke2fs -t ext4 -d "$root" "$dir/disk.part" 6G
     mv "$dir/disk.part" "$dir/disk.img"

@@ -5,11 +5,13 @@ mod config;
 mod doctor;
 mod explain;
 mod map;
+mod migrate;
 mod probe;
 mod processes;
 mod screen;
 mod simulate;
 mod status;
+mod top;
 mod topology;
 mod verify;
 
@@ -56,12 +58,16 @@ enum Command {
     /// Show why a pod's containers have their CPUs
     #[command(after_help = "Example:\n  corepin explain shop/db-0")]
     Explain(explain::Args),
+    /// Show who uses its CPUs, and who waits for more
+    Top(top::Args),
     /// Check that the kernel agrees with the ledger
     #[command(after_help = "Example:\n  corepin verify || echo mismatch")]
     Verify(verify::Args),
     /// Check whether this node can run corepin
     #[command(after_help = "Example:\n  sudo corepin doctor --config config.yaml")]
     Doctor(doctor::Args),
+    /// Move this node from kubelet's static policy to corepin, without a drain
+    Migrate(migrate::Args),
     /// Check the running corepin, as kubelet's probes do
     #[command(after_help = "Example:\n  corepin probe ready")]
     Probe(probe::Args),
@@ -155,6 +161,8 @@ fn run(command: Command) -> Result<bool> {
     match command {
         Command::Verify(args) => return verify::run(&args),
         Command::Doctor(args) => return doctor::run(&args),
+        Command::Migrate(args) => return migrate::run(&args),
+        Command::Top(args) => top::run(&args)?,
         Command::Run(options) => drop(daemon::run(options, Goal::Serve)?),
         Command::Status(args) => status::run(&args)?,
         Command::Probe(args) => probe::run(&args)?,

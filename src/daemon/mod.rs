@@ -3,18 +3,23 @@
 mod host;
 mod instance;
 mod kubelet;
+mod mounts;
 mod options;
 mod publish;
+mod quiet;
 mod reporters;
 mod runtime;
 mod settings;
 mod signals;
 mod start;
+mod views;
 
 use std::time::{Duration, Instant};
 
 use kubelet::KubeletSources;
+use mounts::Mounts;
 pub use options::{Options, Paths, ProcRoot, StateDir, SysfsRoot};
+use quiet::Quiet;
 use reporters::Reporters;
 use settings::Settings;
 use signals::SignalStream;
@@ -28,9 +33,8 @@ use crate::edge::nri::{Message, Peer};
 use crate::edge::store::Store;
 use crate::edge::sysfs::{DeviceFiles, Sysfs};
 use crate::engine::model::{Change, Time};
-use crate::engine::{Engine, Input, InterruptTarget, Reply};
+use crate::engine::{Engine, Input, Reply};
 use crate::util::query::Query;
-use crate::util::worker::Worker;
 
 /// How often the online CPUs, kubelet's files and the configuration are looked at.
 const POLL_INTERVAL: Duration = Duration::from_secs(2);
@@ -80,7 +84,8 @@ struct Daemon {
     store: Store,
     reporters: Reporters,
     privileges: Privileges,
-    interrupts: Option<Worker<InterruptTarget>>,
+    quiet: Quiet,
+    mounts: Mounts,
     /// To the task that calls the runtime's UpdateContainers.
     unsolicited: mpsc::Sender<Vec<Change>>,
     peer: Option<Peer>,

@@ -6,6 +6,9 @@ use std::time::Duration;
 use clap::Args;
 use tracing::level_filters::LevelFilter;
 
+use super::mounts::MountOptions;
+use super::quiet::QuietOptions;
+use super::views::ViewOptions;
 use crate::edge::http::Listen;
 use crate::edge::kube::KubeletUrl;
 use crate::edge::kubelet::KubeletFiles;
@@ -96,6 +99,12 @@ pub struct Options {
     /// Publish a NodeResourceTopology object for topology-aware scheduling
     #[arg(long, env = "COREPIN_PUBLISH_TOPOLOGY", requires = "node_name")]
     pub publish_topology: bool,
+    #[command(flatten)]
+    pub views: ViewOptions,
+    #[command(flatten)]
+    pub mounts: MountOptions,
+    #[command(flatten)]
+    pub quiet: QuietOptions,
     /// How often every cgroup is compared with the ledger
     #[arg(long, env = "COREPIN_AUDIT_INTERVAL", default_value = "10", value_name = "SECONDS", value_parser = seconds)]
     pub audit_interval: Duration,

@@ -6,8 +6,9 @@ use crate::edge::kube::Kube;
 use crate::edge::log::{self, Log};
 use crate::edge::metrics::Metrics;
 use crate::engine::Output;
+use crate::engine::history::History;
 use crate::engine::model::{Kind, Notice, Time};
-use crate::engine::report::{History, Item};
+use crate::engine::report::Item;
 
 pub struct Reporters {
     pub metrics: Metrics,
@@ -19,9 +20,13 @@ pub struct Reporters {
 }
 
 impl Reporters {
-    pub fn new(log: Log, kube: Option<Kube>) -> Self {
+    pub fn new(log: Log, kube: Option<Kube>, _options: &super::Options) -> Self {
         Self { metrics: Metrics::new(), log, history: History::default(), kube, troubles: BTreeMap::new() }
     }
+
+    pub fn save(&mut self) {}
+
+    pub fn finish(&self, _timeout: std::time::Duration) {}
 
     pub fn notify(&mut self, now: Time, notice: &Notice) {
         log::notice(notice);

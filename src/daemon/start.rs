@@ -13,7 +13,7 @@ use super::kubelet::KubeletSources;
 use super::reporters::Reporters;
 use super::settings::Settings;
 use super::signals::{Signals, UNPIN_INTERRUPTED};
-use super::{Clock, Daemon, Exit, Goal, Options};
+use super::{Clock, Daemon, Exit, Goal, Mounts, Options, Quiet};
 use crate::edge::admin;
 use crate::edge::cgroup::CgroupFs;
 use crate::edge::host::privileges::Privileges;
@@ -84,12 +84,13 @@ pub fn run(options: Options, goal: Goal) -> Result<usize> {
         cgroups: CgroupFs::new(&paths.cgroup_root).with_systemd(&paths.systemd_socket),
         kubelet: KubeletSources::new(kubelet_files, configz, options.node_name.is_some()),
         store: Store::start(&loaded)?,
-        reporters: Reporters::new(log, kube),
+        reporters: Reporters::new(log, kube, &options),
         clock: Clock { started_at: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(), started: Instant::now() },
         poll_at: Time::ZERO,
         peer: None,
         down: None,
-        interrupts: None,
+        quiet: Quiet::default(),
+        mounts: Mounts::start(&options)?,
         publish_at: None,
         exit: None,
         http,

@@ -5,18 +5,22 @@
 
 mod decide;
 mod enforce;
+pub mod history;
 mod input;
 mod kubelet;
 pub mod ledger;
 mod machine;
 pub mod model;
+pub mod mounts;
 mod node;
 mod observe;
 mod observe_host;
 pub mod placement;
 mod queries;
+pub mod quiet;
 mod recovery;
 pub mod report;
+pub mod reschedule;
 #[cfg(test)]
 mod simulation;
 #[cfg(test)]
@@ -34,7 +38,6 @@ use machine::Machine;
 use model::policy::{Enforcement, Policy};
 use model::{CgroupPath, Notice, Time, Topology};
 pub use node::{CgroupError, Cgroups, Devices, Unreachable};
-pub use queries::InterruptTarget;
 pub use recovery::{Checkpoint, SavedContainer};
 
 pub struct Engine {

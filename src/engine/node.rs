@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::model::{CgroupPath, Change, CpuSet, Device, Locality, Partition, PodsCpuset, Quota, Weight};
+use super::model::{CgroupPath, Change, CpuSet, Device, Locality, Partition, PodsCpuset, Quota, Usage, Weight};
 
 #[derive(Debug, PartialEq)]
 pub enum CgroupError {
@@ -36,6 +36,11 @@ pub trait Cgroups {
     fn quota(&mut self, cgroup: &CgroupPath) -> Option<Quota>;
 
     fn weight(&mut self, cgroup: &CgroupPath) -> Option<Weight>;
+
+    /// Its CPU counters, if they can be read.
+    fn usage(&self, _cgroup: &CgroupPath) -> Option<Usage> {
+        None
+    }
 
     /// Writes the files and, if the cgroup is a systemd unit's, has systemd told. It would undo the write otherwise.
     fn write(&mut self, cgroup: &CgroupPath, change: &Change) -> Result<(), CgroupError>;

@@ -2,20 +2,10 @@
 
 use super::enforce::Method;
 use super::ledger::{Ledger, Mode};
-use super::model::policy::Interrupts;
-use super::model::{CpuSet, Kind, Notice, Time};
+use super::model::{Kind, Notice, Time};
 use super::report::Report;
 use super::{Cgroups, Checkpoint, Engine};
 use crate::util::text;
-
-/// Where the host's interrupts should run.
-#[derive(Clone, Debug, PartialEq)]
-pub struct InterruptTarget {
-    /// Empty gives every interrupt its own CPUs back.
-    pub avoid: CpuSet,
-    /// For an interrupt that has no other CPU.
-    pub fallback: CpuSet,
-}
 
 impl Engine {
     pub fn ledger(&self) -> &Ledger {
@@ -53,13 +43,6 @@ impl Engine {
         checkpoint.kubelet_static = self.kubelet.is_static();
         checkpoint.partitioned = self.enforcer.may_have_partitions();
         checkpoint
-    }
-
-    /// `None` until the grants are known.
-    pub fn interrupt_target(&self) -> Option<InterruptTarget> {
-        let steers = self.ledger.policy().interrupts == Interrupts::Steer;
-        let avoid = if steers { self.ledger.exclusive().clone() } else { CpuSet::new() };
-        self.is_synchronized.then(|| InterruptTarget { avoid, fallback: self.ledger.shared() })
     }
 
     /// What is wrong on the node right now.

@@ -1,17 +1,14 @@
 //! A snapshot of the ledger: what `status -o json` prints, and what every other view is drawn from.
 //! Its keys are public: add to them, never rename them.
 
-use std::collections::VecDeque;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
 use crate::engine::enforce::workload_cgroup;
-use crate::engine::ledger::{Assignment, Entry, Ledger};
+use crate::engine::ledger::{Assignment, Entry, Ledger, Waiting};
 use crate::engine::model::{CpuSet, NodeSet, Notice, Phase, Subject, Time, Topology};
 use crate::engine::placement::Span;
-
-const HISTORY_LENGTH: usize = 500;
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -37,6 +34,14 @@ pub struct Report {
     pub pools: Pools,
     pub map: Vec<MapNode>,
     pub containers: Vec<ContainerReport>,
+    /// Containers that were refused and will ask again, in the order in which they are served.
+    pub waiting: Vec<WaitingReport>,
+    /// The most CPUs that one more container could get on a single NUMA node.
+    pub largest_single_node_request: usize,
+    /// The setting `shared.locality`.
+    pub locality: String,
+    /// The CPU time that borrowers have had on lent CPUs since corepin started. It is an estimate.
+    pub reclaimed_cpu_seconds: f64,
     /// Containers whose cgroup is right while the runtime's record of them still lags.
     pub stale_records: usize,
     /// Oldest first.
@@ -82,6 +87,28 @@ pub struct Pools {
     pub free: CpuSet,
     pub parked: CpuSet,
     pub isolated: CpuSet,
+    /// The exclusive CPUs that BestEffort containers may use right now.
+    pub lent: CpuSet,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct WaitingReport {
+    #[serde(flatten)]
+    pub subject: Subject,
+    /// How many it asks for.
+    pub cpus: usize,
+    /// When it first asked, in Unix seconds.
+    pub since: u64,
+}
+
+/// The part of the shared pool that a shared container is kept on.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct HomeReport {
+    pub nodes: NodeSet,
+    /// How many last-level caches it has CPUs of.
+    pub caches: usize,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -97,9 +124,25 @@ pub struct ContainerReport {
     pub id: String,
     #[serde(flatten)]
     pub subject: Subject,
-    /// `exclusive` or `shared`.
+    /// `exclusive`, `mixed`, `shared` or `reserved`.
     pub pool: String,
+    /// All that it may run on right now, which includes `borrowed`.
     pub cpus: CpuSet,
+    /// Its grant. A mixed container's other `cpus` are shared.
+    pub exclusive_cpus: CpuSet,
+    pub home: Option<HomeReport>,
+    /// The size that it expects to be resized to.
+    pub grow_to: Option<usize>,
+    /// The free CPUs that it would grow onto, and that other pods take last.
+    pub growth_cpus: CpuSet,
+    /// Whether it asked for the directory `/run/corepin`.
+    pub cpu_files: bool,
+    /// `spare` or `all`, if it lends when it is idle.
+    pub lends: Option<String>,
+    /// Those of its exclusive CPUs that BestEffort containers may use right now.
+    pub lent: CpuSet,
+    /// The exclusive CPUs of others that it may use right now.
+    pub borrowed: CpuSet,
     /// Only where corepin set `cpuset.mems`.
     pub mems: Option<NodeSet>,
     pub request_millis: u64,
@@ -135,9 +178,6 @@ pub struct Item {
     pub count: u64,
 }
 
-#[derive(Default)]
-pub struct History(VecDeque<Item>);
-
 impl Item {
     pub fn new(now: Time, notice: &Notice) -> Self {
         let (subject, message) = (notice.subject.clone(), notice.message.clone());
@@ -152,25 +192,9 @@ impl Item {
     }
 }
 
-impl History {
-    pub fn record(&mut self, now: Time, notice: &Notice) {
-        let mut item = Item::new(now, notice);
-        // A refused pod is retried for ever, and must not push everything else out.
-        let last_of_subject = self.0.iter().rposition(|earlier| earlier.subject == item.subject);
-        if let Some(earlier) = last_of_subject
-            .filter(|&index| self.0[index].message == item.message)
-            .and_then(|index| self.0.remove(index))
-        {
-            item.count += earlier.count;
-        }
-        if self.0.len() == HISTORY_LENGTH {
-            self.0.pop_front();
-        }
-        self.0.push_back(item);
-    }
-
-    pub fn items(&self) -> Vec<Item> {
-        self.0.iter().cloned().collect()
+impl WaitingReport {
+    fn new(waiting: &Waiting) -> Self {
+        Self { subject: waiting.container.subject(), cpus: waiting.count, since: waiting.since.as_secs() }
     }
 }
 
@@ -199,6 +223,8 @@ impl ContainerReport {
             subject: container.subject(),
             pool: pool.into(),
             cpus: ledger.target(entry, shared).cpus,
+            exclusive_cpus: entry.grant().map(|grant| grant.cpus.clone()).unwrap_or_default(),
+            cpu_files: container.annotations.cpu_files == Some(true),
             mems: entry.bound_mems.clone(),
             request_millis: container.resources.millis(),
             restarts: container.restarts,
@@ -213,6 +239,7 @@ impl ContainerReport {
             throttled_periods: None,
             pod_throttled_periods: None,
             pod_cgroup: container.pod.cgroup.as_ref().map(|cgroup| format!("/{}", cgroup.as_str())),
+            ..Self::default()
         }
     }
 }
@@ -233,7 +260,11 @@ impl Report {
                 parked: ledger.parked(),
                 isolated: ledger.topology().isolated.clone(),
                 shared,
+                lent: CpuSet::new(),
             },
+            waiting: ledger.waiting().map(WaitingReport::new).collect(),
+            largest_single_node_request: ledger.largest_single_node_request(),
+            locality: ledger.policy().shared.locality.to_string(),
             map: map(ledger.topology()),
             containers,
             ..Self::default()

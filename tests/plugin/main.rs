@@ -3,17 +3,23 @@
 mod api_server;
 mod clients;
 mod commands;
+mod cpu_files;
 mod devices;
 mod enforcement;
 mod faults;
+mod fleet;
 mod from_kubelet;
 mod kernel;
 mod kubelet;
+mod kubevirt;
 mod metrics_port;
+mod migrate;
 mod mock_http;
 mod options;
 mod pod_level;
+mod podresources;
 mod protocol;
+mod quiet;
 mod reload;
 mod restarts;
 mod rules;
@@ -25,3 +31,4 @@ mod state_dir;
 #[path = "../support/mod.rs"]
 mod support;
 mod unpin;
+mod views;

@@ -8,6 +8,7 @@ mod partitions;
 mod systemd;
 #[cfg(test)]
 mod tests;
+pub mod usage;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -20,7 +21,7 @@ use nix::unistd::{AccessFlags, access};
 use partitions::Partitions;
 use systemd::Systemd;
 
-use crate::engine::model::{CgroupPath, Change, CpuSet, DEFAULT_PERIOD, Partition, PodsCpuset, Quota, Weight};
+use crate::engine::model::{CgroupPath, Change, CpuSet, DEFAULT_PERIOD, Partition, PodsCpuset, Quota, Usage, Weight};
 use crate::engine::{CgroupError, Cgroups};
 use crate::util::files::read_value as read;
 
@@ -28,9 +29,10 @@ use crate::util::files::read_value as read;
 const CRUN_LEAF: &str = "container";
 
 pub struct CgroupFs {
-    /// On v2 these three are the same.
+    /// On v2 these four are the same.
     cpuset_root: PathBuf,
     cpu_root: PathBuf,
+    cpuacct_root: PathBuf,
     pids_root: PathBuf,
     unified: bool,
     obstacle: Option<String>,
@@ -56,7 +58,11 @@ impl CgroupFs {
             error.map(|error| format!("the cgroups at {} cannot be written: {}", root.display(), error.desc()))
         };
         let pids_root = if unified { root.to_owned() } else { root.join("pids") };
+        // Most systems mount cpuacct together with cpu.
+        let cpuacct_root =
+            Some(root.join("cpuacct")).filter(|dir| !unified && dir.is_dir()).unwrap_or(cpu_root.clone());
         Self {
+            cpuacct_root,
             partitions: Partitions::new(&cpuset_root),
             cpuset_root,
             cpu_root,
@@ -95,12 +101,6 @@ impl CgroupFs {
         if let Some(systemd) = &self.systemd {
             systemd.drain(timeout);
         }
-    }
-
-    /// How many CFS periods have throttled a cgroup.
-    pub fn throttled_periods(&self, cgroup: &CgroupPath) -> Option<u64> {
-        let stats = read(&self.cpu_root.join(cgroup.as_str()).join("cpu.stat")).ok()?;
-        stats.lines().find_map(|line| line.strip_prefix("nr_throttled ")?.parse().ok())
     }
 
     fn read_quota(&self, dir: &Path) -> Option<Quota> {
@@ -184,6 +184,10 @@ impl Cgroups for CgroupFs {
         let dir = self.cpu_root.join(cgroup.as_str());
         let number = |file: &str| read(&dir.join(file)).ok()?.parse().ok();
         if self.unified { number("cpu.weight").map(Weight::V2) } else { number("cpu.shares").map(Weight::V1) }
+    }
+
+    fn usage(&self, cgroup: &CgroupPath) -> Option<Usage> {
+        self.read_usage(cgroup)
     }
 
     fn write(&mut self, cgroup: &CgroupPath, change: &Change) -> Result<(), CgroupError> {

@@ -7,8 +7,8 @@ use std::{fs, io};
 use nix::errno::Errno;
 use serde::{Deserialize, Serialize};
 
-use crate::engine::InterruptTarget;
 use crate::engine::model::CpuSet;
+use crate::engine::quiet::InterruptTarget;
 use crate::util::worker::Job;
 use crate::util::{files, text};
 

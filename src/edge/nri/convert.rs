@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use super::{CPUS_VARIABLE, devices, wire};
 use crate::engine::ListedContainer;
 use crate::engine::model::{
-    ANNOTATION_DOMAIN, Annotations, CgroupPath, Container, Id, MemoryNeed, ORDINARY, Phase, Pod, Resources,
+    Annotations, CgroupPath, Container, Id, KubeVirt, MemoryNeed, ORDINARY, Phase, Pod, Resources,
 };
 use crate::util::text;
 
@@ -28,7 +28,7 @@ pub struct Sandbox {
 
 pub fn sandbox(pod: &wire::PodSandbox) -> Sandbox {
     let cgroup = CgroupPath::parse(&string(&pod.linux.cgroup_parent));
-    let ours = pod.annotations.iter().filter(|annotation| string(&annotation.key).contains(ANNOTATION_DOMAIN));
+    let ours = pod.annotations.iter().filter(|annotation| Annotations::concerns_corepin(&string(&annotation.key)));
     Sandbox {
         annotations: ours
             .map(|annotation| (string(&annotation.key).into(), string(&annotation.value).into()))
@@ -43,8 +43,19 @@ pub fn sandbox(pod: &wire::PodSandbox) -> Sandbox {
             millis: resources(&pod.linux.pod_resources).millis(),
             overhead_millis: resources(&pod.linux.pod_overhead).millis(),
             handler: name(&pod.runtime_handler),
+            pause_cgroup: CgroupPath::parse(&string(&pod.linux.cgroups_path)),
+            kubevirt: kubevirt(pod),
             ..Pod::default()
         },
+    }
+}
+
+fn kubevirt(pod: &wire::PodSandbox) -> Option<KubeVirt> {
+    let label = pod.labels.iter().find(|label| label.key == b"kubevirt.io")?;
+    match label.value.as_slice() {
+        b"virt-handler" => Some(KubeVirt::Handler),
+        b"virt-launcher" => Some(KubeVirt::Launcher),
+        _ => None,
     }
 }
 

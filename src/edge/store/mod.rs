@@ -1,6 +1,7 @@
 //! The edge that keeps the state directory: the single-instance locks and the state file.
 
 pub mod format;
+pub mod history;
 pub mod lock;
 
 use std::fs::{self, DirBuilder};

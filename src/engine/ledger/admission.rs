@@ -58,6 +58,7 @@ impl Ledger {
         let outcome = self.choose(&entry);
         match &outcome {
             Outcome::Short(shortage) if self.may_refuse(&entry) => {
+                self.queue.refused(&entry.container, shortage.wanted, self.now);
                 return Err(self.refuse(&entry.container, Refusal::Shortage(shortage.clone())));
             }
             // Memory can only be bound now, before the container exists.
@@ -80,7 +81,7 @@ impl Ledger {
     fn may_refuse(&self, entry: &Entry) -> bool {
         // It has no request of its own and joins a pod that already runs, as a debug container does.
         let is_latecomer = entry.is_pod_level() && self.containers.has_pod(&entry.container.pod.uid);
-        self.policy.on_shortage == OnShortage::Refuse && !entry.is_restart && !is_latecomer
+        self.policy.on_shortage != OnShortage::Share && !entry.is_restart && !is_latecomer
     }
 
     /// Admits a container whose creation was missed or has expired. It exists, so it cannot be refused.

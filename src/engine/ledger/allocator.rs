@@ -3,7 +3,7 @@
 use super::pod_level::shown_millis;
 use super::pods::Plan;
 use super::{Containers, Entry, Grant, Mode, Park, Parking, Pods, Pools, Reason, Requester, WhyShared, eligibility};
-use crate::engine::model::policy::{Numa, Placement, Policy, Scope, Smt};
+use crate::engine::model::policy::{Isolcpus, Numa, Placement, Policy, Scope, Smt};
 use crate::engine::model::{Container, CpuSet, Isolation, Locality, NodeSet, Time};
 use crate::engine::placement::{self, MemoryRoom, Request, Shortage};
 
@@ -47,6 +47,19 @@ impl Decision {
 impl Allocator<'_> {
     pub fn free(&self) -> CpuSet {
         &self.pools.grantable() - self.containers.exclusive()
+    }
+
+    pub fn largest_single_node_request(&self) -> usize {
+        let rules = self.policy.placement;
+        let topology = self.pools.topology();
+        let mut free = self.free();
+        if rules.isolcpus == Isolcpus::Never {
+            free = &free - &topology.isolated;
+        }
+        if rules.smt == Smt::WholeCores {
+            free = topology.cores.iter().filter(|core| core.is_subset(&free)).collect();
+        }
+        topology.cpus_by_node().iter().map(|(_, cpus)| (cpus & &free).len()).max().unwrap_or(0)
     }
 
     /// The free CPUs that pods hope to get, leaving out the pod with the UID `except`.

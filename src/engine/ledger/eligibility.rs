@@ -5,7 +5,7 @@ use super::{Mode, WhyShared};
 use crate::engine::model::policy::{Policy, Pool};
 use crate::engine::model::{Container, Isolation, Qos, Rules};
 
-fn is_trusted(container: &Container, policy: &Policy) -> bool {
+pub(super) fn is_trusted(container: &Container, policy: &Policy) -> bool {
     policy.trusted_namespaces.contains(&container.pod.namespace)
 }
 

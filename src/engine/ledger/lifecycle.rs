@@ -36,6 +36,7 @@ impl Ledger {
             self.stop(&id, "stopped with its pod");
         }
         self.parking.remove_where(|park| *park.sandbox == *sandbox);
+        self.queue.remove_pods(|pod| *pod.sandbox == *sandbox);
         self.pods.remove_where(&self.containers, |pod| *pod.sandbox == *sandbox);
     }
 
@@ -90,6 +91,7 @@ impl Ledger {
             self.release(&id, kind, "was created but never started");
         }
         self.parking.expire(self.now);
+        self.queue.expire(self.now);
         self.stopped.expire(self.now);
         self.pods.expire(&self.containers, self.now);
     }

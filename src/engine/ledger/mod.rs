@@ -17,6 +17,7 @@ mod parking;
 mod pod_level;
 mod pods;
 mod pools;
+mod queue;
 mod rebalance;
 mod resize;
 mod restore;
@@ -37,6 +38,8 @@ use pod_level::shown_millis;
 use pods::Pods;
 use pools::Pools;
 pub use pools::{Reservation, check_reservation};
+use queue::Queue;
+pub use queue::Waiting;
 use stopped::Stopped;
 
 use crate::engine::model::policy::{Memory, Policy};
@@ -67,6 +70,7 @@ pub struct Ledger {
     parking: Parking,
     pods: Pods,
     stopped: Stopped,
+    queue: Queue,
     /// The container whose creation is being answered, so that its environment is still open.
     unanswered: Option<Id>,
     notices: Vec<Notice>,
@@ -83,6 +87,7 @@ impl Ledger {
             parking: Parking::default(),
             pods: Pods::default(),
             stopped: Stopped::default(),
+            queue: Queue::default(),
             unanswered: None,
             notices: Vec::new(),
         }
@@ -154,6 +159,21 @@ impl Ledger {
         self.pods.iter()
     }
 
+    /// The containers that were refused and are still asking, in the order in which they first asked.
+    pub fn waiting(&self) -> impl Iterator<Item = &Waiting> {
+        self.queue.iter()
+    }
+
+    /// The most CPUs that one more container could get on a single NUMA node.
+    pub fn largest_single_node_request(&self) -> usize {
+        self.allocator().largest_single_node_request()
+    }
+
+    /// Whether the container's namespace is in `trustedNamespaces`.
+    pub fn is_trusted(&self, container: &Container) -> bool {
+        eligibility::is_trusted(container, &self.policy)
+    }
+
     /// How many exclusive CPUs the container asks for, leaving aside what is free and the rest of its pod.
     pub fn requested_cpus(&self, container: &Container) -> Result<usize, WhyShared> {
         eligibility::requested_cpus(container, &self.policy, self.mode)
@@ -186,6 +206,7 @@ impl Ledger {
     }
 
     fn insert(&mut self, entry: Entry) {
+        self.queue.remove(&entry.container);
         self.pods.touch(&entry.container.pod, self.now);
         self.pods.set_requester(&entry.container, entry.requester);
         self.containers.insert(entry);

@@ -1,12 +1,30 @@
 //! What a pod's annotations ask for, and how much of it the policy allows.
 
 use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::ops::RangeInclusive;
+use std::str::FromStr;
 
-use crate::engine::model::policy::{Choice, CoreKind, Isolcpus, Memory, Numa, Placement, Policy, Pool, Smt};
+use crate::engine::model::policy::{Choice, CoreKind, Isolcpus, Lend, Memory, Numa, Placement, Policy, Pool, Smt};
+use crate::engine::model::{CrioAnnotations, MAX_CPUS};
 use crate::util::text;
 
 pub const ANNOTATION_DOMAIN: &str = ".corepin.nri";
-const KEYS: [&str; 7] = ["pool", "numa", "distribute", "smt", "core-kind", "isolcpus", "memory"];
+const KEYS: [&str; 11] = [
+    "pool",
+    "numa",
+    "distribute",
+    "smt",
+    "core-kind",
+    "isolcpus",
+    "memory",
+    "grow-to",
+    "cpu-files",
+    "lend",
+    "wake-latency",
+];
+/// The kernel keeps a resume latency in 31 bits, and takes the largest value for "no limit".
+const MAX_WAKE_LATENCY: u32 = i32::MAX as u32 - 1;
 /// Each complaint becomes an Event, and a pod may carry thousands of annotations.
 const MAX_COMPLAINTS: usize = 8;
 
@@ -19,6 +37,12 @@ pub struct Annotations {
     core_kind: Option<CoreKind>,
     isolcpus: Option<Isolcpus>,
     memory: Option<Memory>,
+    pub grow_to: Option<usize>,
+    pub cpu_files: Option<bool>,
+    pub lend: Option<Lend>,
+    /// In microseconds.
+    pub wake_latency: Option<u32>,
+    pub crio: CrioAnnotations,
     malformed: Vec<String>,
 }
 
@@ -31,10 +55,16 @@ pub struct Rules {
 }
 
 impl Annotations {
+    /// Whether `parse` needs to see a pod's annotation of this name.
+    pub fn concerns_corepin(name: &str) -> bool {
+        name.contains(ANNOTATION_DOMAIN) || name.contains(CrioAnnotations::DOMAIN)
+    }
+
     pub fn parse<'a>(annotations: impl IntoIterator<Item = (&'a str, &'a str)>, container: &str) -> Self {
         let mut parsed = Self::default();
         let mut applicable = BTreeMap::new();
         for (name, value) in annotations {
+            parsed.crio.add(name, value, container);
             let (prefix, scope) = name.split_once('/').map_or((name, None), |(prefix, scope)| (prefix, Some(scope)));
             let Some(key) = prefix.strip_suffix(ANNOTATION_DOMAIN) else { continue };
             let specificity = match scope.map(|scope| (scope, scope.strip_prefix("container."))) {
@@ -59,6 +89,10 @@ impl Annotations {
                 "core-kind" => choose(&mut parsed.core_kind, value),
                 "isolcpus" => choose(&mut parsed.isolcpus, value),
                 "memory" => choose(&mut parsed.memory, value),
+                "grow-to" => number(&mut parsed.grow_to, value, 1..=MAX_CPUS, "CPUs"),
+                "cpu-files" => choose(&mut parsed.cpu_files, value),
+                "lend" => choose(&mut parsed.lend, value),
+                "wake-latency" => number(&mut parsed.wake_latency, value, 0..=MAX_WAKE_LATENCY, "microseconds"),
                 _ => Err(format!("the valid keys are {}", KEYS.join(", "))),
             };
             if let Err(why) = outcome {
@@ -106,13 +140,24 @@ fn choose<T: Choice>(asked: &mut Option<T>, value: &str) -> Result<(), String> {
     Ok(())
 }
 
+fn number<T>(asked: &mut Option<T>, value: &str, range: RangeInclusive<T>, unit: &str) -> Result<(), String>
+where
+    T: FromStr + PartialOrd + Display,
+{
+    let Some(number) = value.trim().parse().ok().filter(|number| range.contains(number)) else {
+        return Err(format!("write a whole number of {unit} from {} to {}", range.start(), range.end()));
+    };
+    *asked = Some(number);
+    Ok(())
+}
+
 fn valid_values<T: Choice>(keep: impl Fn(T) -> bool) -> String {
     let words: Vec<&str> = T::WORDS.iter().filter(|(_, value)| keep(*value)).map(|(word, _)| *word).collect();
     format!("the valid values are {}", words.join(", "))
 }
 
 /// The value that the pod asked for, unless `objection` has a reason against it. Asking for the node's own setting is always allowed.
-fn allowed<T: Choice + PartialEq + std::fmt::Display>(
+fn allowed<T: Choice + PartialEq + Display>(
     key: &str,
     asked: Option<T>,
     default: T,
@@ -158,7 +203,7 @@ mod tests {
             [
                 "annotation pool.corepin.nri/app: \"shared\" is ignored: it may end only in /pod or /container.NAME",
                 "annotation nmua.corepin.nri: \"x\" is ignored: the valid keys are pool, numa, distribute, smt, \
-                 core-kind, isolcpus, memory",
+                 core-kind, isolcpus, memory, grow-to, cpu-files, lend, wake-latency",
                 "annotation smt.corepin.nri: \"on\\u{1b}\" is ignored: the valid values are pack, whole-cores, spread",
             ]
         );

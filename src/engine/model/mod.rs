@@ -4,6 +4,7 @@ mod annotations;
 mod cgroup_path;
 mod change;
 mod cpuset;
+mod crio_annotations;
 mod device;
 mod isolation;
 mod notice;
@@ -13,15 +14,17 @@ mod quirks;
 mod shape;
 mod target;
 mod topology;
+mod usage;
 mod weight;
 mod workload;
 
-pub use annotations::{ANNOTATION_DOMAIN, Annotations, Rules};
+pub use annotations::{Annotations, Rules};
 pub use cgroup_path::CgroupPath;
 pub use change::Change;
 #[cfg(test)]
 pub use cpuset::set;
 pub use cpuset::{CpuSet, MAX_CPUS, NodeSet};
+pub use crio_annotations::CrioAnnotations;
 pub use device::{Device, DeviceKind, Locality};
 pub use isolation::{Isolation, SandboxHandlers};
 pub use notice::{Kind, Notice, Subject};
@@ -30,10 +33,11 @@ pub use quirks::Quirks;
 pub use shape::Shape;
 pub use target::{Partition, PodQuota, PodTarget, QuotaTarget, Target, Targets};
 pub use topology::{Node, Topology};
+pub use usage::Usage;
 pub use weight::Weight;
 pub use workload::{
-    Container, DEFAULT_PERIOD, Id, MAX_SHARES, MemoryNeed, ORDINARY, Phase, Pod, Qos, Quota, Resources,
-    millis_of_shares, shares_of_millis,
+    Container, DEFAULT_PERIOD, Id, KubeVirt, MAX_SHARES, MemoryNeed, Mount, ORDINARY, Phase, Pod, Qos, Quota,
+    Resources, millis_of_shares, shares_of_millis,
 };
 
 /// The time since the Unix epoch. Within one process it never runs backwards.

@@ -55,6 +55,17 @@ pub enum Kind {
     StateUnavailable,
     StateSetAside,
     TooManyContainers,
+    Rescheduled,
+    NotRescheduled,
+    ClusterUnavailable,
+    HomeChanged,
+    ReservedPoolOverloaded,
+    CpuFilesUnavailable,
+    PodResourcesUnavailable,
+    KubeVirtUnavailable,
+    WorkqueuesUnavailable,
+    WakeLatencyUnavailable,
+    LendingUnavailable,
 }
 
 impl Kind {
@@ -92,18 +103,29 @@ impl Kind {
             Self::StateUnavailable => "StateUnavailable",
             Self::StateSetAside => "StateSetAside",
             Self::TooManyContainers => "TooManyContainers",
+            Self::Rescheduled => "Rescheduled",
+            Self::NotRescheduled => "NotRescheduled",
+            Self::ClusterUnavailable => "ClusterUnavailable",
+            Self::HomeChanged => "HomeChanged",
+            Self::ReservedPoolOverloaded => "ReservedPoolOverloaded",
+            Self::CpuFilesUnavailable => "CpuFilesUnavailable",
+            Self::PodResourcesUnavailable => "PodResourcesUnavailable",
+            Self::KubeVirtUnavailable => "KubeVirtUnavailable",
+            Self::WorkqueuesUnavailable => "WorkqueuesUnavailable",
+            Self::WakeLatencyUnavailable => "WakeLatencyUnavailable",
+            Self::LendingUnavailable => "LendingUnavailable",
         };
         name.to_owned()
     }
 
     pub fn is_warning(self) -> bool {
         use Kind::*;
-        !matches!(self, Pinned | Shared | Stopped | Resized | ConfigApplied | MachineChanged | TookOver)
+        !matches!(self, Pinned | Shared | Stopped | Resized | ConfigApplied | MachineChanged | TookOver | HomeChanged)
     }
 
     /// Happens to every container, so it is history but no Event.
     pub fn is_routine(self) -> bool {
-        matches!(self, Self::Shared | Self::Stopped)
+        matches!(self, Self::Shared | Self::Stopped | Self::HomeChanged)
     }
 }
 

@@ -17,6 +17,9 @@ pub struct Policy {
     /// CPUs that are never granted. Default: what kubelet reserves, else the lowest CPU.
     #[serde(deserialize_with = "or_default")]
     pub reserved: Reserved,
+    /// Where shared containers run.
+    #[serde(deserialize_with = "or_default")]
+    pub shared: Shared,
     /// How exclusive CPUs are chosen.
     #[serde(deserialize_with = "or_default")]
     pub placement: Placement,
@@ -32,10 +35,16 @@ pub struct Policy {
     pub partitions: Partitions,
     /// Whether movable interrupts are kept off exclusive CPUs.
     pub interrupts: Interrupts,
+    /// Whether unbound kernel workqueues are kept off exclusive CPUs.
+    pub workqueues: Workqueues,
+    /// Whether pinned containers lend idle CPUs to BestEffort containers.
+    pub lending: Lending,
+    /// Whether KubeVirt sees a CPU manager on this node.
+    pub kubevirt: bool,
     /// Which RuntimeClass handlers run pods in a sandbox.
     #[serde(deserialize_with = "or_default")]
     pub sandbox_handlers: SandboxHandlers,
-    /// Namespaces whose pods may pin a Burstable container, spread, distribute or ask for isolcpus.
+    /// Namespaces whose pods may use the annotations that cost other pods something, such as pool: mixed.
     #[serde(deserialize_with = "or_default")]
     pub trusted_namespaces: Vec<String>,
 }
@@ -57,6 +66,16 @@ pub struct Reserved {
     pub count: Option<usize>,
     /// Keep shared containers off the reserved CPUs too.
     pub strict: bool,
+    /// Shared containers of these namespaces run on the reserved CPUs only.
+    #[serde(deserialize_with = "or_default", skip_serializing_if = "Vec::is_empty")]
+    pub namespaces: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Shared {
+    /// Whether each shared container is kept on a few NUMA nodes or caches.
+    pub locality: SharedLocality,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -186,6 +205,38 @@ choices! {
         #[default] Refuse = "refuse",
         /// It runs in the shared pool, and is pinned when CPUs come free.
         Share = "share",
+        /// As refuse, and after a wait its pod is deleted, so that its controller makes another.
+        Reschedule = "reschedule",
+    }
+    SharedLocality {
+        /// Every shared container has the whole shared pool.
+        #[default] None = "none",
+        /// Each has the shared CPUs of a few NUMA nodes.
+        Numa = "numa",
+        /// Each has the shared CPUs of a few last-level caches.
+        Cache = "cache",
+    }
+    Workqueues {
+        /// Workqueues are left alone.
+        #[default] Leave = "leave",
+        /// Unbound workqueues are steered away from exclusive CPUs, and given back afterwards.
+        Steer = "steer",
+    }
+    Lending {
+        /// Nothing is lent.
+        #[default] None = "none",
+        /// Only pods with the lend annotation lend.
+        OptIn = "opt-in",
+        /// Pods lend the cores beyond their recent peak, unless they opt out.
+        Spare = "spare",
+        /// Pods lend all their cores while they are mostly idle, unless they opt out.
+        All = "all",
+    }
+    /// The values of the `lend` annotation.
+    Lend {
+        #[default] None = "none",
+        Spare = "spare",
+        All = "all",
     }
     Enforcement {
         /// On containerd, updates for a change of at most four containers. Otherwise direct.
@@ -213,5 +264,7 @@ choices! {
     Pool {
         #[default] Shared = "shared",
         Exclusive = "exclusive",
+        Mixed = "mixed",
+        Reserved = "reserved",
     }
 }

@@ -19,6 +19,15 @@ pub enum Qos {
     BestEffort,
 }
 
+/// The pods of KubeVirt that corepin treats specially, by their label `kubevirt.io`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum KubeVirt {
+    /// virt-handler, the agent on each node.
+    Handler,
+    /// virt-launcher, which runs one virtual machine.
+    Launcher,
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Pod {
     pub sandbox: Id,
@@ -37,6 +46,9 @@ pub struct Pod {
     pub isolation: Isolation,
     /// The CPU weight that kubelet has given the pod's cgroup.
     pub weight: Option<Weight>,
+    /// The cgroup of its pause container, which only holds the pod's namespaces open.
+    pub pause_cgroup: Option<CgroupPath>,
+    pub kubevirt: Option<KubeVirt>,
 }
 
 impl Pod {
@@ -62,6 +74,14 @@ pub struct Container {
     pub has_hook_devices: bool,
     /// What `COREPIN_CPUS` says in its environment, which cannot change after its creation.
     pub cpus_variable: Option<CpuSet>,
+    pub mounts: Vec<Mount>,
+}
+
+/// A host path that a container sees.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Mount {
+    pub source: String,
+    pub destination: String,
 }
 
 /// How far a container has come, by the last NRI event that was seen for it.

@@ -1,0 +1,8 @@
+//! `corepin top`.
+
+#[derive(clap::Args)]
+pub struct Args {}
+
+pub fn run(_: &Args) -> anyhow::Result<()> {
+    anyhow::bail!("not written yet")
+}

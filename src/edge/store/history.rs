@@ -1,0 +1,1 @@
+//! The file that keeps the history across a restart.

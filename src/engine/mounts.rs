@@ -1,0 +1,1 @@
+//! Which containers get a mount from corepin.

@@ -1,0 +1,1 @@
+//! When a refused pod is handed back to its controller.

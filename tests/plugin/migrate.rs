@@ -1,0 +1,1 @@
+//! `corepin migrate`.

@@ -1,0 +1,1 @@
+//! The podresources API with CPU ids.

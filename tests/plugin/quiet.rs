@@ -1,0 +1,1 @@
+//! Interrupts, workqueues and wake latency.

@@ -1,0 +1,1 @@
+//! `top`, the metrics for each container, and the history.
