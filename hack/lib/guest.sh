@@ -62,13 +62,10 @@ guest_up() {
   work=$(mktemp -d -p "$cache")
   trap guest_down EXIT
   ip link set lo up
-  say "booting ${kernel##*/}; without KVM this takes a minute or two"
+  say "booting ${kernel##*/}; under emulation this takes a minute or two"
   find_qemu
-  local processor=(-accel "tcg,thread=multi" -cpu Nehalem)
-  # An AMD processor describes its threads only with topoext.
-  [[ ! -w /dev/kvm || -n ${COREPIN_EMULATE-} ]] || processor=(-accel kvm -cpu "host,topoext=on")
   # No default devices: the kernel can hang at boot while it probes the emulated CD-ROM drive.
-  TMPDIR=$work "${qemu[@]}" "${processor[@]}" -m 4G -smp 8,sockets=2,cores=2,threads=2 \
+  TMPDIR=$work "${qemu[@]}" -accel tcg,thread=multi -cpu Nehalem -m 4G -smp 8,sockets=2,cores=2,threads=2 \
     -object memory-backend-ram,id=m0,size=2G -numa node,nodeid=0,cpus=0-3,memdev=m0 \
     -object memory-backend-ram,id=m1,size=2G -numa node,nodeid=1,cpus=4-7,memdev=m1 \
     -kernel "$kernel" -initrd "${kernel/vmlinuz/initrd.img}" -append 'root=/dev/vda rw console=ttyS0 quiet mitigations=off nokaslr' \
