@@ -66,8 +66,8 @@ metadata:
 spec:
   selector:
     matchLabels:
-      app.kubernetes.io/name: corepin
       app.kubernetes.io/instance: corepin
+      app.kubernetes.io/name: corepin
   updateStrategy:
     type: RollingUpdate
     rollingUpdate:
@@ -77,8 +77,8 @@ spec:
   template:
     metadata:
       labels:
-        app.kubernetes.io/name: corepin
         app.kubernetes.io/instance: corepin
+        app.kubernetes.io/name: corepin
       annotations:
         pool.corepin.nri: shared
         tolerate-missing-nri-plugins.noderesource.dev: "true"
@@ -100,8 +100,10 @@ spec:
         - name: corepin
           image: "localhost/corepin:0.1.0"
           imagePullPolicy: IfNotPresent
-          args: [run]
-          # Variables rather than flags, so that commands run by `kubectl exec` have them too.
+          args:
+            - run
+            - --publish-cpumap
+          # These are variables rather than flags, so that commands run by `kubectl exec` have them too.
           env:
             - name: POD_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}

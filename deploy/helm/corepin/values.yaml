@@ -3,6 +3,8 @@ image:
   repository: localhost/corepin
   # The chart's appVersion if empty.
   tag: ""
+  # Such as sha256:0123...; if set, the tag is not used.
+  digest: ""
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
@@ -10,13 +12,34 @@ imagePullSecrets: []
 config:
   version: 1
 
-# For a mixed fleet, install one release for each kind of node, with selectors that do not overlap.
+# Nodes that need another configuration. Each group gets a DaemonSet of its own. A node belongs to the first group
+# that selects it, and if none does, it gets `config` above.
+nodeGroups: []
+#  - name: dpdk
+#    nodeSelector: {pool: dpdk}
+#    # The whole configuration: nothing is inherited from `config` above.
+#    config:
+#      placement: {smt: whole-cores}
+#    # Optional. Single keys of `paths` can be set here, and `resources` as a whole.
+#    paths: {}
+#    resources: {}
+
+# The nodes that corepin runs on, in every group.
 nodeSelector:
   kubernetes.io/os: linux
 affinity: {}
 tolerations:
   - operator: Exists
 priorityClassName: system-node-critical
+
+# For each DaemonSet. There is no maxSurge, because two corepins cannot share a node.
+updateStrategy:
+  # Or OnDelete.
+  type: RollingUpdate
+  rollingUpdate:
+    maxUnavailable: 10%
+# How long a new pod must be ready before the rollout goes on.
+minReadySeconds: 0
 
 # No CPU limit: a throttled reply can miss the runtime's deadline. The request is a share of a busy
 # node, not what corepin uses (docs/performance.md).
@@ -56,6 +79,23 @@ log:
 events:
   enabled: true
 
+# Publishes a CpuMap for each node, for `kubectl get cpumaps` and `kubectl corepin` (docs/fleet.md).
+cpuMap:
+  enabled: true
+
+# Removes this taint from a node once corepin manages it. You register new nodes with the taint.
+startupTaint:
+  enabled: false
+  key: corepin.nri/not-ready
+
+# Keeps a condition on each Node that says whether corepin manages it.
+nodeCondition:
+  enabled: false
+
+metrics:
+  # Adds series for each pinned container: CPUs held and used, waiting and throttling.
+  containers: false
+
 # Publishes a NodeResourceTopology for each node. Its CRD must be installed.
 nodeResourceTopology:
   enabled: false
@@ -79,3 +119,7 @@ dashboard:
 podAnnotations: {}
 podLabels: {}
 extraEnv: []
+# More flags for `corepin run`, such as --audit-interval=5.
+extraArgs: []
+extraVolumes: []
+extraVolumeMounts: []

@@ -17,12 +17,68 @@ labels:
   {{- range rest . }}{{ with . }}{{ toYaml . | nindent 2 }}{{ end }}{{ end }}
 {{- end }}
 
-{{/* Empty if kubelet is not asked. An upgrade with --reuse-values can lack the whole key. */}}
+{{- define "corepin.image" -}}
+{{- with .Values.image.digest -}}
+{{ $.Values.image.repository }}@{{ . }}
+{{- else -}}
+{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+{{- end -}}
+{{- end }}
+
+{{/*
+The helpers below are empty for a feature that is off. They repeat the defaults of values.yaml, because an upgrade
+with --reuse-values lacks every value that the installed chart did not have.
+*/}}
+
 {{- define "corepin.kubeletUrl" -}}
 {{- $kubelet := .Values.kubelet | default dict -}}
 {{- if dig "ask" true $kubelet }}{{ dig "url" "https://127.0.0.1:10250" $kubelet }}{{ end -}}
 {{- end }}
 
+{{- define "corepin.cpuMap" -}}
+{{- if dig "enabled" true (.Values.cpuMap | default dict) }}true{{ end -}}
+{{- end }}
+
+{{/* The taint's key. */}}
+{{- define "corepin.startupTaint" -}}
+{{- $taint := .Values.startupTaint | default dict -}}
+{{- if $taint.enabled }}{{ $taint.key | default "corepin.nri/not-ready" }}{{ end -}}
+{{- end }}
+
+{{- define "corepin.nodeCondition" -}}
+{{- if (.Values.nodeCondition | default dict).enabled }}true{{ end -}}
+{{- end }}
+
+{{- define "corepin.containerMetrics" -}}
+{{- if (.Values.metrics | default dict).containers }}true{{ end -}}
+{{- end }}
+
+{{/* Takes the root context, a key of the configuration and a value. "true" if any node group has that setting. */}}
+{{- define "corepin.anyGroupHas" -}}
+{{- $found := false -}}
+{{- range include "corepin.groups" (index . 0) | fromJsonArray -}}
+{{- if eq (toString (get .config (index $ 1))) (index $ 2) }}{{ $found = true }}{{ end -}}
+{{- end -}}
+{{- if $found }}true{{ end -}}
+{{- end }}
+
+{{- define "corepin.reschedules" -}}
+{{- include "corepin.anyGroupHas" (list . "onShortage" "reschedule") -}}
+{{- end }}
+
 {{- define "corepin.usesApi" -}}
-{{- if or (include "corepin.kubeletUrl" .) .Values.events.enabled .Values.nodeResourceTopology.enabled }}true{{ end -}}
+{{- $used := or .Values.events.enabled .Values.nodeResourceTopology.enabled -}}
+{{- range list "kubeletUrl" "cpuMap" "startupTaint" "nodeCondition" "reschedules" -}}
+{{- if include (print "corepin." .) $ }}{{ $used = true }}{{ end -}}
+{{- end -}}
+{{- if $used }}true{{ end -}}
+{{- end }}
+
+{{/* A YAML list. A pod that did not tolerate the start-up taint could never remove it. */}}
+{{- define "corepin.tolerations" -}}
+{{- $tolerations := .Values.tolerations | default list -}}
+{{- with include "corepin.startupTaint" . -}}
+{{- $tolerations = append $tolerations (dict "key" . "operator" "Exists") -}}
+{{- end -}}
+{{- toYaml $tolerations -}}
 {{- end }}

@@ -1,7 +1,11 @@
+{{- include "corepin.checkValues" . }}
+{{- range $group := include "corepin.groups" . | fromJsonArray }}
+---
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  {{- include "corepin.metadata" (list .) | nindent 2 }}
+  {{- include "corepin.groupMetadata" (list $ $group) | nindent 2 }}
 data:
   config.yaml: |
-    {{- toYaml (.Values.config | default dict) | nindent 4 }}
+    {{- toYaml $group.config | nindent 4 }}
+{{- end }}

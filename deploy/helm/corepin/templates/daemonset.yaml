@@ -1,60 +1,78 @@
-{{- $paths := .Values.paths -}}
+{{- $strategy := .Values.updateStrategy | default dict }}
+{{- range $group := include "corepin.groups" . | fromJsonArray }}
+{{- $paths := $group.paths }}
+---
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
-  {{- include "corepin.metadata" (list .) | nindent 2 }}
+  {{- include "corepin.groupMetadata" (list $ $group) | nindent 2 }}
 spec:
   selector:
     matchLabels:
-      {{- include "corepin.selector" . | nindent 6 }}
+      {{- toYaml $group.selector | nindent 6 }}
+  {{- with $.Values.minReadySeconds }}
+  minReadySeconds: {{ int . }}
+  {{- end }}
   updateStrategy:
-    type: RollingUpdate
+    type: {{ $strategy.type | default "RollingUpdate" }}
     rollingUpdate:
       # Two instances on one node would fail every container's creation.
       maxSurge: 0
-      maxUnavailable: 10%
+      maxUnavailable: {{ dig "rollingUpdate" "maxUnavailable" "10%" $strategy }}
   template:
     metadata:
       labels:
-        {{- include "corepin.selector" . | nindent 8 }}
-        {{- with .Values.podLabels }}{{ toYaml . | nindent 8 }}{{ end }}
+        {{- toYaml $group.selector | nindent 8 }}
+        {{- with $group.name }}
+        corepin.nri/node-group: {{ quote . }}
+        {{- end }}
+        {{- with $.Values.podLabels }}{{ toYaml . | nindent 8 }}{{ end }}
       annotations:
         pool.corepin.nri: shared
-        {{ .Values.tolerateMissingPluginsAnnotation }}: "true"
-        {{- with .Values.podAnnotations }}{{ toYaml . | nindent 8 }}{{ end }}
+        {{ $.Values.tolerateMissingPluginsAnnotation }}: "true"
+        {{- with $.Values.podAnnotations }}{{ toYaml . | nindent 8 }}{{ end }}
     spec:
-      serviceAccountName: {{ include "corepin.name" . }}
-      automountServiceAccountToken: {{ include "corepin.usesApi" . | default "false" }}
-      priorityClassName: {{ .Values.priorityClassName | quote }}
+      serviceAccountName: {{ include "corepin.name" $ }}
+      automountServiceAccountToken: {{ include "corepin.usesApi" $ | default "false" }}
+      priorityClassName: {{ $.Values.priorityClassName | quote }}
       # With required_plugins the network plugin's pod waits for corepin, so corepin cannot wait for it.
       hostNetwork: true
       # For `corepin verify` and `corepin doctor`.
       hostPID: true
       enableServiceLinks: false
       terminationGracePeriodSeconds: 10
-      {{- range $key := list "imagePullSecrets" "nodeSelector" "affinity" "tolerations" }}
-      {{- with index $.Values $key }}
-      {{ $key }}:
-        {{- toYaml . | nindent 8 }}
-      {{- end }}
-      {{- end }}
+      {{- include "corepin.scheduling" (list $ $group) | trim | nindent 6 }}
       containers:
         - name: corepin
-          image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
-          imagePullPolicy: {{ .Values.image.pullPolicy }}
-          args: [run]
-          # Variables rather than flags, so that commands run by `kubectl exec` have them too.
+          image: {{ include "corepin.image" $ | quote }}
+          imagePullPolicy: {{ $.Values.image.pullPolicy }}
+          args:
+            - run
+            {{- if include "corepin.cpuMap" $ }}
+            - --publish-cpumap
+            {{- end }}
+            {{- with include "corepin.startupTaint" $ }}
+            - --startup-taint={{ . }}
+            {{- end }}
+            {{- if include "corepin.nodeCondition" $ }}
+            - --node-condition
+            {{- end }}
+            {{- if include "corepin.containerMetrics" $ }}
+            - --container-metrics
+            {{- end }}
+            {{- with $.Values.extraArgs }}{{ toYaml . | nindent 12 }}{{ end }}
+          # These are variables rather than flags, so that commands run by `kubectl exec` have them too.
           env:
             - name: POD_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
-            - {name: COREPIN_HTTP_LISTEN, value: "[$(POD_IP)]:{{ .Values.http.port }}"}
+            - {name: COREPIN_HTTP_LISTEN, value: "[$(POD_IP)]:{{ $.Values.http.port }}"}
             - {name: COREPIN_CONFIG, value: /etc/corepin/config.yaml}
             - {name: COREPIN_SOCKET, value: {{ $paths.nriSocket | quote }}}
             - {name: COREPIN_STATE_DIR, value: {{ $paths.stateDir | quote }}}
             - {name: COREPIN_CGROUP_ROOT, value: /host/cgroup}
             - {name: COREPIN_KUBELET_DIR, value: {{ $paths.kubeletDir | quote }}}
-            - {name: COREPIN_LOG_FORMAT, value: {{ .Values.log.format }}}
-            - {name: COREPIN_LOG_LEVEL, value: {{ .Values.log.level }}}
+            - {name: COREPIN_LOG_FORMAT, value: {{ $.Values.log.format }}}
+            - {name: COREPIN_LOG_LEVEL, value: {{ $.Values.log.level }}}
             {{- with $paths.kubeletConfig }}
             - {name: COREPIN_KUBELET_CONFIG, value: {{ printf "/host/kubelet-config/%s" (base .) | quote }}}
             {{- end }}
@@ -68,18 +86,18 @@ spec:
             {{- with $flagFiles }}
             - {name: COREPIN_KUBELET_FLAGS, value: {{ join "," . | quote }}}
             {{- end }}
-            {{- with include "corepin.kubeletUrl" . }}
+            {{- with include "corepin.kubeletUrl" $ }}
             - {name: COREPIN_KUBELET_URL, value: {{ . | quote }}}
             {{- end }}
-            {{- if include "corepin.usesApi" . }}
+            {{- if include "corepin.usesApi" $ }}
             - name: COREPIN_NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
-            - {name: COREPIN_NO_EVENTS, value: {{ not .Values.events.enabled | quote }}}
-            - {name: COREPIN_PUBLISH_TOPOLOGY, value: {{ .Values.nodeResourceTopology.enabled | quote }}}
+            - {name: COREPIN_NO_EVENTS, value: {{ not $.Values.events.enabled | quote }}}
+            - {name: COREPIN_PUBLISH_TOPOLOGY, value: {{ $.Values.nodeResourceTopology.enabled | quote }}}
             {{- end }}
-            {{- with .Values.extraEnv }}{{ toYaml . | nindent 12 }}{{ end }}
+            {{- with $.Values.extraEnv }}{{ toYaml . | nindent 12 }}{{ end }}
           ports:
-            - {name: http, containerPort: {{ .Values.http.port }}}
+            - {name: http, containerPort: {{ $.Values.http.port }}}
           # The probes do not use that port, since another program may have it.
           # Liveness does not depend on the runtime: restarting corepin would not bring it back.
           livenessProbe:
@@ -91,7 +109,7 @@ spec:
             periodSeconds: 10
             timeoutSeconds: 5
           resources:
-            {{- toYaml .Values.resources | nindent 12 }}
+            {{- toYaml $group.resources | nindent 12 }}
           securityContext:
             privileged: true
             readOnlyRootFilesystem: true
@@ -115,9 +133,10 @@ spec:
             {{- range $index, $file := $paths.kubeletFlagFiles }}
             - {name: kubelet-flags-{{ $index }}, mountPath: /host/kubelet-flags-{{ $index }}, readOnly: true}
             {{- end }}
+            {{- with $.Values.extraVolumeMounts }}{{ toYaml . | nindent 12 }}{{ end }}
       volumes:
         - {name: nri, hostPath: {path: {{ dir $paths.nriSocket | quote }}, type: DirectoryOrCreate}}
-        - {name: config, configMap: {name: {{ include "corepin.name" . }}}}
+        - {name: config, configMap: {name: {{ $group.fullname }}}}
         - {name: state, hostPath: {path: {{ $paths.stateDir | quote }}, type: DirectoryOrCreate}}
         - {name: cgroup, hostPath: {path: /sys/fs/cgroup, type: Directory}}
         - {name: systemd, hostPath: {path: /run/systemd, type: DirectoryOrCreate}}
@@ -131,3 +150,5 @@ spec:
         {{- range $index, $file := $paths.kubeletFlagFiles }}
         - {name: kubelet-flags-{{ $index }}, hostPath: {path: {{ dir $file | quote }}, type: Directory}}
         {{- end }}
+        {{- with $.Values.extraVolumes }}{{ toYaml . | nindent 8 }}{{ end }}
+{{- end }}

@@ -7,7 +7,14 @@ metadata:
 spec:
   selector:
     matchLabels:
-      {{- include "corepin.selector" . | nindent 6 }}
+      app.kubernetes.io/name: corepin
+    matchExpressions:
+      - key: app.kubernetes.io/instance
+        operator: In
+        values:
+          {{- range include "corepin.groups" . | fromJsonArray }}
+          - {{ get .selector "app.kubernetes.io/instance" | quote }}
+          {{- end }}
   podMetricsEndpoints:
     - port: http
       interval: {{ .Values.podMonitor.interval }}
