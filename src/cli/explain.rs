@@ -7,7 +7,7 @@ use super::screen::{self, BOLD, DIM, GOOD, WARN, paint, wrap};
 use super::{Output, status};
 use crate::daemon::StateDir;
 use crate::engine::model::Subject;
-use crate::engine::report::{ContainerReport, Item};
+use crate::engine::report::{ContainerReport, Item, Report};
 use crate::util::text::{self, count};
 
 const HISTORY_SHOWN: usize = 20;
@@ -34,9 +34,13 @@ struct Explanation {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let (namespace, pod) = args.pod.split_once('/').unwrap_or(("default", &args.pod));
+    show(status::fetch(&args.state)?, &args.pod, &args.output)
+}
+
+/// Prints what the report alone says of `name`, which is `NAMESPACE/POD`. It fails if the pod is not in it.
+pub(super) fn show(mut report: Report, name: &str, output: &Output) -> Result<()> {
+    let (namespace, pod) = name.split_once('/').unwrap_or(("default", name));
     let (namespace, pod) = (text::name(namespace), text::name(pod));
-    let mut report = status::fetch(&args.state)?;
     let known: Vec<String> =
         report.containers.iter().map(|c| format!("{}/{}", c.subject.namespace, c.subject.pod)).collect();
     let is_ours = |subject: &Subject| subject.namespace == namespace && subject.pod == pod;
@@ -51,7 +55,7 @@ pub fn run(args: &Args) -> Result<()> {
         bail!("there is no pod {namespace}/{pod} on {}; {remedy}", report.node);
     }
     let (node, time, containers, history) = (report.node, report.time, report.containers, report.history);
-    args.output.show(&Explanation { namespace, pod, node, time, containers, history }, |pod| draw(pod, screen::width()))
+    output.show(&Explanation { namespace, pod, node, time, containers, history }, |pod| draw(pod, screen::width()))
 }
 
 fn draw(pod: &Explanation, width: usize) -> String {

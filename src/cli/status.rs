@@ -84,7 +84,8 @@ fn redraw(text: &str) -> Result<()> {
     super::print(&text.split_inclusive('\n').take(height.saturating_sub(1)).collect::<String>())
 }
 
-fn draw(report: &Report, all: bool, width: usize) -> String {
+/// The whole screen, from the report alone. `all` lists every shared container.
+pub(super) fn draw(report: &Report, all: bool, width: usize) -> String {
     let state = paint(if report.state == "active" { GOOD } else { WARN }, &report.state);
     let mut text =
         wrap("", &format!("{} {} on {}: {state}", paint(BOLD, "corepin"), report.version, report.node), width);
