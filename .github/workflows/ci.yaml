@@ -13,9 +13,20 @@ jobs:
     timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4
+      - uses: mamba-org/setup-micromamba@v2
+        with: {micromamba-binary-path: /usr/local/bin/micromamba}
       - run: rustup toolchain install 1.95 --component clippy,rustfmt && rustup default 1.95
       # The runner has Docker, kind, kubectl and Helm.
       - run: .ci/run
+      - run: docker build .
+
+  arm64:
+    runs-on: ubuntu-24.04-arm
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+      - run: rustup toolchain install 1.95 && rustup default 1.95
+      - run: cargo test --locked --lib --test plugin
       - run: docker build .
 
   slow:
@@ -29,9 +40,19 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        command: [hack/e2e-numa newest, hack/e2e-numa 6.12 partitions, hack/chaos, hack/plant-faults, hack/fuzz]
+        command:
+          - hack/e2e-numa newest
+          - hack/e2e-numa 6.12 partitions
+          - hack/e2e-upgrade
+          - hack/chaos
+          - hack/plant-faults
+          - hack/fuzz
+          - hack/check-release --advisories
     steps:
       - uses: actions/checkout@v4
+        # hack/e2e-upgrade builds an older commit.
+        with: {fetch-depth: 0}
+      - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
       - uses: mamba-org/setup-micromamba@v2
         with: {micromamba-binary-path: /usr/local/bin/micromamba}
       - run: apt-get update && ${{ matrix.command }}

@@ -55,13 +55,14 @@ download() {
   fi
 }
 
-# conda PACKAGE[=VERSION]: its bin directory.
+# conda PACKAGE[=VERSION]...: the bin directory that they share.
 conda() {
-  local dir=$cache/conda/${1//=/-}
+  local names=$* dir
+  dir=$cache/conda/${names//[= ]/-}
   if [[ ! -e $dir/complete ]]; then
     has micromamba || die "$1 is needed; put it on PATH, or install micromamba so that it can be fetched"
-    say "downloading $1 from conda-forge into $dir"
-    quietly micromamba create --yes --quiet --prefix "$dir" --channel conda-forge "$1"
+    say "downloading $* from conda-forge into $dir"
+    quietly micromamba create --yes --quiet --prefix "$dir" --channel conda-forge "$@"
     touch "$dir/complete"
   fi
   echo "$dir/bin"
@@ -145,6 +146,7 @@ use_tools() {
       etcd) dir=$(deb forky etcd-server)/usr/bin ;;
       kubectl) dir=$(conda "kubernetes-client=$kubernetes_version") ;;
       kube-apiserver) dir=$(conda "kubernetes-server=$kubernetes_version") ;;
+      actionlint | cargo-deny | grpcurl) dir=$(conda "$tool") ;;
       helm) dir=$(conda kubernetes-helm) ;;
       promtool | prometheus) dir=$(deb host prometheus)/usr/bin ;;
       shellcheck)

@@ -1,8 +1,13 @@
-//! `corepin probe`: `/healthz` and `/readyz` through the admin socket, which no other program can take as it can a port.
+//! `corepin probe`: checks that answer with an exit status.
+//!
+//! `live` and `ready` go through the admin socket, because another program may have taken the HTTP port.
 
-use anyhow::{Result, ensure};
+use std::{env, fs};
+
+use anyhow::{Context, Result, ensure};
 
 use crate::daemon::StateDir;
+use crate::engine::model::CpuSet;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Probe {
@@ -10,6 +15,8 @@ enum Probe {
     Live,
     /// It is registered and synchronized, also on standby
     Ready,
+    /// This command's own container runs on exactly the CPUs that it was granted, as `helm test` checks
+    Pinned,
 }
 
 #[derive(clap::Args)]
@@ -20,6 +27,9 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
+    if args.probe == Probe::Pinned {
+        return check_pinned();
+    }
     let report = super::fetch_report(&args.state)?;
     if args.probe == Probe::Ready {
         let disconnected = report.troubles.iter().find(|trouble| trouble.kind == "Disconnected");
@@ -27,4 +37,27 @@ pub fn run(args: &Args) -> Result<()> {
         ensure!(report.synchronized, "{why}");
     }
     super::print("ok\n")
+}
+
+fn check_pinned() -> Result<()> {
+    let allowed = own_affinity()?;
+    let granted = env::var("COREPIN_CPUS").ok().with_context(|| {
+        format!(
+            "this container was not pinned: it has no COREPIN_CPUS, and may run on CPUs {allowed}; see its pod's \
+             Events, and run corepin doctor on its node"
+        )
+    })?;
+    let granted: CpuSet = granted.parse().context("COREPIN_CPUS is not what corepin sets")?;
+    ensure!(
+        granted == allowed,
+        "this container was granted CPUs {granted}, but may run on CPUs {allowed}; run corepin verify on its node"
+    );
+    super::print(&format!("ok: pinned to CPUs {granted}\n"))
+}
+
+/// Read from `/proc`, since the C library's mask ends at 1,024 CPUs.
+fn own_affinity() -> Result<CpuSet> {
+    let status = fs::read_to_string("/proc/self/status").context("cannot read /proc/self/status")?;
+    let list = status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:"));
+    Ok(list.context("/proc/self/status has no Cpus_allowed_list")?.parse()?)
 }

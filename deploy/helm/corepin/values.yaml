@@ -92,6 +92,14 @@ startupTaint:
 nodeCondition:
   enabled: false
 
+# Confines corepin's rights to write to the node that its pod runs on. Needs Kubernetes 1.30.
+admissionPolicy:
+  enabled: true
+
+# Serves kubelet's podresources API with corepin's CPUs in it (docs/podresources.md).
+podResources:
+  enabled: false
+
 metrics:
   # Adds series for each pinned container: CPUs held and used, waiting and throttling.
   containers: false
@@ -115,6 +123,11 @@ dashboard:
   enabled: false
   labels:
     grafana_dashboard: "1"
+
+# `helm test` starts a Guaranteed pod on one node of each group, and fails unless it is pinned.
+test:
+  # How many CPUs that pod asks for. 0 means 1, or 2 in a group with smt: whole-cores.
+  cpus: 0
 
 podAnnotations: {}
 podLabels: {}

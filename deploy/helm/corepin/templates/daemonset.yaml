@@ -95,6 +95,9 @@ spec:
             - {name: COREPIN_NO_EVENTS, value: {{ not $.Values.events.enabled | quote }}}
             - {name: COREPIN_PUBLISH_TOPOLOGY, value: {{ $.Values.nodeResourceTopology.enabled | quote }}}
             {{- end }}
+            {{- if ($.Values.podResources | default dict).enabled }}
+            - {name: COREPIN_PODRESOURCES_SOCKET, value: {{ printf "%s/pod-resources/kubelet.sock" $paths.stateDir | quote }}}
+            {{- end }}
             {{- with $.Values.extraEnv }}{{ toYaml . | nindent 12 }}{{ end }}
           ports:
             - {name: http, containerPort: {{ $.Values.http.port }}}
@@ -115,7 +118,8 @@ spec:
             readOnlyRootFilesystem: true
             runAsUser: 0
           volumeMounts:
-            # The directory, because the runtime makes the socket anew at every start.
+            # The directory, because the runtime makes the socket anew at every start. It is writable and at the
+            # node's own path, because corepin keeps files there that the runtime mounts into containers.
             - {name: nri, mountPath: {{ dir $paths.nriSocket | quote }}}
             # Without subPath, so that edits arrive.
             - {name: config, mountPath: /etc/corepin, readOnly: true}
