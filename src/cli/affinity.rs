@@ -15,13 +15,22 @@ pub enum Narrow {
     Note(String),
 }
 
-/// Looks at the processes of one container, whose cgroup gives it `cpus`.
-pub fn of_container(processes: &[Process], cpus: &CpuSet, is_pinned: bool) -> Option<Narrow> {
+/// Looks at the processes of one container, which should be able to use `cpus`. `housekeeping` is the cpuset of the
+/// child cgroup in which KubeVirt keeps all threads but a virtual machine's CPUs.
+pub fn of_container(
+    processes: &[Process],
+    cpus: &CpuSet,
+    is_pinned: bool,
+    housekeeping: Option<&CpuSet>,
+) -> Option<Narrow> {
     let is_narrow = |process: &&Process| !process.allowed.is_empty() && !cpus.is_subset(&process.allowed);
     let first = processes.iter().find(is_narrow)?;
     let reached: CpuSet = processes.iter().map(|process| &process.allowed).collect();
     let unused = cpus - &reached;
-    let pins_its_threads = is_pinned && processes.iter().filter(is_narrow).all(|process| process.one_cpu_per_thread);
+    let is_deliberate = |mask: &CpuSet| mask.len() == 1 || Some(mask) == housekeeping;
+    let mut narrow_masks = processes.iter().filter(is_narrow).flat_map(|process| &process.masks);
+    // A mixed container keeps its other threads on its shared CPUs, which are not among `cpus`.
+    let pins_its_threads = is_pinned && narrow_masks.all(|mask| is_deliberate(mask) || !mask.intersects(cpus));
     let confined = format!(
         "the affinity of process {} ({}) keeps it on CPUs {} out of {cpus}",
         first.pid, first.name, first.allowed

@@ -1,4 +1,4 @@
-//! The edge that steers movable interrupts away from exclusive CPUs, and gives them back.
+//! Steers movable interrupts away from exclusive CPUs, and gives them back.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -7,122 +7,140 @@ use std::{fs, io};
 use nix::errno::Errno;
 use serde::{Deserialize, Serialize};
 
+use super::irqbalance::Irqbalance;
+use super::journal::{self, Changed, Journal, Journals};
+use super::mask;
 use crate::engine::model::CpuSet;
-use crate::engine::quiet::InterruptTarget;
+use crate::engine::quiet::Steer;
 use crate::util::worker::Job;
 use crate::util::{files, text};
 
-const JOURNAL: &str = "interrupts.json";
-
-/// Written before any interrupt is moved, so that a crash loses no original.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Journal {
-    version: u32,
-    boot_id: String,
-    moved: BTreeMap<u32, Moved>,
-}
-
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-struct Moved {
-    original: CpuSet,
-    /// The affinity before and after the latest move. Any other was set by someone else.
-    ours: [CpuSet; 2],
+struct Entries {
+    moved: BTreeMap<u32, Changed<CpuSet>>,
+    /// The affinity that a new interrupt starts with.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    default: Option<Changed<CpuSet>>,
 }
 
 pub struct Steering {
     proc_root: PathBuf,
-    path: PathBuf,
-    journal: Journal,
+    journal: Journal<Entries>,
+    irqbalance: Irqbalance,
+    is_steering: bool,
     /// Per-CPU and kernel-managed interrupts.
     immovable: BTreeSet<u32>,
     /// Tests put the kernel's errors here.
     write_affinity: fn(&Path, &CpuSet) -> io::Result<()>,
 }
 
-/// Whether an earlier run left interrupts that have to be given back.
-pub fn are_steered(state_dir: &Path) -> bool {
-    state_dir.join(JOURNAL).exists()
+pub fn affinity_file(proc_root: &Path, irq: u32) -> PathBuf {
+    proc_root.join(format!("irq/{irq}/smp_affinity_list"))
+}
+
+pub fn default_file(proc_root: &Path) -> PathBuf {
+    proc_root.join("irq/default_smp_affinity")
+}
+
+/// Where an interrupt that appears later may run.
+pub fn read_default(proc_root: &Path) -> io::Result<CpuSet> {
+    mask::read(&default_file(proc_root))
+}
+
+/// Where each interrupt may run.
+pub fn read_affinities(proc_root: &Path) -> io::Result<BTreeMap<u32, CpuSet>> {
+    let mut affinities = BTreeMap::new();
+    for entry in fs::read_dir(proc_root.join("irq"))?.flatten() {
+        if let Ok(irq) = entry.file_name().to_string_lossy().parse()
+            && let Ok(list) = files::read_value(&affinity_file(proc_root, irq))
+            && let Ok(cpus) = list.parse()
+        {
+            affinities.insert(irq, cpus);
+        }
+    }
+    Ok(affinities)
 }
 
 impl Steering {
-    pub fn new(proc_root: &Path, state_dir: &Path) -> Self {
-        let path = state_dir.join(JOURNAL);
-        let boot_id =
-            fs::read_to_string(proc_root.join("sys/kernel/random/boot_id")).unwrap_or_default().trim().to_owned();
-        let stored = files::read(&path, 16 << 20).ok().and_then(|bytes| serde_json::from_slice::<Journal>(&bytes).ok());
-        let journal = stored.filter(|journal| journal.boot_id == boot_id).unwrap_or(Journal {
-            version: 1,
-            boot_id,
-            moved: BTreeMap::new(),
-        });
-        let write_affinity = |file: &Path, cpus: &CpuSet| fs::write(file, cpus.to_string());
-        Self { proc_root: proc_root.to_owned(), path, journal, immovable: BTreeSet::new(), write_affinity }
-    }
-
-    fn affinity_file(&self, irq: u32) -> PathBuf {
-        self.proc_root.join(format!("irq/{irq}/smp_affinity_list"))
-    }
-
-    fn read_affinities(&self) -> Result<BTreeMap<u32, CpuSet>, String> {
-        let dir = self.proc_root.join("irq");
-        let entries = fs::read_dir(&dir)
-            .map_err(|error| format!("cannot steer interrupts: {}: {error}; check --proc-root", dir.display()))?;
-        let mut affinities = BTreeMap::new();
-        for irq in entries.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok()) {
-            if let Ok(list) = files::read_value(&self.affinity_file(irq))
-                && let Ok(cpus) = list.parse()
-            {
-                affinities.insert(irq, cpus);
-            }
+    pub fn new(proc_root: &Path, journals: &mut Journals) -> Self {
+        Self {
+            proc_root: proc_root.to_owned(),
+            journal: journals.open(journal::INTERRUPTS),
+            irqbalance: Irqbalance::new(proc_root, journals),
+            is_steering: false,
+            immovable: BTreeSet::new(),
+            write_affinity: |file, cpus| fs::write(file, cpus.to_string()),
         }
-        Ok(affinities)
     }
 
-    fn apply(&mut self, goal: &InterruptTarget) -> Result<(), String> {
-        let affinities = self.read_affinities()?;
+    fn plan(&mut self, steer: &Steer) -> io::Result<Entries> {
+        let affinities = read_affinities(&self.proc_root)?;
         // The number of an interrupt that is gone may be given to a movable one.
         self.immovable.retain(|irq| affinities.contains_key(irq));
-        let mut journal = Journal { moved: BTreeMap::new(), ..self.journal.clone() };
-        let mut moves = Vec::new();
-        for (irq, current) in affinities {
-            let known = self.journal.moved.get(&irq).filter(|moved| moved.ours.contains(&current));
-            let original = known.map_or(&current, |moved| &moved.original).clone();
-            let target = (&original - &goal.avoid).non_empty().unwrap_or_else(|| goal.fallback.clone());
-            if target != current && !original.is_empty() && !self.immovable.contains(&irq) {
-                let gives_back = target == original;
-                journal.moved.insert(irq, Moved { original, ours: [current, target.clone()] });
-                moves.push((irq, target, gives_back));
-            } else if let Some(moved) = known.filter(|_| current != original) {
-                journal.moved.insert(irq, moved.clone());
-            }
+        let known = self.journal.entries();
+        let wanted = |original: &CpuSet| steer.cpus_for(original);
+        let default = match read_default(&self.proc_root) {
+            Ok(current) => Some(Changed::plan(known.default.as_ref(), current, wanted)),
+            // A kernel without SMP has none.
+            Err(error) if error.kind() == io::ErrorKind::NotFound => None,
+            Err(error) => return Err(error),
+        };
+        let mut moved = BTreeMap::new();
+        for (irq, current) in affinities.into_iter().filter(|(irq, _)| !self.immovable.contains(irq)) {
+            // An interrupt that appeared under a steered default would have had the original one.
+            let known = known.moved.get(&irq).or(known.default.as_ref());
+            moved.insert(irq, Changed::plan(known, current, wanted));
         }
+        Ok(Entries { moved, default })
+    }
+
+    fn apply(&mut self, steer: &Steer) -> Result<(), String> {
+        if steer.avoid.is_empty() && *self.journal.entries() == Entries::default() {
+            return self.journal.save(Entries::default());
+        }
+        let mut entries = self.plan(steer).map_err(|error| {
+            format!("cannot steer interrupts: {}: {error}; check --proc-root", self.proc_root.join("irq").display())
+        })?;
         // Giving back needs no new entry, and must work on a full disk.
-        if !goal.avoid.is_empty() {
-            self.record(journal.clone())?;
+        let mut changes = entries.moved.values().chain(&entries.default);
+        if changes.any(|change| change.to_write().is_some() && !change.ends_as_original()) {
+            self.journal.save(entries.clone())?;
         }
 
         let mut failures = Vec::new();
-        for (irq, target, gives_back) in moves {
-            let file = self.affinity_file(irq);
-            let keeps_entry = match (self.write_affinity)(&file, &target) {
-                Ok(()) => !gives_back,
+        // The default goes first, so that no interrupt starts with the old one while the others are moved.
+        if let Some(change) = &entries.default {
+            let file = default_file(&self.proc_root);
+            match change.to_write().map_or(Ok(()), |cpus| mask::write(&file, cpus)) {
+                Ok(()) if change.ends_as_original() => entries.default = None,
+                Ok(()) => {}
+                Err(error) => failures.push((file, error)),
+            }
+        }
+        entries.moved.retain(|irq, change| {
+            // Without an entry, it would later be taken for an interrupt that got its affinity from that default.
+            let looks_inherited = entries
+                .default
+                .as_ref()
+                .is_some_and(|default| default.ours.contains(&change.original) && default.original != change.original);
+            let file = affinity_file(&self.proc_root, *irq);
+            match change.to_write().map_or(Ok(()), |cpus| (self.write_affinity)(&file, cpus)) {
+                Ok(()) => !change.ends_as_original() || looks_inherited,
                 // Its device has just been removed.
                 Err(error) if error.kind() == io::ErrorKind::NotFound => false,
                 Err(error) if is_immovable(&file, &error) => {
-                    self.immovable.insert(irq);
+                    self.immovable.insert(*irq);
                     false
                 }
+                // Its own CPUs have gone offline, and then the kernel would have moved it too.
+                Err(_) if change.ends_as_original() && !change.original.intersects(&steer.online) => false,
                 Err(error) => {
                     failures.push((file, error));
                     true
                 }
-            };
-            if !keeps_entry {
-                journal.moved.remove(&irq);
             }
-        }
-        self.record(journal)?;
+        });
+        self.journal.save(entries)?;
 
         let Some((file, error)) = failures.first() else { return Ok(()) };
         let remedy = match error.raw_os_error().map(Errno::from_raw) {
@@ -133,28 +151,19 @@ impl Steering {
         let count = text::count(failures.len(), "interrupt");
         Err(format!("cannot steer {count}: {}: {error}; {remedy}", file.display()))
     }
-
-    fn record(&mut self, journal: Journal) -> Result<(), String> {
-        if journal.moved.is_empty() {
-            let _ = fs::remove_file(&self.path);
-        } else if journal != self.journal || !self.path.exists() {
-            let bytes = serde_json::to_vec(&journal).unwrap_or_default();
-            files::replace(&self.path, &bytes)
-                .map_err(|error| format!("interrupts are left alone: cannot save {}: {error}", self.path.display()))?;
-        }
-        self.journal = journal;
-        Ok(())
-    }
 }
 
-impl Job<InterruptTarget> for Steering {
-    fn run(&mut self, goal: &InterruptTarget) -> Result<(), String> {
-        self.apply(goal)
+impl Job<Steer> for Steering {
+    fn run(&mut self, steer: &Steer) -> Result<(), String> {
+        self.is_steering = !steer.avoid.is_empty();
+        // The ban goes first, so that irqbalance moves nothing back.
+        let outcomes = [self.irqbalance.ban(&steer.avoid), self.apply(steer)];
+        let errors: Vec<String> = outcomes.into_iter().filter_map(Result::err).collect();
+        if errors.is_empty() { Ok(()) } else { Err(errors.join("; ")) }
     }
 
-    /// The journal was deleted. If the state directory went with it, this waits until that is back.
     fn needs_rerun(&self) -> bool {
-        !self.journal.moved.is_empty() && !self.path.exists() && self.path.parent().is_some_and(Path::exists)
+        self.journal.is_lost() || (self.is_steering && self.irqbalance.needs_attention())
     }
 }
 
@@ -187,9 +196,7 @@ mod tests {
             fs::write(file(irq), list).unwrap();
         }
         let affinities = || [0, 1, 2, 3].map(|irq| fs::read_to_string(file(irq)).unwrap());
-        let avoid = |cpus: &str| {
-            Steering::new(root, root).apply(&InterruptTarget { avoid: set(cpus), fallback: set("0-1") }).unwrap()
-        };
+        let avoid = |cpus: &str| steering(root).apply(&avoiding(cpus)).unwrap();
 
         avoid("2-3");
         assert_eq!(affinities(), ["0-1,4-7", "0-1", "5", "4"]);
@@ -203,19 +210,26 @@ mod tests {
 
     /// One interrupt, 24, that may use CPUs 0-7.
     fn one_interrupt(root: &Path) -> (Steering, PathBuf) {
-        let steering = Steering::new(root, root);
-        let file = steering.affinity_file(24);
+        let file = affinity_file(root, 24);
         fs::create_dir_all(file.parent().unwrap()).unwrap();
         fs::write(&file, "0-7").unwrap();
-        (steering, file)
+        (steering(root), file)
     }
 
     fn fail<const ERRNO: i32>(_: &Path, _: &CpuSet) -> io::Result<()> {
         Err(io::Error::from_raw_os_error(ERRNO))
     }
 
-    fn avoiding(cpus: &str) -> InterruptTarget {
-        InterruptTarget { avoid: set(cpus), fallback: set("0") }
+    fn avoiding(cpus: &str) -> Steer {
+        Steer { avoid: set(cpus), fallback: set("0-1"), online: set("0-7") }
+    }
+
+    fn steering(root: &Path) -> Steering {
+        Steering::new(root, &mut Journals::new(root, root))
+    }
+
+    fn are_steered(root: &Path) -> bool {
+        !journal::present(root).is_empty()
     }
 
     #[test]
