@@ -1,5 +1,6 @@
 //! The one task that owns the engine. It only moves data: inputs from the edges in, and outputs back to them.
 
+mod fleet;
 mod host;
 mod instance;
 mod kubelet;
@@ -16,6 +17,7 @@ mod views;
 
 use std::time::{Duration, Instant};
 
+use fleet::Fleet;
 use kubelet::KubeletSources;
 use mounts::Mounts;
 pub use options::{Options, Paths, ProcRoot, StateDir, SysfsRoot};
@@ -84,6 +86,7 @@ struct Daemon {
     store: Store,
     reporters: Reporters,
     privileges: Privileges,
+    fleet: Fleet,
     quiet: Quiet,
     mounts: Mounts,
     /// To the task that calls the runtime's UpdateContainers.
@@ -135,6 +138,7 @@ impl Daemon {
         let output = self.engine.handle(now, input, &mut self.cgroups, &self.devices);
         self.reporters.output(now, &output);
         self.publish_at.get_or_insert(now + PUBLISH_DELAY);
+        self.fleet.has_news = true;
         if !output.unsolicited.is_empty() && self.unsolicited.try_send(output.unsolicited).is_err() {
             let _ = self.handle(Input::CallReturned { succeeded: false });
         }
@@ -152,6 +156,7 @@ impl Daemon {
             self.http.listen();
             self.reload();
             self.review_troubles();
+            self.tell_cluster();
         }
         if self.engine.next_audit().is_some_and(|due| now >= due) {
             // A write that names an offline CPU fails.

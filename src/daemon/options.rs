@@ -6,6 +6,7 @@ use std::time::Duration;
 use clap::Args;
 use tracing::level_filters::LevelFilter;
 
+use super::fleet::FleetOptions;
 use super::mounts::MountOptions;
 use super::quiet::QuietOptions;
 use super::views::ViewOptions;
@@ -100,6 +101,8 @@ pub struct Options {
     #[arg(long, env = "COREPIN_PUBLISH_TOPOLOGY", requires = "node_name")]
     pub publish_topology: bool,
     #[command(flatten)]
+    pub fleet: FleetOptions,
+    #[command(flatten)]
     pub views: ViewOptions,
     #[command(flatten)]
     pub mounts: MountOptions,
@@ -116,7 +119,7 @@ pub struct Options {
     pub log_level: LevelFilter,
 }
 
-fn seconds(text: &str) -> Result<Duration, &'static str> {
+pub(super) fn seconds(text: &str) -> Result<Duration, &'static str> {
     let seconds = text.trim_end_matches('s').parse().ok().filter(|seconds| (0.1..=3600.0).contains(seconds));
     seconds.map(Duration::from_secs_f64).ok_or("write a number of seconds from 0.1 to 3600")
 }

@@ -19,6 +19,7 @@ impl Daemon {
             (Kind::ConfigRejected, self.settings.trouble()),
             (Kind::MetricsUnavailable, self.http.trouble()),
             (Kind::StateUnavailable, self.store.trouble()),
+            (Kind::ClusterUnavailable, self.cluster_trouble()),
             (Kind::SystemdUnavailable, self.cgroups.systemd_trouble()),
         ];
         let mut troubles = self.engine.troubles(&self.cgroups);

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 use std::os::unix::process::CommandExt;
-use std::time::{Instant, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, ensure};
 use nix::unistd::AccessFlags;
@@ -13,12 +13,12 @@ use super::kubelet::KubeletSources;
 use super::reporters::Reporters;
 use super::settings::Settings;
 use super::signals::{Signals, UNPIN_INTERRUPTED};
-use super::{Clock, Daemon, Exit, Goal, Mounts, Options, Quiet};
+use super::{Clock, Daemon, Exit, Fleet, Goal, Mounts, Options, Quiet};
 use crate::edge::admin;
 use crate::edge::cgroup::CgroupFs;
 use crate::edge::host::privileges::Privileges;
 use crate::edge::http::{self, Listen};
-use crate::edge::kube::{Configz, Kube};
+use crate::edge::kube::{self, Configz, Kube};
 use crate::edge::kubelet;
 use crate::edge::log::Log;
 use crate::edge::nri::{self, Endpoint, Identity};
@@ -30,6 +30,8 @@ use crate::engine::model::policy::Partitions;
 use crate::util::query::Asker;
 
 const DEFAULT_HTTP: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(std::net::Ipv4Addr::LOCALHOST), 9742);
+/// At exit. It is less than a successor waits for the locks.
+const WAIT_FOR_API_SERVER: Duration = Duration::from_secs(2);
 
 /// Returns the number of containers at the end.
 pub fn run(options: Options, goal: Goal) -> Result<usize> {
@@ -72,11 +74,7 @@ pub fn run(options: Options, goal: Goal) -> Result<usize> {
     let kubelet_files = paths.kubelet_files();
     let kubelet_url = options.kubelet_url.clone().filter(|_| options.node_name.is_some());
     let (configz, poller) = kubelet_url.map(|url| Configz::new(url, kubelet::interpret)).unzip();
-    let kube = options
-        .node_name
-        .as_ref()
-        .map(|node| Kube::start(node, options.kubeconfig.clone(), !options.no_events, poller))
-        .transpose()?;
+    let kube = kube_settings(&options).map(|settings| Kube::start(settings, poller)).transpose()?;
     let (unsolicited, to_send) = mpsc::channel(1);
     let mut daemon = Daemon {
         engine: Engine::new(topology, policy, loaded.state.checkpoint.clone(), options.audit_interval),
@@ -89,6 +87,7 @@ pub fn run(options: Options, goal: Goal) -> Result<usize> {
         poll_at: Time::ZERO,
         peer: None,
         down: None,
+        fleet: Fleet::new(&options.fleet),
         quiet: Quiet::default(),
         mounts: Mounts::start(&options)?,
         publish_at: None,
@@ -118,6 +117,9 @@ pub fn run(options: Options, goal: Goal) -> Result<usize> {
     // Disconnect first: the runtime must not wait for the disk.
     drop(runtime);
     daemon.finish();
+    if !matches!(exit, Ok(Exit::Again)) {
+        daemon.tell_cluster_of_stop(WAIT_FOR_API_SERVER);
+    }
     log_writer.finish();
     match exit? {
         Exit::Done => Ok(daemon.engine.ledger().entries().count()),
@@ -131,4 +133,14 @@ pub fn run(options: Options, goal: Goal) -> Result<usize> {
             Err(error).context("cannot execute corepin again to regain CAP_SYS_ADMIN; start it anew")
         }
     }
+}
+
+fn kube_settings(options: &Options) -> Option<kube::Settings> {
+    Some(kube::Settings {
+        node: options.node_name.clone()?,
+        kubeconfig: options.kubeconfig.clone(),
+        sends_events: !options.no_events,
+        startup_taint: options.fleet.startup_taint.clone(),
+        sets_condition: options.fleet.node_condition,
+    })
 }

@@ -5,14 +5,13 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::{Event, EventSource, ObjectReference};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{self as meta, ObjectMeta};
-use k8s_openapi::jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::api::PostParams;
 use kube::{Api, Client};
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
-use super::FailureLog;
+use super::{FailureLog, api};
 use crate::engine::model::{Notice, Time};
 use crate::util::text;
 
@@ -51,11 +50,6 @@ impl Repeats {
     }
 }
 
-/// The namespace becomes part of the request's URL, and the runtime's word for it could be anything.
-fn is_namespace(name: &str) -> bool {
-    !name.is_empty() && name.bytes().all(|b| b.is_ascii_lowercase() || b.is_ascii_digit() || b == b'-')
-}
-
 /// Pods that Kubernetes did not make are reported on the Node.
 fn event(node: &str, Queued { time, notice }: &Queued) -> Event {
     let reference = |kind: &str, name: &str, uid: &str| ObjectReference {
@@ -68,7 +62,7 @@ fn event(node: &str, Queued { time, notice }: &Queued) -> Event {
     // `kubectl describe node` looks for the name in place of the UID, as kubelet writes it.
     let the_node = reference("Node", node, node);
     let (object, message) = match &notice.subject {
-        Some(subject) if is_namespace(&subject.namespace) && !subject.pod.is_empty() => {
+        Some(subject) if api::is_name(&subject.namespace) && !subject.pod.is_empty() => {
             let mut pod = reference("Pod", &subject.pod, &subject.uid);
             pod.namespace = Some(subject.namespace.clone());
             (pod, format!("Container {}: {}", subject.container, notice.message))
@@ -77,7 +71,7 @@ fn event(node: &str, Queued { time, notice }: &Queued) -> Event {
         None => (the_node, notice.message.clone()),
     };
     let namespace = object.namespace.clone().unwrap_or_else(|| "default".into());
-    let timestamp = meta::Time(Timestamp::from_second(time.as_secs() as i64).unwrap_or_default());
+    let timestamp = api::timestamp(*time);
     Event {
         metadata: ObjectMeta {
             generate_name: Some("corepin-".into()),

@@ -1,7 +1,11 @@
 //! The edge that talks to the API server and to kubelet, from a thread of its own. It watches nothing.
 
+mod api;
 mod configz;
+mod cpumap;
 mod events;
+mod node;
+mod pods;
 mod topology;
 
 use std::path::{Path, PathBuf};
@@ -9,60 +13,118 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use api::Troubles;
+pub use api::is_name;
 pub use configz::{Configz, KubeletUrl, Poller};
+pub use cpumap::{CPUMAPS, CpuMap, STOPPED};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
+use node::Signals;
+pub use node::{CONDITION, Readiness, TaintKey};
+use pods::Pods;
+use serde_json::{Value, json};
 use tokio::sync::{mpsc, watch};
 use topology::Wanted;
 
 use crate::engine::ledger::Ledger;
 use crate::engine::model::{Notice, Time};
+use crate::engine::reschedule::{Outcome, Task};
 
 const QUEUED_EVENTS: usize = 256;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 
+pub struct Settings {
+    pub node: String,
+    /// Without one, the pod's service account is used.
+    pub kubeconfig: Option<PathBuf>,
+    pub sends_events: bool,
+    pub startup_taint: Option<TaintKey>,
+    pub sets_condition: bool,
+}
+
+/// The daemon's end. Only `finish` waits.
 pub struct Kube {
     node: String,
     events: mpsc::Sender<events::Queued>,
     /// `None` when Events are off.
     repeats: Option<events::Repeats>,
-    topology: watch::Sender<Wanted>,
     dropped: Arc<AtomicU64>,
+    topology: watch::Sender<Wanted>,
+    readiness: watch::Sender<Option<Readiness>>,
+    cpumap: watch::Sender<Option<Value>>,
+    tasks: mpsc::Sender<Task>,
+    outcomes: mpsc::Receiver<Outcome>,
+    troubles: Troubles,
+    sets_condition: bool,
+}
+
+/// The thread's end.
+struct Inbox {
+    events: mpsc::Receiver<events::Queued>,
+    dropped: Arc<AtomicU64>,
+    topology: watch::Receiver<Wanted>,
+    readiness: watch::Receiver<Option<Readiness>>,
+    cpumap: watch::Receiver<Option<Value>>,
+    tasks: mpsc::Receiver<Task>,
+    outcomes: mpsc::Sender<Outcome>,
+    troubles: Troubles,
+}
+
+impl Inbox {
+    /// A writer that is given no work makes no request.
+    async fn write(self, settings: &Settings) {
+        let (client, node) = (&connect(settings.kubeconfig.as_deref(), &self.troubles).await, &*settings.node);
+        let startup_taint = settings.startup_taint.as_ref();
+        let signals = Signals { client, node, startup_taint, sets_condition: settings.sets_condition };
+        tokio::join!(
+            events::send_all(client, node, self.events, &self.dropped),
+            topology::publish(client, node, self.topology),
+            signals.keep_current(self.readiness, &self.troubles),
+            cpumap::keep_current(client, node, self.cpumap, &self.troubles),
+            Pods::new(client, node, settings.sends_events).serve(self.tasks, self.outcomes),
+        );
+    }
 }
 
 impl Kube {
-    /// Without a `kubeconfig` it uses the pod's service account.
-    pub fn start(
-        node: &str,
-        kubeconfig: Option<PathBuf>,
-        sends_events: bool,
-        poller: Option<Poller>,
-    ) -> std::io::Result<Self> {
-        let (events, queue) = mpsc::channel(QUEUED_EVENTS);
-        let (topology, latest) = watch::channel(Wanted::Undecided);
-        let dropped = Arc::new(AtomicU64::new(0));
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let (name, lost) = (node.to_owned(), dropped.clone());
+    pub fn start(settings: Settings, poller: Option<Poller>) -> std::io::Result<Self> {
+        let (events, queued_events) = mpsc::channel(QUEUED_EVENTS);
+        let (tasks, queued_tasks) = mpsc::channel(1);
+        let (task_finished, outcomes) = mpsc::channel(1);
+        let kube = Self {
+            node: settings.node.clone(),
+            events,
+            repeats: settings.sends_events.then(events::Repeats::default),
+            dropped: Arc::default(),
+            topology: watch::Sender::new(Wanted::Undecided),
+            readiness: watch::Sender::new(None),
+            cpumap: watch::Sender::new(None),
+            tasks,
+            outcomes,
+            troubles: Troubles::default(),
+            sets_condition: settings.sets_condition,
+        };
+        let inbox = Inbox {
+            events: queued_events,
+            dropped: kube.dropped.clone(),
+            topology: kube.topology.subscribe(),
+            readiness: kube.readiness.subscribe(),
+            cpumap: kube.cpumap.subscribe(),
+            tasks: queued_tasks,
+            outcomes: task_finished,
+            troubles: kube.troubles.clone(),
+        };
         let work = async move {
-            let write = async {
-                let client = connect(kubeconfig.as_deref()).await;
-                tokio::join!(events::send_all(&client, &name, queue, &lost), topology::publish(&client, &name, latest));
-            };
             let read = async {
                 if let Some(poller) = poller {
-                    poller.run(&name, kubeconfig.as_deref()).await;
+                    poller.run(&settings.node, settings.kubeconfig.as_deref()).await;
                 }
             };
-            tokio::join!(write, read);
+            tokio::join!(inbox.write(&settings), read);
         };
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         std::thread::Builder::new().name("kube".into()).spawn(move || runtime.block_on(work))?;
-        Ok(Self {
-            node: node.to_owned(),
-            events,
-            repeats: sends_events.then(events::Repeats::default),
-            topology,
-            dropped,
-        })
+        Ok(kube)
     }
 
     pub fn event(&mut self, now: Time, notice: &Notice) {
@@ -74,22 +136,54 @@ impl Kube {
 
     /// Has the NodeResourceTopology written, if it has changed.
     pub fn publish_topology(&self, ledger: &Ledger) {
-        self.set_topology(Wanted::Object(topology::describe(&self.node, ledger)));
+        send_if_changed(&self.topology, Wanted::Object(topology::describe(&self.node, ledger)));
     }
 
     /// Has it deleted, so that no scheduler goes by figures that nobody keeps current.
     pub fn withdraw_topology(&self) {
-        self.set_topology(Wanted::Deleted);
+        send_if_changed(&self.topology, Wanted::Deleted);
     }
 
-    fn set_topology(&self, wanted: Wanted) {
-        if *self.topology.borrow() != wanted {
-            self.topology.send_replace(wanted);
+    pub fn publish_cpumap(&self, cpumap: &CpuMap) {
+        send_if_changed(&self.cpumap, Some(json!(cpumap)));
+    }
+
+    pub fn show_readiness(&self, readiness: Readiness) {
+        send_if_changed(&self.readiness, Some(readiness));
+    }
+
+    /// There is room for one task. Start the next when its outcome has been taken.
+    pub fn start_task(&self, task: Task) {
+        let _ = self.tasks.try_send(task);
+    }
+
+    pub fn take_outcome(&mut self) -> Option<Outcome> {
+        self.outcomes.try_recv().ok()
+    }
+
+    pub fn troubles(&self) -> Vec<String> {
+        self.troubles.messages()
+    }
+
+    /// Waits, for at most `timeout`, until the condition and the CpuMap say that corepin has stopped.
+    pub fn finish(&self, timeout: Duration) {
+        let deadline = std::time::Instant::now() + timeout;
+        // Each writer drops its receiver when it is done.
+        let condition_is_due = || self.sets_condition && !self.readiness.is_closed();
+        let cpumap_is_due = || self.cpumap.borrow().is_some() && !self.cpumap.is_closed();
+        while (condition_is_due() || cpumap_is_due()) && std::time::Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(10));
         }
     }
 
     pub fn events_dropped(&self) -> u64 {
         self.dropped.load(Ordering::Relaxed)
+    }
+}
+
+fn send_if_changed<T: PartialEq>(channel: &watch::Sender<T>, value: T) {
+    if *channel.borrow() != value {
+        channel.send_replace(value);
     }
 }
 
@@ -105,14 +199,17 @@ async fn load_config(kubeconfig: Option<&Path>) -> anyhow::Result<Config> {
     Ok(config)
 }
 
-async fn connect(kubeconfig: Option<&Path>) -> Client {
+async fn connect(kubeconfig: Option<&Path>, troubles: &Troubles) -> Client {
     let attempt = async || -> anyhow::Result<Client> { Ok(Client::try_from(load_config(kubeconfig).await?)?) };
-    let mut failures = FailureLog::new("set up the Kubernetes client");
+    let mut retries = troubles.retries_of("set up the Kubernetes client", "check the service account or --kubeconfig");
     loop {
-        if let Some(client) = failures.check(attempt().await) {
-            return client;
+        match attempt().await {
+            Ok(client) => {
+                retries.after(Ok(()));
+                return client;
+            }
+            Err(error) => tokio::time::sleep(retries.after(Err(error)).unwrap_or_default()).await,
         }
-        tokio::time::sleep(Duration::from_secs(30)).await;
     }
 }
 

@@ -2,15 +2,15 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use kube::Client;
-use kube::api::{DeleteParams, GetParams, Patch, PatchParams};
+use kube::api::{DeleteParams, Patch, PatchParams};
 use kube::core::Request;
 use serde_json::{Value, json};
 use tokio::sync::watch;
 use xxhash_rust::xxh64::xxh64;
 
-use super::FailureLog;
+use super::{FailureLog, api};
 use crate::engine::ledger::Ledger;
 use crate::engine::model::ORDINARY;
 use crate::engine::placement::MemoryRoom;
@@ -93,7 +93,7 @@ pub async fn publish(client: &Client, node: &str, mut latest: watch::Receiver<Wa
             Wanted::Deleted => delete(client, node).await,
             Wanted::Object(mut object) => {
                 // Read each time: a Node that registers anew has a new UID, and the old one would get the object deleted.
-                owner = owner_failures.check(owner_reference(client, node).await).or(owner);
+                owner = owner_failures.check(api::owner_reference(client, node).await).or(owner);
                 if let Some(owner) = &owner {
                     object["metadata"]["ownerReferences"] = json!([owner]);
                 }
@@ -108,24 +108,14 @@ pub async fn publish(client: &Client, node: &str, mut latest: watch::Receiver<Wa
     }
 }
 
-async fn owner_reference(client: &Client, node: &str) -> Result<Value> {
-    let request = Request::new("/api/v1/nodes").get_metadata(node, &GetParams::default())?;
-    let found: Value = serde_json::from_str(&super::with_timeout(client.request_text(request)).await?)?;
-    let uid = found["metadata"]["uid"].as_str().context("it has no UID")?;
-    Ok(json!({ "apiVersion": "v1", "kind": "Node", "name": node, "uid": uid }))
-}
-
 async fn apply(client: &Client, node: &str, object: Value) -> Result<()> {
     let request = Request::new(OBJECTS).patch(node, &PatchParams::apply("corepin").force(), &Patch::Apply(object))?;
-    super::with_timeout(client.request_text(request)).await.map(drop)
+    api::send(client, request).await.map(drop)
 }
 
 async fn delete(client: &Client, node: &str) -> Result<()> {
     let request = Request::new(OBJECTS).delete(node, &DeleteParams::default())?;
-    match super::with_timeout(client.request_text(request)).await {
-        Err(error) if matches!(error.downcast_ref(), Some(kube::Error::Api(status)) if status.code == 404) => Ok(()),
-        outcome => outcome.map(drop),
-    }
+    api::send_if_exists(client, request).await.map(drop)
 }
 
 #[cfg(test)]

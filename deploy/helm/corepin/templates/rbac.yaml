@@ -3,6 +3,9 @@ kind: ServiceAccount
 metadata:
   {{- include "corepin.metadata" (list .) | nindent 2 }}
 {{- if include "corepin.usesApi" . }}
+{{- $cpuMap := include "corepin.cpuMap" . }}
+{{- $taint := include "corepin.startupTaint" . }}
+{{- $condition := include "corepin.nodeCondition" . }}
 {{- $name := printf "%s:%s" .Release.Namespace (include "corepin.name" .) }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -17,7 +20,7 @@ rules:
     resources: [nodes/configz]
     verbs: [get]
   {{- end }}
-  {{- if or (include "corepin.kubeletUrl" .) .Values.nodeResourceTopology.enabled }}
+  {{- if or (include "corepin.kubeletUrl" .) .Values.nodeResourceTopology.enabled $cpuMap $taint $condition }}
   - apiGroups: [""]
     resources: [nodes]
     verbs: [get]
@@ -31,6 +34,35 @@ rules:
   - apiGroups: [topology.node.k8s.io]
     resources: [noderesourcetopologies]
     verbs: [create, patch, delete]
+  {{- end }}
+  {{- if $cpuMap }}
+  - apiGroups: [corepin.nri]
+    resources: [cpumaps]
+    verbs: [get, create, update]
+  {{- end }}
+  {{- if $taint }}
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [patch]
+  {{- end }}
+  {{- if $condition }}
+  - apiGroups: [""]
+    resources: [nodes/status]
+    verbs: [patch]
+  {{- end }}
+  {{- if include "corepin.reschedules" . }}
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [delete]
+  - apiGroups: [""]
+    resources: [pods/status]
+    verbs: [patch]
+  {{- if .Values.events.enabled }}
+  # The nodes share each owner's back-off through an Event.
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [get, patch]
+  {{- end }}
   {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -1,0 +1,105 @@
+//! What the writers to the API server share: requests, failures, and the pace of retries.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1 as meta;
+use k8s_openapi::jiff::Timestamp;
+use kube::Client;
+use kube::api::GetParams;
+use kube::core::Request;
+use serde_json::{Value, json};
+use xxhash_rust::xxh64::xxh64;
+
+use crate::engine::model::Time;
+use crate::util::text;
+
+pub const NODES: &str = "/api/v1/nodes";
+/// No node watches, so it looks this often whether someone else has changed or deleted what it wrote.
+pub const RECHECK_INTERVAL: Duration = Duration::from_secs(900);
+const FIRST_RETRY: Duration = Duration::from_secs(1);
+const LONGEST_RETRY: Duration = Duration::from_secs(60);
+
+/// Whether Kubernetes could have an object of this name. Names become part of a URL, so nothing else may pass.
+pub fn is_name(name: &str) -> bool {
+    let is_allowed = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || b"-.".contains(&byte);
+    name.len() <= 253 && name.starts_with(|first: char| first.is_ascii_alphanumeric()) && name.bytes().all(is_allowed)
+}
+
+pub async fn send(client: &Client, request: hyper::Request<Vec<u8>>) -> Result<Value> {
+    Ok(serde_json::from_str(&super::with_timeout(client.request_text(request)).await?)?)
+}
+
+/// `None` if the object does not exist.
+pub async fn send_if_exists(client: &Client, request: hyper::Request<Vec<u8>>) -> Result<Option<Value>> {
+    match send(client, request).await {
+        Err(error) if matches!(error.downcast_ref(), Some(kube::Error::Api(status)) if status.code == 404) => Ok(None),
+        outcome => outcome.map(Some),
+    }
+}
+
+/// Makes an object go when its Node does.
+pub async fn owner_reference(client: &Client, node: &str) -> Result<Value> {
+    let found = send(client, Request::new(NODES).get_metadata(node, &GetParams::default())?).await?;
+    let uid = found["metadata"]["uid"].as_str().context("the Node has no UID")?;
+    Ok(json!({ "apiVersion": "v1", "kind": "Node", "name": node, "uid": uid }))
+}
+
+pub fn timestamp(time: Time) -> meta::Time {
+    meta::Time(Timestamp::from_second(time.as_secs() as i64).unwrap_or_default())
+}
+
+pub fn describe(error: &anyhow::Error) -> String {
+    let message = match error.downcast_ref() {
+        Some(kube::Error::Api(status)) => format!("the API server answers {}: {}", status.code, status.message.trim()),
+        _ => error.root_cause().to_string(),
+    };
+    text::bounded(&message, 300)
+}
+
+/// Lengthens a pause by up to a quarter, differently on each node, so that a fleet does not act in step.
+pub fn spread(pause: Duration, node: &str) -> Duration {
+    pause + pause * (xxh64(node.as_bytes(), 0) % 250) as u32 / 1000
+}
+
+/// What is failing right now, by the action.
+#[derive(Clone, Default)]
+pub struct Troubles(Arc<Mutex<BTreeMap<&'static str, String>>>);
+
+impl Troubles {
+    pub fn messages(&self) -> Vec<String> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).values().cloned().collect()
+    }
+
+    pub fn retries_of(&self, action: &'static str, remedy: &'static str) -> Retries {
+        Retries { troubles: self.clone(), action, remedy, failures: 0 }
+    }
+}
+
+/// Counts the failures in a row of one action.
+pub struct Retries {
+    troubles: Troubles,
+    action: &'static str,
+    remedy: &'static str,
+    failures: u32,
+}
+
+impl Retries {
+    /// After a failure, returns how long to pause.
+    pub fn after(&mut self, outcome: Result<()>) -> Option<Duration> {
+        let mut troubles = self.troubles.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let Err(error) = outcome else {
+            self.failures = 0;
+            troubles.remove(self.action);
+            return None;
+        };
+        self.failures = self.failures.saturating_add(1);
+        // One failure is normal, as when someone else has just changed the object.
+        if self.failures > 1 {
+            troubles.insert(self.action, format!("cannot {}: {}; {}", self.action, describe(&error), self.remedy));
+        }
+        Some(LONGEST_RETRY.min(FIRST_RETRY * 2u32.saturating_pow(self.failures - 1)))
+    }
+}

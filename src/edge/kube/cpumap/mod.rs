@@ -1,0 +1,233 @@
+//! The CpuMap: what `corepin status` knows of a node, as a cluster-scoped object of the node's name.
+//!
+//! It is a `Report` without what changes all the time (times, counters, ids), and with alike containers in groups.
+//! Its keys are public: add to them, never rename them.
+
+mod containers;
+mod publish;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use containers::{Group, subject_of};
+pub(super) use publish::keep_current;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::engine::model::{CpuSet, Kind};
+use crate::engine::report::{Item, KubeletReport, MapNode, Pools, Report, WaitingReport};
+use crate::util::text;
+
+pub const CPUMAPS: &str = "/apis/corepin.nri/v1alpha1/cpumaps";
+/// The state of a node whose corepin was told to stop.
+pub const STOPPED: &str = "stopped";
+/// These keep the object far below etcd's limit on a node with thousands of containers.
+const MAX_SHARED: usize = 512;
+const MAX_WAITING: usize = 64;
+const MAX_WARNINGS: usize = 32;
+
+/// The object's `status`.
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct CpuMap {
+    /// As in `Report`, or `stopped`.
+    pub state: String,
+    pub version: String,
+    pub summary: Summary,
+    pub troubles: Vec<Warning>,
+    pub waiting: Vec<Waiting>,
+    /// How many shared containers are left out.
+    pub unlisted: usize,
+    synchronized: bool,
+    runtime: Option<String>,
+    kubelet: Option<KubeletReport>,
+    enforcement: String,
+    partitions: String,
+    locality: String,
+    capabilities: Vec<String>,
+    /// `lent` is empty here, and is in `loans`.
+    pools: Pools,
+    map: Vec<MapNode>,
+    pinned: Vec<Group>,
+    shared: Vec<Group>,
+    loans: Loans,
+    /// About containers that are still on the node.
+    warnings: Vec<Warning>,
+}
+
+/// What `kubectl get cpumaps` prints, since a column cannot count.
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Summary {
+    pub free_cpus: usize,
+    pub exclusive_cpus: usize,
+    pub largest_single_node_request: usize,
+    pub waiting_containers: usize,
+    /// Their kinds, with commas between.
+    pub troubles: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Warning {
+    /// `NAMESPACE/POD/CONTAINER`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub container: Option<String>,
+    pub kind: String,
+    pub message: String,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Waiting {
+    /// `NAMESPACE/POD/CONTAINER`.
+    pub name: String,
+    pub cpus: usize,
+}
+
+/// Loans come and go by the second. They are kept apart from the rest, so that they can be written seldom.
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+struct Loans {
+    lent: CpuSet,
+    /// Containers' names, by the CPUs that they borrow.
+    borrowers: BTreeMap<String, Vec<String>>,
+}
+
+impl CpuMap {
+    pub fn of(mut report: Report) -> Self {
+        let warnings = warnings(&report);
+        // That the CpuMap cannot be written is never true of one that has been.
+        report.troubles.retain(|trouble| !publish::is_own_failure(trouble));
+        let kinds: Vec<&str> = report.troubles.iter().map(|trouble| trouble.kind.as_str()).collect();
+        let summary = Summary {
+            free_cpus: report.pools.free.len(),
+            exclusive_cpus: report.pools.exclusive.len(),
+            largest_single_node_request: report.largest_single_node_request,
+            waiting_containers: report.waiting.len(),
+            troubles: kinds.join(","),
+        };
+        let (pinned, mut shared): (Vec<_>, Vec<_>) = report.containers.into_iter().partition(|c| c.is_pinned());
+        let unlisted = shared.len().saturating_sub(MAX_SHARED);
+        shared.truncate(MAX_SHARED);
+        let mut loans = Loans { lent: std::mem::take(&mut report.pools.lent), borrowers: BTreeMap::new() };
+        for borrower in shared.iter().filter(|container| !container.borrowed.is_empty()) {
+            loans.borrowers.entry(borrower.borrowed.to_string()).or_default().push(borrower.subject.to_string());
+        }
+        let waiting = |waiting: &WaitingReport| Waiting { name: waiting.subject.to_string(), cpus: waiting.cpus };
+        Self {
+            state: report.state,
+            version: report.version,
+            summary,
+            troubles: report.troubles.iter().map(Warning::of).collect(),
+            waiting: report.waiting.iter().take(MAX_WAITING).map(waiting).collect(),
+            unlisted,
+            synchronized: report.synchronized,
+            runtime: report.runtime,
+            kubelet: report.kubelet,
+            enforcement: report.enforcement,
+            partitions: report.partitions,
+            locality: report.locality,
+            capabilities: report.capabilities,
+            pinned: containers::group(pinned, &report.pools.shared),
+            shared: containers::group(shared, &report.pools.shared),
+            pools: report.pools,
+            map: report.map,
+            loans,
+            warnings,
+        }
+    }
+
+    /// Reads an object from the API server. Any node can have written anything there, so all text is made safe.
+    pub fn read(mut object: Value) -> serde_json::Result<Self> {
+        make_safe(&mut object);
+        serde_json::from_value(object.get_mut("status").map(Value::take).unwrap_or_default())
+    }
+
+    /// Whether a container of this pod runs or waits on the node.
+    pub fn has_pod(&self, namespace: &str, pod: &str) -> bool {
+        let prefix = format!("{namespace}/{pod}/");
+        let live = self.pinned.iter().chain(&self.shared).flat_map(Group::names);
+        live.chain(self.waiting.iter().map(|waiting| waiting.name.as_str())).any(|name| name.starts_with(&prefix))
+    }
+
+    /// What the object does not hold is left empty, and its times are 0.
+    pub fn into_report(self, node: &str) -> serde_json::Result<Report> {
+        let mut containers = Vec::new();
+        for group in self.pinned.into_iter().chain(self.shared) {
+            containers.extend(group.into_containers(&self.pools.shared)?);
+        }
+        for container in &mut containers {
+            let name = container.subject.to_string();
+            let loan = self.loans.borrowers.iter().find(|(_, borrowers)| borrowers.contains(&name));
+            container.borrowed = loan.and_then(|(cpus, _)| cpus.parse().ok()).unwrap_or_default();
+            container.cpus |= &container.borrowed;
+            container.lent = &container.exclusive_cpus & &self.loans.lent;
+        }
+        let waiting =
+            |waiting: Waiting| WaitingReport { subject: subject_of(&waiting.name), cpus: waiting.cpus, since: 0 };
+        let mut report = Report {
+            node: node.to_owned(),
+            state: self.state,
+            version: self.version,
+            largest_single_node_request: self.summary.largest_single_node_request,
+            troubles: self.troubles.into_iter().map(Warning::into_item).collect(),
+            waiting: self.waiting.into_iter().map(waiting).collect(),
+            synchronized: self.synchronized,
+            runtime: self.runtime,
+            kubelet: self.kubelet,
+            enforcement: self.enforcement,
+            partitions: self.partitions,
+            locality: self.locality,
+            capabilities: self.capabilities,
+            pools: Pools { lent: self.loans.lent, ..self.pools },
+            map: self.map,
+            containers,
+            history: self.warnings.into_iter().map(Warning::into_item).collect(),
+            ..Report::default()
+        };
+        report.sort_containers();
+        Ok(report)
+    }
+}
+
+impl Warning {
+    fn of(item: &Item) -> Self {
+        let container = item.subject.as_ref().map(ToString::to_string);
+        Self { container, kind: item.kind.clone(), message: item.message.clone() }
+    }
+
+    fn into_item(self) -> Item {
+        let subject = self.container.as_deref().map(subject_of);
+        Item { time: 0, kind: self.kind, warning: true, subject, message: self.message, count: 1 }
+    }
+}
+
+/// The lines of history that still apply: why a container waits, and which annotations are ignored.
+fn warnings(report: &Report) -> Vec<Warning> {
+    let mut warnings = BTreeSet::new();
+    for waiting in &report.waiting {
+        for kind in [Kind::Refused(""), Kind::NotRescheduled].map(Kind::name) {
+            let is_it = |item: &&Item| item.kind == kind && item.subject.as_ref() == Some(&waiting.subject);
+            warnings.extend(report.history.iter().rfind(is_it).map(Warning::of));
+        }
+    }
+    let ignored = Kind::AnnotationIgnored.name();
+    for item in report.history.iter().filter(|item| item.kind == ignored) {
+        if report.containers.iter().any(|container| item.subject.as_ref() == Some(&container.subject)) {
+            warnings.insert(Warning::of(item));
+        }
+    }
+    warnings.into_iter().take(MAX_WARNINGS).collect()
+}
+
+fn make_safe(value: &mut Value) {
+    match value {
+        // Long enough for any list of CPUs.
+        Value::String(raw) => *raw = text::bounded(raw, 32 << 10),
+        Value::Array(items) => items.iter_mut().for_each(make_safe),
+        Value::Object(fields) => fields.values_mut().for_each(make_safe),
+        Value::Null | Value::Bool(_) | Value::Number(_) => {}
+    }
+}
