@@ -18,6 +18,8 @@ spec:
   podMetricsEndpoints:
     - port: http
       interval: {{ .Values.podMonitor.interval }}
+      # The series for each container have namespace, pod and container labels of their own.
+      honorLabels: true
       relabelings:
         - {sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: node}
         - {targetLabel: job, replacement: corepin}
