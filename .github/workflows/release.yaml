@@ -1,0 +1,75 @@
+# Pushing the tag v1.2.3 publishes the image, the chart and the binaries of that version.
+name: Release
+on:
+  push: {tags: ["v*"]}
+permissions:
+  contents: read
+defaults:
+  run: {shell: bash}
+
+jobs:
+  # Each architecture is built and tested on a machine of its own.
+  build:
+    strategy:
+      matrix:
+        include:
+          - {arch: amd64, runner: ubuntu-24.04}
+          - {arch: arm64, runner: ubuntu-24.04-arm}
+    runs-on: ${{ matrix.runner }}
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+      - run: hack/package check-tag "$GITHUB_REF_NAME"
+      - run: rustup toolchain install 1.95 && rustup default 1.95
+      - name: Build the image, and take the binary from it
+        run: |
+          mkdir image
+          docker build --tag "corepin:${{ matrix.arch }}" .
+          docker save --output "image/${{ matrix.arch }}.tar" "corepin:${{ matrix.arch }}"
+          docker cp "$(docker create "corepin:${{ matrix.arch }}"):/usr/bin/corepin" corepin
+      - name: Test that binary
+        run: COREPIN_TEST_BINARY=$PWD/corepin cargo test --locked --lib --test plugin
+      - run: hack/package binary corepin dist
+      - uses: actions/upload-artifact@v4
+        with:
+          name: ${{ matrix.arch }}
+          path: |
+            dist
+            image
+
+  publish:
+    needs: build
+    runs-on: ubuntu-24.04
+    timeout-minutes: 15
+    permissions:
+      contents: write
+      packages: write
+    env:
+      GH_TOKEN: ${{ github.token }}
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/download-artifact@v4
+        with: {merge-multiple: true}
+      - name: Sign in to the registry
+        run: |
+          docker login ghcr.io --username "$GITHUB_ACTOR" --password-stdin <<<"$GH_TOKEN"
+          helm registry login ghcr.io --username "$GITHUB_ACTOR" --password-stdin <<<"$GH_TOKEN"
+          echo "IMAGE=ghcr.io/${GITHUB_REPOSITORY,,}" >>"$GITHUB_ENV"
+          echo "VERSION=${GITHUB_REF_NAME#v}" >>"$GITHUB_ENV"
+      - name: Push the image
+        run: |
+          for arch in amd64 arm64; do
+            docker load --input "image/$arch.tar"
+            docker tag "corepin:$arch" "$IMAGE:$VERSION-$arch"
+            docker push "$IMAGE:$VERSION-$arch"
+          done
+          docker buildx imagetools create --tag "$IMAGE:$VERSION" "$IMAGE:$VERSION-amd64" "$IMAGE:$VERSION-arm64"
+      - name: Push the chart
+        run: |
+          hack/package chart "$IMAGE" dist
+          helm push "dist/corepin-$VERSION.tgz" "oci://${IMAGE%/*}/charts"
+      - name: Publish the files
+        run: |
+          digest=$(docker buildx imagetools inspect "$IMAGE:$VERSION" --format '{{json .Manifest}}' | jq -r .digest)
+          (cd dist && sha256sum -- *) >SHA256SUMS
+          gh release create "$GITHUB_REF_NAME" dist/* SHA256SUMS --verify-tag --generate-notes --notes "Image: \`$IMAGE@$digest\`"
