@@ -16,11 +16,11 @@ const HISTORY_SHOWN: usize = 20;
 pub struct Args {
     /// The pod; without a namespace, the one in "default"
     #[arg(value_name = "NAMESPACE/POD")]
-    pod: String,
+    pub(super) pod: String,
     #[command(flatten)]
     state: StateDir,
     #[command(flatten)]
-    output: Output,
+    pub(super) output: Output,
 }
 
 #[derive(Serialize)]

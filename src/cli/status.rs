@@ -23,13 +23,13 @@ pub struct Args {
     #[command(flatten)]
     state: StateDir,
     #[command(flatten)]
-    output: Output,
+    pub(super) output: Output,
     /// Follow changes; with -o json, print one line for each
     #[arg(short, long)]
-    watch: bool,
+    pub(super) watch: bool,
     /// List every shared container
     #[arg(short, long)]
-    all: bool,
+    pub(super) all: bool,
 }
 
 /// The report, with what only the cgroups know.
@@ -45,7 +45,12 @@ pub fn fetch(state: &StateDir) -> Result<Report> {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let first = fetch(&args.state)?;
+    show(args, Duration::from_millis(500), || fetch(&args.state))
+}
+
+/// Prints the report that `fetch` gives. With `--watch`, it asks again after each `interval`.
+pub(super) fn show(args: &Args, interval: Duration, fetch: impl Fn() -> Result<Report>) -> Result<()> {
+    let first = fetch()?;
     if !args.watch {
         return args.output.show(&first, |report| draw(report, args.all, screen::width()));
     }
@@ -72,8 +77,8 @@ pub fn run(args: &Args) -> Result<()> {
             }
             shown = essence;
         }
-        std::thread::sleep(Duration::from_millis(500));
-        latest = fetch(&args.state);
+        std::thread::sleep(interval);
+        latest = fetch();
     }
 }
 
