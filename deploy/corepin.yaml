@@ -21,6 +21,67 @@ data:
   config.yaml: |
     version: 1
 ---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: cpumaps.corepin.nri
+  labels:
+    app.kubernetes.io/name: corepin
+    app.kubernetes.io/instance: corepin
+spec:
+  group: corepin.nri
+  scope: Cluster
+  names: {kind: CpuMap, plural: cpumaps, singular: cpumap}
+  versions:
+    - name: v1alpha1
+      served: true
+      storage: true
+      additionalPrinterColumns:
+        - {name: State, type: string, jsonPath: .status.state}
+        - {name: Free, type: integer, jsonPath: .status.summary.freeCpus}
+        - {name: Exclusive, type: integer, jsonPath: .status.summary.exclusiveCpus}
+        - {name: Largest, type: integer, jsonPath: .status.summary.largestSingleNodeRequest}
+        - {name: Waiting, type: integer, jsonPath: .status.summary.waitingContainers}
+        - {name: Troubles, type: string, jsonPath: .status.summary.troubles}
+        - {name: Version, type: string, jsonPath: .status.version, priority: 1}
+        - {name: Runtime, type: string, jsonPath: .status.runtime, priority: 1}
+      schema:
+        openAPIV3Schema:
+          description: Who has which CPU on the Node of the same name. corepin writes it, and nothing acts on it.
+          type: object
+          properties:
+            status:
+              type: object
+              # Nodes run different releases during an upgrade, and a newer one may add keys.
+              x-kubernetes-preserve-unknown-fields: true
+              properties:
+                state: {type: string, description: "active, connecting, standby, unpinned or stopped."}
+                version: {type: string, description: corepin's version.}
+                summary:
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                  properties:
+                    freeCpus: {type: integer, description: How many CPUs can still be granted.}
+                    exclusiveCpus: {type: integer, description: How many CPUs pinned containers hold.}
+                    largestSingleNodeRequest:
+                      type: integer
+                      description: The most CPUs that one more container could get on a single NUMA node.
+                    waitingContainers: {type: integer, description: How many containers were refused and still ask.}
+                    troubles: {type: string, description: The kinds of the node's present troubles.}
+---
+# All that `kubectl corepin status` and `explain` need. Nobody has it until you bind it.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: kube-system:corepin-viewer
+  labels:
+    app.kubernetes.io/name: corepin
+    app.kubernetes.io/instance: corepin
+rules:
+  - apiGroups: [corepin.nri]
+    resources: [cpumaps]
+    verbs: [get, list, watch]
+---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -38,6 +99,9 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
+  - apiGroups: [corepin.nri]
+    resources: [cpumaps]
+    verbs: [get, create, update]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -141,7 +205,8 @@ spec:
             readOnlyRootFilesystem: true
             runAsUser: 0
           volumeMounts:
-            # The directory, because the runtime makes the socket anew at every start.
+            # The directory, because the runtime makes the socket anew at every start. It is writable and at the
+            # node's own path, because corepin keeps files there that the runtime mounts into containers.
             - {name: nri, mountPath: "/var/run/nri"}
             # Without subPath, so that edits arrive.
             - {name: config, mountPath: /etc/corepin, readOnly: true}
@@ -157,3 +222,48 @@ spec:
         - {name: cgroup, hostPath: {path: /sys/fs/cgroup, type: Directory}}
         - {name: systemd, hostPath: {path: /run/systemd, type: DirectoryOrCreate}}
         - {name: kubelet, hostPath: {path: "/var/lib/kubelet", type: Directory}}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: corepin.kube-system
+  labels:
+    app.kubernetes.io/name: corepin
+    app.kubernetes.io/instance: corepin
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [corepin.nri], resources: [cpumaps], apiVersions: ["*"], operations: ["*"]}
+      - {apiGroups: [topology.node.k8s.io], resources: [noderesourcetopologies], apiVersions: ["*"], operations: ["*"]}
+  matchConditions:
+    - name: is-corepin
+      expression: request.userInfo.username == "system:serviceaccount:kube-system:corepin"
+  variables:
+    - name: ownNodes
+      expression: request.userInfo.?extra[?"authentication.kubernetes.io/node-name"].orValue([])
+    - name: old
+      expression: dyn(oldObject)
+    - name: new
+      expression: dyn(object)
+    - name: resource
+      expression: request.resource.resource
+    - name: isStatus
+      expression: request.?subResource.orValue("") == "status"
+    - name: objectsNode
+      expression: 'variables.resource == "pods" ? variables.old.spec.?nodeName.orValue("") : request.?name.orValue("")'
+  validations:
+    - message: corepin may change only what belongs to the node that its token was made for
+      reason: Forbidden
+      expression: variables.resource == "events" || variables.objectsNode in variables.ownNodes
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: corepin.kube-system
+  labels:
+    app.kubernetes.io/name: corepin
+    app.kubernetes.io/instance: corepin
+spec:
+  policyName: corepin.kube-system
+  validationActions: [Deny]
