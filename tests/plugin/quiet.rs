@@ -359,3 +359,21 @@ fn verify_takes_kubevirts_housekeeping_cgroup_for_no_drift() {
     put_task(&host, 7, "qemu-kvm", 0, &format!("{cgroup}/housekeeping"), &["2", "4-5", "3"]);
     assert_eq!(verdict(&host)["narrowAffinity"], json!([]));
 }
+
+#[test]
+fn doctor_checks_what_is_turned_on() {
+    let mut host = before_corepin(CONTAINERD, STEER);
+    fs::remove_file(host.corepin.path(WORKQUEUES)).unwrap();
+    name_irqbalance(&host, 50, "Uid:\t0\t0\t0\t0\n");
+    let doctor = |host: &Host| host.corepin.run(&["doctor"]).stdout;
+    for finding in
+        ["ok interrupts", "warn interrupts irqbalance (process 50) cannot", "warn workqueues", "ok idle states"]
+    {
+        assert_contains(&doctor(&host), finding);
+    }
+    irqbalance(&host, 50, "0");
+    assert_contains(&doctor(&host), "ok interrupts irqbalance (process 50) can be told");
+    host.corepin.configure("");
+    assert_contains(&doctor(&host), "note interrupts irqbalance is running");
+    assert!(!doctor(&host).contains("workqueues"));
+}

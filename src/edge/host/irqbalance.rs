@@ -69,11 +69,11 @@ impl Irqbalance {
         let Some(pid) = self.running else { return Ok(()) };
         let instance = match &self.instance {
             Some(instance) => instance.clone(),
-            None => match own_ban(&self.proc_root, pid) {
+            None => match current_ban(&self.proc_root, pid) {
                 Ok(own_ban) => self.instance.insert(Instance { pid, own_ban }).clone(),
                 // It may only just have started, and makes its socket last.
                 Err(error) if is_new && error.kind() == io::ErrorKind::NotFound => return Ok(()),
-                Err(error) => return Err(failure(pid, &error)),
+                Err(error) => return Err(trouble(pid, &error)),
             },
         };
         // The command replaces irqbalance's own ban.
@@ -81,7 +81,7 @@ impl Irqbalance {
         self.journal.save(Entries { banned: Some(instance) })?;
         if self.sent.as_ref() != Some(&ban) {
             self.sent = None;
-            ask(&self.proc_root, pid, &format!("settings cpus {ban}")).map_err(|error| failure(pid, &error))?;
+            ask(&self.proc_root, pid, &format!("settings cpus {ban}")).map_err(|error| trouble(pid, &error))?;
             self.sent = Some(ban);
         }
         Ok(())
@@ -90,7 +90,7 @@ impl Irqbalance {
     fn lift(&mut self) -> Result<(), String> {
         self.sent = None;
         if let Some(Instance { pid, .. }) = self.journal.entries().banned {
-            ask(&self.proc_root, pid, "settings cpus NULL").map_err(|error| failure(pid, &error))?;
+            ask(&self.proc_root, pid, "settings cpus NULL").map_err(|error| trouble(pid, &error))?;
         }
         self.journal.save(Entries::default())
     }
@@ -135,22 +135,26 @@ fn is_irqbalance(proc_root: &Path, pid: u32) -> bool {
 }
 
 /// The CPUs that irqbalance avoided at its last pass.
-pub fn own_ban(proc_root: &Path, pid: u32) -> io::Result<CpuSet> {
+pub fn current_ban(proc_root: &Path, pid: u32) -> io::Result<CpuSet> {
     let setup = ask(proc_root, pid, "setup")?;
     let mask = setup.rsplit_once("BANNED ").and_then(|(_, mask)| CpuSet::from_mask(mask).ok());
     mask.ok_or_else(|| io::Error::other("it does not say which CPUs it avoids"))
 }
 
-pub fn failure(pid: u32, error: &io::Error) -> String {
+fn trouble(pid: u32, error: &io::Error) -> String {
+    let (message, remedy) = failure(pid, error);
+    format!("{message}; {remedy}")
+}
+
+/// What is wrong, and the remedy.
+pub fn failure(pid: u32, error: &io::Error) -> (String, String) {
     let remedy = match error.kind() {
         io::ErrorKind::NotFound => "use a build with the control socket, and let it make /run/irqbalance",
         io::ErrorKind::PermissionDenied => "have it drop its capabilities (CapabilityBoundingSet= in its unit)",
         _ => "restart it",
     };
-    format!(
-        "irqbalance (process {pid}) cannot be told which CPUs to avoid, and may undo the steering: {error}; {remedy}, \
-         or stop it"
-    )
+    let message = format!("irqbalance (process {pid}) cannot be told which CPUs to avoid, and may undo the steering");
+    (format!("{message}: {error}"), format!("{remedy}, or stop it"))
 }
 
 /// It takes one command for each connection, and closes that when it is done.

@@ -5,16 +5,14 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use serde_json::Value;
-
+use super::checkpoints::{self, CPU_MANAGER};
 use super::{MAX_FILE_BYTES, Settings, drop_ins, interpret};
 use crate::engine::{KubeletConfig, Reading};
 use crate::util::files;
 use crate::util::yaml::Problem;
 
-const STATE_FILE: &str = "cpu_manager_state";
 /// kubelet makes these anew at each start. The last is in `/var/lib/kubelet` whatever its root directory is.
-const MADE_AT_START: [&str; 3] = [STATE_FILE, "pod-resources/kubelet.sock", "device-plugins/kubelet.sock"];
+const MADE_AT_START: [&str; 3] = [CPU_MANAGER, "pod-resources/kubelet.sock", "device-plugins/kubelet.sock"];
 
 /// Changes when the file does. `None` for a missing file.
 type Stamp = Option<[i64; 4]>;
@@ -52,8 +50,7 @@ impl KubeletFiles {
 
     /// Whether the policy in kubelet's state file is `static`. `None` while that is missing or half written.
     pub fn runs_static(&self) -> Option<bool> {
-        let state: Value = serde_json::from_str(&read_text(&self.root.join(STATE_FILE)).ok()?).ok()?;
-        Some(state["policyName"].as_str()? == "static")
+        checkpoints::is_static(&self.root.join(CPU_MANAGER))
     }
 
     /// `None` if no file has changed since the last call.
@@ -130,7 +127,7 @@ fn start_stamps(root: &Path) -> [Stamp; 3] {
     MADE_AT_START.map(|name| stamp(&root.join(name)))
 }
 
-fn read_text(path: &Path) -> Result<String, String> {
+pub(super) fn read_text(path: &Path) -> Result<String, String> {
     let bytes = files::read(path, MAX_FILE_BYTES).map_err(|error| format!("cannot be read: {error}"));
     bytes.and_then(|bytes| files::decode(&bytes)).map_err(|why| Problem::new(why).in_file(path))
 }
@@ -195,7 +192,7 @@ mod tests {
 
     #[test]
     fn the_policy_comes_from_the_state_file() {
-        let runs_static = |text| with_files(&[(STATE_FILE, text)], |files| files.runs_static());
+        let runs_static = |text| with_files(&[(CPU_MANAGER, text)], |files| files.runs_static());
         assert_eq!(runs_static(r#"{"policyName":"static"}"#), Some(true));
         assert_eq!(runs_static(r#"{"policyName":"none"}"#), Some(false));
         assert_eq!(runs_static(r#"{"policyN"#), None);

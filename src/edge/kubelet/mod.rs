@@ -1,9 +1,14 @@
-//! The edge that reads kubelet's files: its CPU manager policy and what it reserves.
+//! The edge that reads kubelet's files: its CPU manager policy and what it reserves. For `corepin migrate` it also
+//! edits them, and stops and starts kubelet.
 
+pub mod checkpoints;
 mod drop_ins;
+pub mod edit;
 mod files;
 mod flag_files;
 mod flags;
+pub mod installation;
+pub mod service;
 mod settings;
 mod shapes;
 mod translate;

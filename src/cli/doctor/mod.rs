@@ -1,22 +1,24 @@
 //! `corepin doctor`: whether this node can run corepin. It changes nothing.
 
+pub mod findings;
+mod quiet;
+
 use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
-use serde::Serialize;
+use findings::{Findings, Level};
 use tokio::sync::mpsc;
 
-use super::screen::{self, BAD, BOLD, DIM, GOOD, WARN, paint, wrap};
-use super::{Output, affinity, processes, status};
+use super::{Output, affinity, processes, screen, status};
 use crate::daemon::Paths;
 use crate::edge::cgroup::CgroupFs;
 use crate::edge::nri::{self, Endpoint, Identity, Message, Peer};
 use crate::edge::sysfs::Sysfs;
 use crate::engine::ledger::Ledger;
 use crate::engine::model::Topology;
-use crate::engine::model::policy::{Interrupts, Isolcpus, Partitions, Policy};
+use crate::engine::model::policy::{Isolcpus, Partitions, Policy};
 use crate::engine::report::KubeletReport;
 use crate::engine::{Cgroups, Kubelet, KubeletReserved, KubeletSettings};
 use crate::util::text::count;
@@ -38,38 +40,6 @@ pub struct Args {
     output: Output,
 }
 
-#[derive(Clone, Copy, PartialEq, Serialize)]
-#[serde(rename_all = "lowercase")]
-enum Level {
-    Ok,
-    Note,
-    Warn,
-    Fail,
-}
-
-#[derive(Serialize)]
-struct Finding {
-    check: &'static str,
-    level: Level,
-    message: String,
-    remedy: Option<String>,
-}
-
-#[derive(Default, Serialize)]
-struct Findings {
-    findings: Vec<Finding>,
-}
-
-impl Findings {
-    fn ok(&mut self, check: &'static str, message: impl Into<String>) {
-        self.findings.push(Finding { check, level: Level::Ok, message: message.into(), remedy: None });
-    }
-
-    fn add(&mut self, level: Level, check: &'static str, message: impl Into<String>, remedy: impl Into<String>) {
-        self.findings.push(Finding { check, level, message: message.into(), remedy: Some(remedy.into()) });
-    }
-}
-
 pub fn run(args: &Args) -> Result<bool> {
     let paths = &args.paths;
     let mut found = Findings::default();
@@ -86,10 +56,11 @@ pub fn run(args: &Args) -> Result<bool> {
     check_cgroups(&mut found, paths, &policy, peer.is_some_and(|peer| peer.is_crio()));
     check_kubelet(&mut found, &kubelet, &paths.kubelet_dir);
     check_neighbours(&mut found, &paths.proc.proc_root, &policy);
+    quiet::check(&mut found, paths, &policy, &topology);
     check_affinity(&mut found, paths, &topology);
     check_capacity(&mut found, topology, policy, kubelet);
-    args.output.show(&found, |found| draw(found, screen::width()))?;
-    Ok(found.findings.iter().all(|finding| finding.level != Level::Fail))
+    args.output.show(&found, |found| found.draw(screen::width()))?;
+    Ok(!found.has_failed())
 }
 
 fn check_runtime(found: &mut Findings, socket: &Path) -> Option<Peer> {
@@ -210,7 +181,7 @@ fn read_kubelet(paths: &Paths) -> KubeletReport {
 }
 
 fn check_kubelet(found: &mut Findings, kubelet: &KubeletReport, dir: &Path) {
-    let switch = "set cpuManagerPolicy: none, delete cpu_manager_state in kubelet's root directory and restart kubelet";
+    let switch = "on the node, corepin migrate prints the steps to cpuManagerPolicy: none, or carries them out";
     let policy = format!("its CPU manager policy {}", status::kubelet_policy(kubelet));
     match (kubelet.policy.as_deref(), kubelet.configured_policy.as_deref()) {
         (Some("static"), _) => found.add(Level::Warn, "kubelet", format!("{policy}, so corepin stands by"), switch),
@@ -242,12 +213,13 @@ fn check_kubelet(found: &mut Findings, kubelet: &KubeletReport, dir: &Path) {
     for problem in &kubelet.problems {
         found.add(Level::Warn, "kubelet", problem, "mend it, or set reserved in corepin's configuration");
     }
-    let given_up = "under the none policy, podresources lists no CPU ids and devices are picked without regard to CPUs";
+    let given_up =
+        "under the none policy, its podresources lists no CPU ids and devices are picked without regard to CPUs";
     found.add(
         Level::Note,
         "kubelet",
         given_up,
-        "read CPUs from corepin status -o json; corepin follows the devices instead",
+        "corepin serves that API with CPU ids at --podresources-socket, and follows the devices instead",
     );
 }
 
@@ -311,42 +283,12 @@ fn check_neighbours(found: &mut Findings, proc_root: &Path, policy: &Policy) {
             "remove it from this node; two would fight over every cpuset",
         );
     }
-    if running("virt-handler").is_some() {
+    if running("virt-handler").is_some() && !policy.kubevirt {
         found.add(
             Level::Warn,
             "kubevirt",
             "KubeVirt sees no CPU manager under the none policy",
-            "keep virtual machines with dedicated CPUs on other nodes",
+            "set kubevirt: true, or keep virtual machines with dedicated CPUs on other nodes",
         );
     }
-    match (running("irqbalance"), policy.interrupts) {
-        (Some(_), Interrupts::Steer) => found.add(
-            Level::Warn,
-            "interrupts",
-            "irqbalance is running and undoes corepin's steering",
-            "stop irqbalance, or set interrupts: leave",
-        ),
-        (Some(_), Interrupts::Leave) => found.add(
-            Level::Note,
-            "interrupts",
-            "irqbalance is running and may use exclusive CPUs",
-            "stop it and set interrupts: steer, if that matters",
-        ),
-        (None, _) => {}
-    }
-}
-
-fn draw(found: &Findings, width: usize) -> String {
-    let line = |finding: &Finding| {
-        let level = match finding.level {
-            Level::Ok => paint(GOOD, "ok  "),
-            Level::Note => paint(DIM, "note"),
-            Level::Warn => paint(WARN, "warn"),
-            Level::Fail => paint(BAD, "FAIL"),
-        };
-        let remedy = finding.remedy.as_ref().map(|remedy| wrap(&format!("{:18}-> ", ""), remedy, width));
-        wrap(&format!("{level}  {}", paint(BOLD, format!("{:12}", finding.check))), &finding.message, width)
-            + &remedy.unwrap_or_default()
-    };
-    found.findings.iter().map(line).collect()
 }
