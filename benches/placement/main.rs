@@ -64,6 +64,7 @@ impl Machine {
             current: none,
             parked: none,
             preferred: none,
+            spare: none,
             bound_nodes: none,
             near_nodes: none,
             devices: &Default::default(),

@@ -22,6 +22,8 @@ pub(super) struct Decided {
     pub untracked: Option<Change>,
     pub pinning: Option<Pinning>,
     pub audited: bool,
+    /// A sample after which every target is as it was.
+    pub is_idle: bool,
 }
 
 impl Engine {
@@ -33,10 +35,26 @@ impl Engine {
             untracked: None,
             pinning: None,
             audited: observed.is_audit,
+            is_idle: false,
         };
 
+        let lent_before = self.ledger.lent().clone();
+        if let Some(readings) = &observed.owner_usage {
+            self.ledger.sample_owners(readings);
+        }
+        if matches!(input, Input::Sample) && !observed.is_audit {
+            // These come ten times a second, and can change nothing but the loans.
+            decided.is_idle = *self.ledger.lent() == lent_before && !self.enforcer.has_due_loans();
+            return decided;
+        }
+
+        self.ledger.set_kernel_keeps_affinity(observed.kernel_keeps_affinity);
+        self.ledger.set_lending_possible(observed.can_write_cgroups && self.is_synchronized);
         if let Some(cpuset) = &observed.pods_cpuset {
             self.ledger.set_machine(observed.topology, cpuset);
+        }
+        if let Some(cpuset) = &observed.system_cpuset {
+            self.ledger.set_system_partition(cpuset);
         }
         for (id, applied) in &observed.unconfirmed_resizes {
             self.ledger.end_resize(id, *applied);
@@ -58,6 +76,8 @@ impl Engine {
             // All that these say has been observed.
             Input::Hotplug(_)
             | Input::Tick
+            | Input::Sample
+            | Input::Stopping
             | Input::Connected(_)
             | Input::Disconnected
             | Input::CallReturned { .. } => {}
@@ -68,6 +88,9 @@ impl Engine {
         }
         if observed.is_audit {
             self.ledger.expire();
+        }
+        if let Some(readings) = observed.shared_usage {
+            self.ledger.meter(readings);
         }
         self.ledger.rebalance();
         decided
@@ -112,6 +135,7 @@ impl Engine {
             Ok(Admission::Untracked(_)) => {}
             Err(refusal) => decided.refusal = Some(format!("container {name} {refusal}")),
         }
+        self.notices.extend(self.ignored_quiet_annotations(&id));
         if asks_for_cpus {
             decided.pinning = match self.ledger.get(&id).map(|entry| &entry.assignment) {
                 Some(Assignment::Pinned(grant)) => Some(Pinning::Granted(self.ledger.span(grant))),

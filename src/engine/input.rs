@@ -17,6 +17,10 @@ pub enum Input {
     },
     /// The time has come that `Engine::next_audit` named.
     Tick,
+    /// The time has come that `Engine::next_sample` named.
+    Sample,
+    /// corepin is about to exit, so every loan ends.
+    Stopping,
     /// A new configuration, to be applied wholly or not at all.
     Reload(Policy),
     /// CPUs went offline or came online.
@@ -124,6 +128,8 @@ pub struct Output {
     pub pinning: Option<Pinning>,
     /// Whether this input was also the occasion of an audit.
     pub audited: bool,
+    /// A sample that changed nothing, so that there is nothing to save or publish.
+    pub is_idle: bool,
 }
 
 #[derive(Debug, Default)]
@@ -138,6 +144,8 @@ pub struct Adjustment {
     pub change: Change,
     /// The NUMA nodes of its exclusive CPUs, if it has any.
     pub pinned_nodes: Option<NodeSet>,
+    /// For a mixed container: those of its CPUs that are not exclusive.
+    pub shared_cpus: Option<CpuSet>,
 }
 
 #[derive(Debug)]

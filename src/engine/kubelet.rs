@@ -79,6 +79,11 @@ impl Kubelet {
         self.policy.map(|(is_static, _)| is_static)
     }
 
+    /// Whether its `cpu_manager_state` can be read right now.
+    pub fn has_state_file(&self) -> bool {
+        self.latest.runs_static.is_some()
+    }
+
     /// Whether the CPUs are kubelet's to manage, or may be.
     pub fn requires_standby(&self) -> bool {
         self.is_static().unwrap_or(self.is_asked())

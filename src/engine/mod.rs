@@ -9,12 +9,14 @@ pub mod history;
 mod input;
 mod kubelet;
 pub mod ledger;
+pub mod load;
 mod machine;
 pub mod model;
 pub mod mounts;
 mod node;
 mod observe;
 mod observe_host;
+mod observe_usage;
 pub mod placement;
 mod queries;
 pub mod quiet;
@@ -53,6 +55,7 @@ pub struct Engine {
     pods_root: Option<CgroupPath>,
     audit_interval: Duration,
     next_audit: Time,
+    next_sample: Time,
     notices: Vec<Notice>,
 }
 
@@ -69,6 +72,7 @@ impl Engine {
             pods_root: None,
             audit_interval,
             next_audit: Time::ZERO,
+            next_sample: Time::ZERO,
             notices: Vec::new(),
         }
     }
@@ -86,6 +90,9 @@ impl Engine {
     }
 
     fn enforce(&mut self, now: Time, decided: &Decided, cgroups: &mut dyn Cgroups) -> Actions {
+        if decided.is_idle {
+            return Actions::default();
+        }
         let pass = Pass {
             now,
             targets: &self.ledger.targets(),
@@ -121,7 +128,9 @@ impl Engine {
         if let Some(change) = actions.adjustment.or(decided.untracked) {
             pinned_cpus = self.ledger.get(&change.id).and_then(|entry| entry.grant()).map(|grant| grant.cpus.clone());
             let pinned_nodes = pinned_cpus.as_ref().map(|cpus| self.ledger.topology().nodes_of(cpus));
-            reply.adjustment = Some(Adjustment { change, pinned_nodes });
+            let shared_cpus =
+                change.cpus.as_ref().zip(pinned_cpus.as_ref()).and_then(|(all, own)| (all - own).non_empty());
+            reply.adjustment = Some(Adjustment { change, pinned_nodes, shared_cpus });
         }
         if let Some(id) = decided.reply_kind.created() {
             self.ledger.answer_creation(id, pinned_cpus);
@@ -135,6 +144,7 @@ impl Engine {
             notices,
             pinning: decided.pinning,
             audited: decided.audited,
+            is_idle: decided.is_idle,
         }
     }
 }

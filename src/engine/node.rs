@@ -15,6 +15,11 @@ pub trait Cgroups {
     /// Why no cgroup can be written, if none can.
     fn obstacle(&self) -> Option<&str>;
 
+    /// Whether threads keep the affinity that they set for themselves when their cpuset changes.
+    fn keeps_affinity(&self) -> bool {
+        true
+    }
+
     /// False only if it is known to be missing.
     fn exists(&mut self, cgroup: &CgroupPath) -> bool {
         self.cpus(cgroup) != Err(CgroupError::Missing)

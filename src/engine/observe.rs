@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::enforce::Exit;
-use super::ledger::{Entry, Mode};
+use super::ledger::{Entry, Mode, Readings};
 use super::model::{CgroupPath, Container, CpuSet, Id, Phase, Pod, Resources, Time, Topology, Weight};
 use super::recovery::{self, Survey};
 use super::{Cgroups, Devices, Engine, Event, Input, KubeletSettings, ListedContainer, Listing};
@@ -16,6 +16,14 @@ pub(super) struct Observed {
     pub topology: Option<Topology>,
     /// The CPUs that pods can use, if that was read. It is empty while the pods' root cgroup is not known.
     pub pods_cpuset: Option<CpuSet>,
+    /// The cpuset of kubelet's system partition, if that was read. It is empty where there is none.
+    pub system_cpuset: Option<CpuSet>,
+    pub kernel_keeps_affinity: bool,
+    pub can_write_cgroups: bool,
+    /// The counters of shared containers, at an audit.
+    pub shared_usage: Option<Readings>,
+    /// The counters of the containers that lend, when a sample is due.
+    pub owner_usage: Option<Readings>,
     pub exits: Vec<Exit>,
     /// By UID: pods without a live container whose cgroup is gone.
     pub deleted_pods: BTreeSet<Id>,
@@ -42,7 +50,11 @@ impl Engine {
         cgroups: &mut dyn Cgroups,
         devices: &dyn Devices,
     ) -> Observed {
-        let mut observed = Observed::default();
+        let mut observed = Observed {
+            kernel_keeps_affinity: cgroups.keeps_affinity(),
+            can_write_cgroups: cgroups.obstacle().is_none(),
+            ..Observed::default()
+        };
         let pods_root_before = self.pods_root.clone();
         match input {
             Input::Event(event) => self.observe_event(now, event, &mut observed, cgroups, devices),
@@ -53,7 +65,8 @@ impl Engine {
             }
             Input::CallReturned { succeeded } => self.enforcer.call_returned(*succeeded, now),
             Input::Kubelet(settings) => observed.survey = self.observe_kubelet(settings, cgroups),
-            Input::Tick | Input::Reload(_) | Input::Hotplug(_) | Input::UnpinAll => {}
+            Input::Stopping => self.is_synchronized = false,
+            Input::Tick | Input::Sample | Input::Reload(_) | Input::Hotplug(_) | Input::UnpinAll => {}
         }
 
         // The audit goes along with whichever input comes first, so a busy node cannot put it off.
@@ -66,6 +79,9 @@ impl Engine {
         if observed.is_audit || self.pods_root != pods_root_before || observed.topology.is_some() {
             observed.pods_cpuset = Some(self.observe_pods_cpuset(now, &observed, cgroups));
         }
+
+        observed.system_cpuset = self.observe_system_partition(input, &observed, cgroups);
+        self.observe_usage(now, &mut observed, cgroups);
 
         match self.scope(input, &observed) {
             Scope::Nothing => {}
@@ -94,13 +110,16 @@ impl Engine {
             // The survey has just read them all.
             return Scope::Nothing;
         }
+        if matches!(input, Input::Sample) && !observed.is_audit {
+            return Scope::Nothing;
+        }
         if observed.is_audit || self.ledger.has_unmet_requests() {
             return Scope::All;
         }
         let event = match input {
             Input::Event(event) => event,
             Input::Reload(_) | Input::Hotplug(_) | Input::UnpinAll | Input::CallReturned { .. } => return Scope::All,
-            Input::Tick | Input::Connected(_) | Input::Disconnected | Input::Kubelet(_) => return Scope::Nothing,
+            _ => return Scope::Nothing,
         };
         let Some(container) = event.container() else {
             // When a container ends, the pod-level grant of its pod can grow.

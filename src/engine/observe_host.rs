@@ -1,4 +1,4 @@
-//! The part of step 1 that is about the machine and not about containers: the pods' cpuset and the huge pages.
+//! The part of step 1 that is about the machine and not about containers: the pods' cpusets and the huge pages.
 
 use super::model::policy::Partitions;
 use super::model::{CgroupPath, Container, CpuSet, Time, Topology};
@@ -31,6 +31,20 @@ impl Engine {
             }
         }
         changed
+    }
+
+    /// The cpuset of kubelet's system partition. It is read with the pods' own, and when a pod turns up in it.
+    pub(super) fn observe_system_partition(
+        &self,
+        input: &Input,
+        observed: &Observed,
+        cgroups: &mut dyn Cgroups,
+    ) -> Option<CpuSet> {
+        let has_system_pod = matches!(input, Input::Event(Event::Create(new)) if new.pod.is_in_system_partition());
+        if observed.pods_cpuset.is_none() && !has_system_pod {
+            return None;
+        }
+        Some(cgroups.cpus(&self.pods_root.as_ref()?.system_partition()).unwrap_or_default())
     }
 
     /// The CPUs that pods can use.

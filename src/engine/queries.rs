@@ -57,6 +57,7 @@ impl Engine {
             // That trouble says that the policy is static, which nobody knows.
             troubles.retain(|trouble| trouble.kind != Kind::Standby);
         }
+        troubles.extend(self.ledger.lending_trouble(cgroups.obstacle()));
         let reserved = &self.ledger.policy().reserved;
         troubles.extend(self.kubelet.trouble(reserved.cpus.is_some() || reserved.count.is_some()));
         troubles

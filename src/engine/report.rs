@@ -6,7 +6,8 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use crate::engine::enforce::workload_cgroup;
-use crate::engine::ledger::{Assignment, Entry, Ledger, Waiting};
+use crate::engine::ledger::{Assignment, Entry, Ledger, Mode, Waiting};
+use crate::engine::model::policy::{Lend, Pool};
 use crate::engine::model::{CpuSet, NodeSet, Notice, Phase, Subject, Time, Topology};
 use crate::engine::placement::Span;
 
@@ -126,7 +127,7 @@ pub struct ContainerReport {
     pub subject: Subject,
     /// `exclusive`, `mixed`, `shared` or `reserved`.
     pub pool: String,
-    /// All that it may run on right now, which includes `borrowed`.
+    /// All that it may run on right now, which includes `borrowed`. Empty on standby, when only kubelet knows.
     pub cpus: CpuSet,
     /// Its grant. A mixed container's other `cpus` are shared.
     pub exclusive_cpus: CpuSet,
@@ -155,6 +156,8 @@ pub struct ContainerReport {
     /// What would get a shared container pinned.
     pub remedy: Option<String>,
     pub degraded: Option<String>,
+    /// Why each annotation that has no effect is ignored.
+    pub ignored_annotations: Vec<String>,
     /// Why `COREPIN_CPUS` in a pinned container does not name its CPUs, if it does not.
     pub stale_environment: Option<String>,
     pub cgroup: Option<String>,
@@ -192,6 +195,13 @@ impl Item {
     }
 }
 
+impl HomeReport {
+    fn new(topology: &Topology, cpus: &CpuSet) -> Self {
+        let caches = topology.llcs.iter().filter(|cache| cache.intersects(cpus)).count();
+        Self { nodes: topology.nodes_of(cpus), caches }
+    }
+}
+
 impl WaitingReport {
     fn new(waiting: &Waiting) -> Self {
         Self { subject: waiting.container.subject(), cpus: waiting.count, since: waiting.since.as_secs() }
@@ -205,14 +215,20 @@ impl ContainerReport {
 
     fn new(ledger: &Ledger, entry: &Entry, shared: &CpuSet) -> Self {
         let container = &entry.container;
-        let (reasons, remedy) = match &entry.assignment {
+        let (mut reasons, remedy): (Vec<String>, _) = match &entry.assignment {
             Assignment::Pinned(grant) => (ledger.reasons(entry, grant).iter().map(ToString::to_string).collect(), None),
-            Assignment::Shared(why) => (vec![why.to_string()], Some(why.remedy().to_owned())),
+            Assignment::Shared(why) => {
+                let why = ledger.why_shared(entry, why);
+                (vec![why.to_string()], Some(why.remedy().to_owned()))
+            }
         };
-        let pool = match entry.assignment {
-            Assignment::Pinned(_) => "exclusive",
-            Assignment::Shared(_) => "shared",
-        };
+        let pool = ledger.pool(entry);
+        if pool == Pool::Reserved {
+            reasons.extend(ledger.why_reserved(entry).map(|why| format!("it runs on the reserved CPUs because {why}")));
+        }
+        let target = ledger.target(entry, shared);
+        let exclusive_cpus = entry.grant().map(|grant| grant.cpus.clone()).unwrap_or_default();
+        let lends = ledger.lends(entry);
         let state = match entry.phase {
             _ if entry.is_resizing() => "resizing",
             Phase::Running => "running",
@@ -221,9 +237,15 @@ impl ContainerReport {
         Self {
             id: crate::util::text::name(&container.id),
             subject: container.subject(),
-            pool: pool.into(),
-            cpus: ledger.target(entry, shared).cpus,
-            exclusive_cpus: entry.grant().map(|grant| grant.cpus.clone()).unwrap_or_default(),
+            pool: pool.to_string(),
+            cpus: if ledger.mode() == Mode::Standby { CpuSet::new() } else { &target.cpus | &target.borrowed },
+            home: entry.home.as_ref().map(|_| HomeReport::new(ledger.topology(), &target.cpus)),
+            grow_to: container.annotations.grow_to,
+            growth_cpus: ledger.spare_cpus(entry),
+            lends: (lends != Lend::None).then(|| lends.to_string()),
+            lent: &exclusive_cpus & ledger.lent(),
+            borrowed: target.borrowed,
+            exclusive_cpus,
             cpu_files: container.annotations.cpu_files == Some(true),
             mems: entry.bound_mems.clone(),
             request_millis: container.resources.millis(),
@@ -233,13 +255,13 @@ impl ContainerReport {
             span: entry.grant().map(|grant| ledger.span(grant)),
             reasons,
             remedy,
+            ignored_annotations: ledger.ignored_annotations(entry),
             degraded: ledger.shortfall(entry),
             stale_environment: Ledger::stale_environment(entry),
             cgroup: workload_cgroup(container).map(|cgroup| format!("/{}", cgroup.as_str())),
             throttled_periods: None,
             pod_throttled_periods: None,
             pod_cgroup: container.pod.cgroup.as_ref().map(|cgroup| format!("/{}", cgroup.as_str())),
-            ..Self::default()
         }
     }
 }
@@ -260,10 +282,11 @@ impl Report {
                 parked: ledger.parked(),
                 isolated: ledger.topology().isolated.clone(),
                 shared,
-                lent: CpuSet::new(),
+                lent: ledger.lent().clone(),
             },
             waiting: ledger.waiting().map(WaitingReport::new).collect(),
             largest_single_node_request: ledger.largest_single_node_request(),
+            reclaimed_cpu_seconds: ledger.reclaimed().as_secs_f64(),
             locality: ledger.policy().shared.locality.to_string(),
             map: map(ledger.topology()),
             containers,
@@ -275,7 +298,7 @@ impl Report {
 
     /// Pinned containers by their CPUs, and then shared ones by name.
     pub fn sort_containers(&mut self) {
-        self.containers.sort_by_cached_key(|c| (!c.is_pinned(), c.cpus.first(), c.subject.to_string()));
+        self.containers.sort_by_cached_key(|c| (!c.is_pinned(), c.exclusive_cpus.first(), c.subject.to_string()));
     }
 }
 

@@ -152,7 +152,7 @@ fn a_cpus_variable_that_is_missing_or_wrong_is_reported_once() {
          restart it"
     );
     host.restart_corepin();
-    assert_eq!(host.corepin.told("StaleEnvironment"), "");
+    assert_eq!(host.corepin.log().matches("kind=\"StaleEnvironment\"").count(), 1);
     assert_contains(&host.corepin.run(&["explain", "early"]).stdout, "environment COREPIN_CPUS is not set");
     assert_eq!(status_of(&host, "right")["staleEnvironment"], Value::Null);
 

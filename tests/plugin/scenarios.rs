@@ -202,7 +202,7 @@ fn a_resize_changes_the_cpuset() {
     assert_eq!(host.start("g", guaranteed(2000)), "1,5");
     for (millis, g, b, quota) in [
         (3000, "1-2,5", "0,3-4,6-7", "max"),
-        (1000, "2", "0-1,3-7", "max"),
+        (1000, "1", "0,2-7", "max"),
         (1500, "0-7", "0-7", "150000"),
         (2000, "1,5", "0,2-4,6-7", "max"),
     ] {

@@ -2,6 +2,7 @@
 
 mod affinity;
 mod chaos;
+mod cpu_files;
 mod nested;
 mod parking;
 mod read_only;

@@ -35,6 +35,7 @@ pub struct CgroupFs {
     cpuacct_root: PathBuf,
     pids_root: PathBuf,
     unified: bool,
+    keeps_affinity: bool,
     obstacle: Option<String>,
     systemd: Option<Systemd>,
     partitions: Partitions,
@@ -68,6 +69,7 @@ impl CgroupFs {
             cpu_root,
             pids_root,
             unified,
+            keeps_affinity: kernel_version().is_some_and(|version| version >= (6, 2)),
             obstacle,
             systemd: None,
             writes: 0,
@@ -143,6 +145,10 @@ impl CgroupFs {
 impl Cgroups for CgroupFs {
     fn obstacle(&self) -> Option<&str> {
         self.obstacle.as_deref()
+    }
+
+    fn keeps_affinity(&self) -> bool {
+        self.keeps_affinity
     }
 
     fn exists(&mut self, cgroup: &CgroupPath) -> bool {
@@ -239,6 +245,12 @@ impl Cgroups for CgroupFs {
             Err("partitions need cgroup v2, and this node has v1".into())
         }
     }
+}
+
+fn kernel_version() -> Option<(u32, u32)> {
+    let names = nix::sys::utsname::uname().ok()?;
+    let mut numbers = names.release().to_str()?.split(|c: char| !c.is_ascii_digit());
+    Some((numbers.next()?.parse().ok()?, numbers.next()?.parse().ok()?))
 }
 
 fn children(hierarchy: &Path, parent: &CgroupPath) -> Vec<CgroupPath> {

@@ -42,7 +42,7 @@ fn any_number_of_comments_may_follow_a_key() {
 fn errors_name_the_file_the_line_and_the_remedy() {
     assert_eq!(
         problem("reserved:\n  strcit: true\n"),
-        "c.yaml:2: unknown key \"strcit\"; did you mean \"strict\"? valid here: cpus, count, strict"
+        "c.yaml:2: unknown key \"strcit\"; did you mean \"strict\"? valid here: cpus, count, strict, namespaces"
     );
     assert_eq!(
         problem("version: 1\nquota: kep\n"),

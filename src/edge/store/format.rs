@@ -1,4 +1,5 @@
-//! The state file's format. A released version is never changed: later ones are added beside it.
+//! The state file's format. A released version only ever gains optional keys, which older releases skip. So a
+//! rollback opens the file too. Any other change needs a new version beside it.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -7,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::State;
 use crate::engine::ledger::{Park, Reason};
+use crate::engine::model::policy::SharedLocality;
 use crate::engine::model::{CpuSet, Id, NodeSet, Quota};
 use crate::engine::{Checkpoint, SavedContainer};
 
@@ -31,6 +33,14 @@ struct V1 {
     partitioned: bool,
     last_good_config: Option<String>,
     rejected_config: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    homes: Option<HomesV1>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct HomesV1 {
+    locality: SharedLocality,
+    containers: BTreeMap<Id, CpuSet>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -44,6 +54,8 @@ struct ContainerV1 {
     created_shares: u64,
     quota_micros: Option<u64>,
     cgroup_seen: bool,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    oldest_first: Vec<CpuSet>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -74,6 +86,7 @@ pub fn encode(state: &State) -> Vec<u8> {
         created_shares: saved.created_shares,
         quota_micros: saved.quota,
         cgroup_seen: saved.cgroup_seen,
+        oldest_first: saved.oldest_first,
     };
     let park = |Park { pod_uid, container, instance, sandbox, cpus, since }| {
         let since_unix_seconds = Duration::as_secs(&since);
@@ -89,6 +102,8 @@ pub fn encode(state: &State) -> Vec<u8> {
         partitioned: checkpoint.partitioned,
         last_good_config,
         rejected_config,
+        homes: (!checkpoint.homes.is_empty())
+            .then_some(HomesV1 { locality: checkpoint.locality, containers: checkpoint.homes }),
     };
     let mut bytes = serde_json::to_vec_pretty(&file).unwrap_or_default();
     bytes.push(b'\n');
@@ -114,17 +129,21 @@ pub fn decode(bytes: &[u8]) -> Result<State, Unreadable> {
         created_shares: saved.created_shares,
         quota: saved.quota_micros,
         cgroup_seen: saved.cgroup_seen,
+        oldest_first: saved.oldest_first,
     };
     let park = |ParkV1 { pod_uid, container, instance, sandbox, cpus, since_unix_seconds }| {
         let since = Duration::from_secs(since_unix_seconds);
         Park { pod_uid, container, instance, sandbox, cpus, since }
     };
     let quota = |saved: QuotaV1| Quota { micros: saved.quota_micros, period: saved.period_micros };
+    let homes = file.homes.unwrap_or_default();
     Ok(State {
         checkpoint: Checkpoint {
             containers: file.containers.into_iter().map(|(id, saved)| (id, container(saved))).collect(),
             parks: file.parked.into_iter().map(park).collect(),
             pod_quotas: file.pod_quotas.into_iter().map(|(uid, saved)| (uid, quota(saved))).collect(),
+            locality: homes.locality,
+            homes: homes.containers,
             kubelet_static: file.kubelet_static,
             partitioned: file.partitioned,
         },
@@ -154,6 +173,17 @@ mod tests {
         );
         assert_eq!(state.checkpoint.pod_quotas["uid-1"], Quota { micros: Some(450_000), period: 100_000 });
         assert_eq!(encode(&state), RELEASED_V1);
+    }
+
+    #[test]
+    fn homes_and_the_age_of_cpus_are_kept_and_the_version_stays() {
+        let mut state = decode(RELEASED_V1).unwrap();
+        state.checkpoint.locality = SharedLocality::Cache;
+        state.checkpoint.homes.insert("9a".into(), set("8-15"));
+        state.checkpoint.containers.get_mut("4f1c").unwrap().oldest_first = vec![set("4-5"), set("2-3")];
+        let bytes = encode(&state);
+        assert_eq!(serde_json::from_slice::<serde_json::Value>(&bytes).unwrap()["version"], 1);
+        assert_eq!(decode(&bytes).unwrap(), state);
     }
 
     #[test]

@@ -71,7 +71,10 @@ pub(super) struct Tracked {
     /// The runtime is applying kubelet's new resources.
     is_resizing: bool,
     record: Known,
+    /// Without what is `borrowed`.
     cgroup: Known,
+    /// The borrowed CPUs that its cgroup may have.
+    borrowed: CpuSet,
     presence: Presence,
     last_update: LastUpdate,
     drift: Option<Drift>,
@@ -93,6 +96,7 @@ impl Tracked {
             is_resizing: false,
             record: Known::reported(&container.resources),
             cgroup: Known::reported(&container.resources),
+            borrowed: CpuSet::new(),
             presence: Presence::NotSeen,
             last_update: LastUpdate::Settled,
             drift: None,
@@ -234,6 +238,9 @@ impl Tracked {
 
     /// Takes in the cgroup's cpuset. `runtime_is_busy` while the runtime may still be applying updates.
     pub fn found_cpus(&mut self, found: CpuSet, machine: &CpuSet, runtime_is_busy: bool) {
+        self.borrowed = &self.borrowed & &found;
+        let own = self.target.as_ref().map_or(&found, |target| &target.cpus);
+        let found = (&found - &(&self.borrowed - own)).non_empty().unwrap_or(found);
         // Nothing that the runtime reports of the container says what its pod's cgroup holds.
         let is_first_look_at_pod = self.reach == Reach::PodCgroupOnly && self.presence == Presence::NotSeen;
         self.saw_cgroup(Presence::Seen);
@@ -314,6 +321,34 @@ impl Tracked {
         (!change.is_empty()).then_some(change)
     }
 
+    /// If it has borrowed CPUs that it must give back: the CPUs of its own, and the borrowed ones, that it keeps.
+    pub fn due_recall(&self) -> Option<(CpuSet, CpuSet)> {
+        let none = CpuSet::new();
+        let may_keep = self.target.as_ref().map_or(&none, |target| &target.borrowed);
+        if self.borrowed.is_subset(may_keep) {
+            return None;
+        }
+        // Any change of its own CPUs goes the usual way afterwards.
+        let own = match (&self.cgroup.cpus, &self.target) {
+            (Some(has), Some(target)) => (has & &target.cpus).non_empty().unwrap_or_else(|| target.cpus.clone()),
+            (None, Some(target)) => target.cpus.clone(),
+            (has, None) => has.clone()?,
+        };
+        Some((own, &self.borrowed & may_keep))
+    }
+
+    /// If it may borrow more than it has: its own CPUs, and all that it may borrow.
+    pub fn due_loan(&self, machine: &CpuSet) -> Option<(CpuSet, CpuSet)> {
+        let target = self.target.as_ref().filter(|target| !target.borrowed.is_subset(&self.borrowed))?;
+        // Nothing is lent that could not be taken back at once.
+        let is_settled = self.is_steady() && !self.is_in_doubt() && self.cgroup_has_right_cpus(machine);
+        (is_settled && !self.needs_runtime()).then(|| (target.cpus.clone(), target.borrowed.clone()))
+    }
+
+    pub fn change_to(&self, cpus: CpuSet) -> Change {
+        Change { id: self.id.clone(), cpus: Some(cpus), mems: None, quota: None }
+    }
+
     /// The update that would put the record right, in a reply that is about another container.
     pub fn due_update(&self, machine: &CpuSet, now: Time) -> Option<Change> {
         let target = self.target.as_ref().filter(|_| self.reach.takes_updates())?;
@@ -378,6 +413,20 @@ impl Tracked {
 
     pub fn wrote(&mut self, change: &Change) {
         self.cgroup.apply(change);
+        if change.cpus.is_some() {
+            self.borrowed = CpuSet::new();
+        }
+    }
+
+    pub fn wrote_loan(&mut self, own: CpuSet, borrowed: CpuSet) {
+        // CPUs of its own that this has taken away are still in systemd's copy, so the usual write has to follow.
+        self.cgroup.cpus = self.cgroup.cpus.take().filter(|had| *had == own);
+        self.borrowed = borrowed;
+    }
+
+    pub fn loan_failed(&mut self, change: &Change, why: String) {
+        self.cgroup.cpus = None;
+        self.write_failed(change, why);
     }
 
     /// The runtime has to do it instead, even if its record looks right.

@@ -94,6 +94,7 @@ impl Enforcer {
     pub fn enforce(&mut self, pass: &Pass<'_>, cgroups: &mut dyn Cgroups) -> Actions {
         let mut actions = Actions::default();
         self.set_targets(pass, cgroups);
+        self.recall_loans(cgroups);
         match pass.reply {
             ReplyKind::Create { id, given_cpus } => actions.adjustment = self.adjust(id, given_cpus, pass.now),
             ReplyKind::Resize { id, asked, shows_new_limit } => {
@@ -123,7 +124,9 @@ impl Enforcer {
             let files_only = self.containers.values().filter(|container| container.reach() == Reach::FilesOnly);
             let files_only = files_only.map(|container| container.subject().uid.as_str()).collect();
             self.pod_quotas.enforce(&pass.targets.pods, pass.recheck, &files_only, cgroups);
+            self.pause_containers.enforce(&pass.targets.pause_containers, pass.recheck, &files_only, cgroups);
         }
+        self.extend_loans(pass.now, cgroups);
         actions.follow_up = self.follow_up(pass.now, &actions);
         actions
     }

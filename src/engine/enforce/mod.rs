@@ -9,7 +9,9 @@ mod conflict;
 mod container;
 mod deliver;
 mod known;
+mod loans;
 mod partitions;
+mod pause;
 mod pod_quotas;
 mod reach;
 mod read;
@@ -21,6 +23,7 @@ pub use container::Presence;
 use container::Tracked;
 pub use deliver::{Actions, Method, Pass, Recheck, ReplyKind};
 use partitions::Partitions;
+use pause::PauseContainers;
 use pod_quotas::PodQuotas;
 use reach::Reach;
 pub use reach::workload_cgroup;
@@ -40,6 +43,7 @@ pub struct Enforcer {
     busy_until: Time,
     call: Call,
     pod_quotas: PodQuotas,
+    pause_containers: PauseContainers,
     partitions: Partitions,
     conflict: ConflictDetector,
     notices: Vec<Notice>,
@@ -62,6 +66,7 @@ impl Enforcer {
             busy_until: Time::ZERO,
             call: Call::Idle { not_before: Time::ZERO },
             pod_quotas: PodQuotas::default(),
+            pause_containers: PauseContainers::default(),
             partitions: Partitions::new(had_partitions),
             conflict: ConflictDetector::default(),
             notices: Vec::new(),
@@ -176,7 +181,7 @@ impl Enforcer {
     /// Why some or all cgroups cannot be written, if that is so.
     pub fn write_error<'a>(&'a self, cgroups: &'a dyn Cgroups) -> Option<&'a str> {
         let of_a_container = self.containers.values().find_map(Tracked::write_error);
-        cgroups.obstacle().or(of_a_container).or(self.pod_quotas.write_error())
+        cgroups.obstacle().or(of_a_container).or(self.pod_quotas.write_error()).or(self.pause_containers.write_error())
     }
 
     pub fn partition_error(&self) -> Option<&str> {

@@ -3,7 +3,7 @@
 use super::{Decision, Entry, Existing, Ledger, MAX_CONTAINERS, Reason, WhyShared};
 use crate::engine::model::policy::OnShortage;
 use crate::engine::model::{Container, CpuSet, Kind, Notice, Phase};
-use crate::engine::placement::Shortage;
+use crate::engine::placement::{Obstacle, Shortage};
 
 /// The answer to a creation that is not refused.
 pub enum Admission {
@@ -55,7 +55,7 @@ impl Ledger {
             return self.admit_past_the_limit(&entry);
         }
 
-        let outcome = self.choose(&entry);
+        let outcome = if self.may_refuse(&entry) { self.choose_in_turn(&entry) } else { self.choose(&entry) };
         match &outcome {
             Outcome::Short(shortage) if self.may_refuse(&entry) => {
                 self.queue.refused(&entry.container, shortage.wanted, self.now);
@@ -70,7 +70,12 @@ impl Ledger {
             _ => {}
         }
         let verb = if entry.is_restart { "restarted" } else { "created" };
+        let uid = entry.container.pod.uid.clone();
+        let is_new_pod = !self.pods.contains(&uid) && !entry.is_restart;
         self.insert(entry);
+        if is_new_pod {
+            self.pods.set_new(&uid);
+        }
         self.unanswered = Some(id.clone());
         self.assign(&id, outcome);
         self.announce(Kind::Pinned, &id, verb);
@@ -81,7 +86,35 @@ impl Ledger {
     fn may_refuse(&self, entry: &Entry) -> bool {
         // It has no request of its own and joins a pod that already runs, as a debug container does.
         let is_latecomer = entry.is_pod_level() && self.containers.has_pod(&entry.container.pod.uid);
-        self.policy.on_shortage != OnShortage::Share && !entry.is_restart && !is_latecomer
+        let may_start_shared =
+            self.policy.on_shortage == OnShortage::Share && !self.is_virtual_machine(&entry.container);
+        !may_start_shared && !entry.is_restart && !is_latecomer
+    }
+
+    /// As `choose`, but leaves their CPUs to the containers that were refused earlier and would fit now.
+    fn choose_in_turn(&self, entry: &Entry) -> Outcome {
+        let outcome = self.choose(entry);
+        let Outcome::Pinned(decision) = &outcome else { return outcome };
+        let mut allocator = self.allocator();
+        for waiting in self.queue.ahead_of(&entry.container, self.now) {
+            if waiting.count > allocator.free().len() {
+                continue;
+            }
+            let earlier = Entry::new(waiting.container.clone(), Phase::Creating, self.now);
+            if let Ok(decision) = allocator.place(&earlier, waiting.count, &CpuSet::new()) {
+                allocator.withheld |= &decision.grant.cpus;
+            }
+        }
+        if !decision.grant.cpus.intersects(&allocator.withheld) {
+            return outcome;
+        }
+        match allocator.place_new(entry, decision.grant.cpus.len()) {
+            Ok(decision) => Outcome::Pinned(decision),
+            Err(shortage) => {
+                let obstacle = Obstacle::EarlierRequests { kept: allocator.withheld.len() };
+                Outcome::Short(Shortage { obstacle, ..shortage })
+            }
+        }
     }
 
     /// Admits a container whose creation was missed or has expired. It exists, so it cannot be refused.
@@ -99,7 +132,11 @@ impl Ledger {
 
         let mut entry = Entry::existing(existing, self.now);
         self.find_requester(&mut entry);
-        let has = &entry.container.resources.cpus;
+        let has = match &entry.container.cpus_variable {
+            // Its cpuset has shared CPUs in it too.
+            Some(cpus) if entry.container.asks_to_be_mixed() => cpus,
+            _ => &entry.container.resources.cpus,
+        };
         let joins_a_grant =
             entry.is_pod_level() && self.containers.pod_level_grants(&entry.container.pod.uid).count() > 0;
         let can_keep_them = self.allocator().cpus_due(&entry) == Ok(has.len()) && has.is_subset(&self.free());
@@ -133,7 +170,7 @@ impl Ledger {
         if self.requested_cpus(&entry.container).is_ok() && !entry.is_restart {
             return Err(self.refuse(&entry.container, Refusal::TooManyContainers));
         }
-        let cpus = self.reserved() - self.exclusive();
+        let cpus = self.reserved_pool();
         let message =
             format!("is past the limit of {MAX_CONTAINERS} containers, so it runs on the reserved CPUs {cpus}");
         self.notices.push(Notice::about(entry.container.subject(), Kind::TooManyContainers, message));

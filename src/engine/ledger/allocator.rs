@@ -2,7 +2,9 @@
 
 use super::pod_level::shown_millis;
 use super::pods::Plan;
-use super::{Containers, Entry, Grant, Mode, Park, Parking, Pods, Pools, Reason, Requester, WhyShared, eligibility};
+use super::{
+    Containers, Entry, Grant, Growth, Mode, Park, Parking, Pods, Pools, Reason, Requester, WhyShared, eligibility,
+};
 use crate::engine::model::policy::{Isolcpus, Numa, Placement, Policy, Scope, Smt};
 use crate::engine::model::{Container, CpuSet, Isolation, Locality, NodeSet, Time};
 use crate::engine::placement::{self, MemoryRoom, Request, Shortage};
@@ -16,6 +18,9 @@ pub(super) struct Allocator<'a> {
     pub containers: &'a Containers,
     pub parking: &'a Parking,
     pub pods: &'a Pods,
+    pub growth: &'a Growth,
+    /// Free CPUs that are not on offer.
+    pub withheld: CpuSet,
 }
 
 /// A grant that has not been entered in the ledger yet.
@@ -46,7 +51,7 @@ impl Decision {
 
 impl Allocator<'_> {
     pub fn free(&self) -> CpuSet {
-        &self.pools.grantable() - self.containers.exclusive()
+        &(&self.pools.grantable() - self.containers.exclusive()) - &self.withheld
     }
 
     pub fn largest_single_node_request(&self) -> usize {
@@ -76,6 +81,9 @@ impl Allocator<'_> {
     /// How many exclusive CPUs the container should be given, if it has none.
     pub fn cpus_due(&self, entry: &Entry) -> Result<usize, WhyShared> {
         eligibility::may_have_cpus(&entry.container, self.policy, self.mode)?;
+        if !self.pools.system().is_empty() && entry.container.pod.is_in_system_partition() {
+            return Err(WhyShared::SystemPartition);
+        }
         self.grant_size(entry)
     }
 
@@ -86,7 +94,8 @@ impl Allocator<'_> {
             Requester::Pod => self.pod_level_size(entry),
             Requester::PodLimit => Err(WhyShared::NoRequest),
             Requester::Container => {
-                let count = eligibility::whole_cpus(container.resources.millis())?;
+                let is_mixed = eligibility::is_mixed(container, self.policy);
+                let count = eligibility::whole_cpus(container.resources.millis(), is_mixed)?;
                 if shown_millis(container) > container.resources.millis() {
                     Err(WhyShared::LimitAboveRequest)
                 } else if container.pod.isolation == Isolation::Kata {
@@ -107,7 +116,8 @@ impl Allocator<'_> {
         if let Some(announced) = self.pods.resized_millis(uid) {
             millis = millis.min(announced);
         }
-        let left = eligibility::whole_cpus(millis)?.saturating_sub(self.containers.held_by_own_requests(uid).len());
+        let whole = eligibility::whole_cpus(millis, eligibility::is_mixed(container, self.policy))?;
+        let left = whole.saturating_sub(self.containers.held_by_own_requests(uid).len());
         if left == 0 { Err(WhyShared::NothingLeftInPod) } else { Ok(left) }
     }
 
@@ -204,6 +214,7 @@ impl Allocator<'_> {
             Some(park) => park.cpus.clone(),
             None => self.parking.of_pod(uid).iter().map(|park| &park.cpus).collect(),
         };
+        preferred |= &self.growth.of(&container.id);
         let parked = self.parked(Some(uid));
         let mut request = Request {
             count,
@@ -213,6 +224,7 @@ impl Allocator<'_> {
             current,
             parked: &parked,
             preferred: &none,
+            spare: &self.spare_of_others(entry),
             bound_nodes: &container.resources.mems,
             near_nodes,
             devices,
@@ -242,12 +254,23 @@ impl Allocator<'_> {
         } else {
             placement::place(self.pools.layout(), &Request { free: &pod_share, ..request }).ok()
         };
-        let cpus = match from_pod {
-            Some(cpus) => cpus,
-            None => placement::place(self.pools.layout(), &request)?,
+        let mut has_room_to_grow = false;
+        let cpus = if let Some(cpus) = from_pod {
+            cpus
+        } else if count < current.len() {
+            self.shrink(entry, &request)?
+        } else {
+            let best = placement::place(self.pools.layout(), &request)?;
+            let with_room =
+                self.with_room_to_grow(entry, &request).filter(|cpus| self.is_as_good(cpus, &best, &request));
+            has_room_to_grow = with_room.is_some();
+            with_room.unwrap_or(best)
         };
         let took_parked = (&cpus - current).intersects(&parked);
         let mut decision = self.decision_for(entry, cpus);
+        if has_room_to_grow {
+            decision.grant.reasons.push(Reason::RoomToGrow);
+        }
         if took_parked {
             decision.grant.reasons.push(Reason::TookParked);
         }
@@ -256,6 +279,12 @@ impl Allocator<'_> {
         }
         decision.plan = plan;
         Ok(decision)
+    }
+
+    /// Whether `cpus` are as well aligned as `best`, which is the ranking's answer to `request`.
+    pub fn is_as_good(&self, cpus: &CpuSet, best: &CpuSet, request: &Request<'_>) -> bool {
+        placement::Alignment::of(self.pools.layout(), cpus, request)
+            <= placement::Alignment::of(self.pools.layout(), best, request)
     }
 
     /// The nodes for the pod's whole request: as they were chosen before, or chosen now.

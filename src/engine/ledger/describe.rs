@@ -2,10 +2,13 @@
 
 use super::pod_level::shown_millis;
 use super::{Assignment, Entry, Grant, Ledger, Mode, Reason, WhyShared, eligibility};
-use crate::engine::model::policy::{Numa, Partitions, Smt};
+use crate::engine::model::policy::{Numa, Partitions, Pool, Smt};
 use crate::engine::model::{CpuSet, Kind, Notice};
 use crate::engine::placement::Span;
 use crate::util::text;
+
+/// Each becomes an Event.
+const MAX_UNKNOWN_CONTAINERS: usize = 8;
 
 impl Ledger {
     /// How a container falls short of what it asked for, if it does. It is worked out from the present facts and
@@ -31,7 +34,8 @@ impl Ledger {
             faults.push(format!("it has {has} of its {count} CPUs, and gets the rest when they come free"));
         }
         if let Some(reserved) = self.pools.forbidden(&grant.cpus).non_empty() {
-            faults.push(format!("it stays on the reserved CPUs {reserved} until others come free"));
+            let until = if self.is_virtual_machine(&entry.container) { "it stops" } else { "others come free" };
+            faults.push(format!("it stays on the reserved CPUs {reserved} until {until}"));
         }
         if span.node_count > span.fewest_nodes {
             faults.push(format!(
@@ -86,10 +90,14 @@ impl Ledger {
     /// What is wrong with the mode or the pools right now.
     pub fn troubles(&self) -> Vec<Notice> {
         match self.mode {
-            Mode::Active => self.pools.troubles(self.exclusive()),
+            Mode::Active => {
+                let mut troubles = self.pools.troubles(self.exclusive());
+                troubles.extend(self.reserved_pool_trouble());
+                troubles
+            }
             Mode::Standby => {
-                let message = "kubelet's CPU manager policy is static, so corepin changes nothing; set \
-                               cpuManagerPolicy to none, delete cpu_manager_state and restart kubelet";
+                let message = "kubelet's CPU manager policy is static, so corepin changes nothing; on the node, \
+                               corepin migrate prints the steps to set cpuManagerPolicy to none";
                 vec![Notice::node(Kind::Standby, message)]
             }
             Mode::Unpinned => {
@@ -112,7 +120,11 @@ impl Ledger {
             Assignment::Pinned(grant) => self.notify(kind, id, format!("{verb} {}", self.describe_grant(entry, grant))),
             Assignment::Shared(why) => {
                 let kind = if kind == Kind::Pinned { Kind::Shared } else { kind };
-                self.notify(kind, id, format!("{verb} in the shared pool: {why}"));
+                let message = match self.why_reserved(entry) {
+                    Some(why_reserved) => format!("{verb} on the reserved CPUs: {why}, and {why_reserved}"),
+                    None => format!("{verb} in the shared pool: {why}"),
+                };
+                self.notify(kind, id, message);
             }
         }
         if let Some(shortfall) = shortfall {
@@ -125,6 +137,9 @@ impl Ledger {
         let mut words = format!("on exclusive CPU{} {}", plural(&grant.cpus), grant.cpus);
         if let Some(nodes) = self.topology().nodes_of(&grant.cpus).non_empty() {
             words += &format!(", NUMA node{} {nodes}", plural(&nodes));
+        }
+        if self.pool(entry) == Pool::Mixed {
+            words += ", and on shared CPUs too";
         }
         for reason in [Reason::LostOldCpus, Reason::DeviceUnknown] {
             if grant.reasons.contains(&reason) {
@@ -142,6 +157,50 @@ impl Ledger {
         if let Some(fault) = self.containers.get(id).and_then(Self::stale_environment) {
             let message = format!("{fault}; have it call sched_getaffinity, or restart it");
             self.notify(Kind::StaleEnvironment, id, message);
+        }
+    }
+
+    /// Why the container is shared. While corepin pins nothing, a reason of the container's own comes first.
+    pub fn why_shared(&self, entry: &Entry, why: &WhyShared) -> WhyShared {
+        let own = eligibility::requested_cpus(&entry.container, &self.policy, Mode::Active).err();
+        own.filter(|_| self.mode != Mode::Active).unwrap_or_else(|| why.clone())
+    }
+
+    /// A message for each annotation that has no effect on the container.
+    pub fn ignored_annotations(&self, entry: &Entry) -> Vec<String> {
+        let mut ignored = eligibility::ignored_annotations(&entry.container, &self.policy);
+        ignored.extend(self.unknown_containers(entry));
+        ignored
+    }
+
+    /// NRI does not list a pod's containers, so only time shows that an annotation names one that does not exist.
+    fn unknown_containers(&self, entry: &Entry) -> Vec<String> {
+        let uid = &entry.container.pod.uid;
+        let named = &entry.container.annotations.for_others;
+        if named.is_empty() || !self.pods.has_settled(uid) {
+            return Vec::new();
+        }
+        let mut names = self.pods.container_names(uid);
+        let refused = self.waiting().filter(|waiting| waiting.container.pod.uid == *uid);
+        names.extend(refused.map(|waiting| waiting.container.name.clone()));
+        let listed = text::bounded(&names.join(", "), 300);
+        let message = |(name, annotation)| {
+            format!(
+                "annotation {annotation} has had no effect: the pod has started no container named {name}, only \
+                 {listed}; correct the name, unless that container is still to come"
+            )
+        };
+        named.iter().filter(|(name, _)| !names.contains(name)).take(MAX_UNKNOWN_CONTAINERS).map(message).collect()
+    }
+
+    pub(super) fn report_unknown_containers(&mut self) {
+        for uid in self.pods.settle(self.now) {
+            let Some(entry) = self.containers.of_pod(&uid).next().filter(|_| self.mode == Mode::Active) else {
+                continue;
+            };
+            for message in self.unknown_containers(entry) {
+                self.notices.push(Notice::about(entry.container.subject(), Kind::AnnotationIgnored, message));
+            }
         }
     }
 

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::Requester;
+use super::{Home, Requester, Seniority};
 use crate::engine::model::{Container, CpuSet, NodeSet, Phase, Resources, Time};
 use crate::engine::placement::Charge;
 
@@ -21,6 +21,9 @@ pub struct Entry {
     pub created_shares: u64,
     /// corepin has taken its quota away at some time, and so has to give it back when it is not pinned.
     pub quota_was_removed: bool,
+    /// With `shared.locality`, where in the shared pool it runs.
+    pub home: Option<Home>,
+    pub seniority: Seniority,
     /// When it reached its phase.
     pub(super) since: Time,
     /// An earlier instance has run, so this one is never refused.
@@ -81,6 +84,8 @@ pub enum WhyShared {
     Gvisor,
     /// It is one of several containers in a virtual machine.
     PartOfVirtualMachine,
+    /// kubelet confines its pod to the CPUs of `systemPartition`.
+    SystemPartition,
     /// It should be pinned. Holds the shortage that prevents it.
     Waiting(String),
     /// It is new to the ledger. This never outlasts the input that brought it.
@@ -109,6 +114,7 @@ pub enum Reason {
     RulesWaived,
     LostOldCpus,
     PodLevel,
+    RoomToGrow,
 }
 
 impl Assignment {
@@ -134,6 +140,8 @@ impl Entry {
             requester: Requester::Container,
             created_shares: container.resources.shares,
             quota_was_removed: false,
+            home: None,
+            seniority: Seniority::default(),
             since: now,
             is_restart: container.restarts > 0,
             resize: None,
@@ -225,6 +233,7 @@ impl fmt::Display for Reason {
             }
             Self::RulesWaived => "the hard placement rules could not be met, and it cannot be refused",
             Self::PodLevel => "they are what is left of the pod's request, for its containers without one of their own",
+            Self::RoomToGrow => "there was room beside them for the size in its grow-to annotation",
             Self::LostOldCpus => "the CPUs of its previous instance were taken",
         })
     }
@@ -246,6 +255,7 @@ impl WhyShared {
             Self::NoRequest => "give the container a CPU request of its own",
             Self::Gvisor => "run the pod without gVisor",
             Self::PartOfVirtualMachine => "make it the pod's only container, or request CPUs only for the whole pod",
+            Self::SystemPartition => "run the pod in a namespace that kubelet's systemPartition does not list",
             Self::Waiting(_) => "nothing: it is pinned as soon as the CPUs come free",
             Self::Undecided => "nothing",
             Self::Standby => "set kubelet's cpuManagerPolicy to none",
@@ -270,6 +280,7 @@ impl fmt::Display for WhyShared {
             Self::PartOfVirtualMachine => {
                 f.write_str("it is a part of a virtual machine, which runs on the CPUs of all its containers")
             }
+            Self::SystemPartition => f.write_str("its pod shares the CPUs of kubelet's system partition"),
             Self::Waiting(shortage) => write!(f, "it waits for CPUs: it {shortage}"),
             Self::Undecided => f.write_str("corepin has only just found it"),
             Self::Standby => f.write_str("corepin stands by while kubelet's policy is static or unknown"),

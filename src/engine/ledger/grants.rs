@@ -40,6 +40,7 @@ impl Ledger {
         let loses_quota = self.may_remove_quota(&entry.container);
         self.parking.remove(&entry.container);
         self.containers.update(id, |entry| {
+            entry.seniority = entry.seniority.granted(&entry.held(), &grant.cpus);
             entry.assignment = Assignment::Pinned(grant);
             entry.quota_was_removed |= loses_quota;
             // Pages do not follow the CPUs, so a binding only ever widens.

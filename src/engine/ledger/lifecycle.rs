@@ -40,15 +40,17 @@ impl Ledger {
         self.pods.remove_where(&self.containers, |pod| *pod.sandbox == *sandbox);
     }
 
-    /// The pods that are remembered although none of their containers is live.
+    /// The pods that are remembered, or that wait, although none of their containers is live.
     pub fn empty_pods(&self) -> impl Iterator<Item = &Pod> {
-        self.pods.iter().filter(|pod| !self.containers.has_pod(&pod.uid))
+        let refused = self.waiting().map(|waiting| &waiting.container.pod);
+        self.pods.iter().chain(refused).filter(|pod| !self.containers.has_pod(&pod.uid))
     }
 
     /// Forgets empty pods that have been deleted, and what was parked for them.
     pub fn forget_pods(&mut self, uids: &BTreeSet<Id>) {
         if !uids.is_empty() {
             self.parking.remove_where(|park| uids.contains(&park.pod_uid));
+            self.queue.remove_pods(|pod| uids.contains(&pod.uid));
             self.pods.remove_where(&self.containers, |pod| uids.contains(&pod.uid));
         }
     }
@@ -91,6 +93,7 @@ impl Ledger {
             self.release(&id, kind, "was created but never started");
         }
         self.parking.expire(self.now);
+        self.report_unknown_containers();
         self.queue.expire(self.now);
         self.stopped.expire(self.now);
         self.pods.expire(&self.containers, self.now);

@@ -1,8 +1,8 @@
 //! Decides who has which CPUs, and why. The result is a `Target` for each container.
 //!
-//! The ledger knows nothing of cgroups, replies or the runtime's records. It is made of five parts, each of which
-//! guards one invariant: `Pools`, `Containers`, `Parking`, `Pods` and `Stopped`. `Allocator` reads them to choose
-//! CPUs. The other files hold the operations that change several parts together.
+//! The ledger knows nothing of cgroups, replies or the runtime's records. It is made of parts that each guard one
+//! invariant: `Pools`, `Containers`, `Parking`, `Pods`, `Stopped`, `Queue`, `Growth` and `Loans`. `Allocator` reads
+//! them to choose CPUs. The other files hold the operations that change several parts together.
 
 mod admission;
 mod allocator;
@@ -11,8 +11,12 @@ mod describe;
 mod eligibility;
 mod entry;
 mod grants;
+mod growth;
 mod hardware;
+mod homes;
+mod lending;
 mod lifecycle;
+mod meters;
 mod parking;
 mod pod_level;
 mod pods;
@@ -21,7 +25,9 @@ mod queue;
 mod rebalance;
 mod resize;
 mod restore;
+mod seniority;
 mod settings;
+mod sharing;
 mod stopped;
 mod targets;
 
@@ -31,6 +37,11 @@ pub use admission::{Admission, Refusal};
 use allocator::{Allocator, Decision};
 use containers::Containers;
 pub use entry::{Assignment, Entry, Existing, Grant, Reason, WhyShared};
+use growth::Growth;
+pub use homes::Home;
+use lending::Loans;
+use meters::Meters;
+pub use meters::Readings;
 pub use parking::Park;
 use parking::Parking;
 pub use pod_level::Requester;
@@ -40,6 +51,7 @@ use pools::Pools;
 pub use pools::{Reservation, check_reservation};
 use queue::Queue;
 pub use queue::Waiting;
+pub use seniority::Seniority;
 use stopped::Stopped;
 
 use crate::engine::model::policy::{Memory, Policy};
@@ -71,6 +83,11 @@ pub struct Ledger {
     pods: Pods,
     stopped: Stopped,
     queue: Queue,
+    growth: Growth,
+    loans: Loans,
+    meters: Meters,
+    /// Before Linux 6.2 every change of a cpuset resets the affinity that threads have set for themselves.
+    kernel_keeps_affinity: bool,
     /// The container whose creation is being answered, so that its environment is still open.
     unanswered: Option<Id>,
     notices: Vec<Notice>,
@@ -88,6 +105,10 @@ impl Ledger {
             pods: Pods::default(),
             stopped: Stopped::default(),
             queue: Queue::default(),
+            growth: Growth::default(),
+            loans: Loans::default(),
+            meters: Meters::default(),
+            kernel_keeps_affinity: true,
             unanswered: None,
             notices: Vec::new(),
         }
@@ -179,6 +200,10 @@ impl Ledger {
         eligibility::requested_cpus(container, &self.policy, self.mode)
     }
 
+    fn is_virtual_machine(&self, container: &Container) -> bool {
+        eligibility::is_virtual_machine(container, &self.policy)
+    }
+
     pub fn take_notices(&mut self) -> Vec<Notice> {
         std::mem::take(&mut self.notices)
     }
@@ -196,6 +221,8 @@ impl Ledger {
             containers: &self.containers,
             parking: &self.parking,
             pods: &self.pods,
+            growth: &self.growth,
+            withheld: CpuSet::new(),
         }
     }
 
@@ -241,5 +268,7 @@ impl Ledger {
         self.pools.check_invariant(self.exclusive());
         self.parking.check_invariant(&self.containers);
         self.pods.check_invariant(&self.containers);
+        self.growth.check_invariant(self.exclusive());
+        self.loans.check_invariant(&self.containers);
     }
 }

@@ -1,9 +1,13 @@
 //! The pods that have a live container, or one that may be about to restart.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use super::{Containers, REMEMBERED_FOR, Requester};
 use crate::engine::model::{Container, CpuSet, Id, NodeSet, Pod, Time};
+
+/// When no container of a pod has come or gone for this long, it probably has them all.
+const SETTLES_AFTER: Duration = Duration::from_secs(20);
 
 /// With `scope: pod`: the CPUs that were picked out for the whole pod, and their nodes.
 #[derive(Clone)]
@@ -11,6 +15,16 @@ pub(super) struct Plan {
     pub cpus: CpuSet,
     pub nodes: NodeSet,
     pub since: Time,
+}
+
+/// Whether corepin knows the names of all of a pod's containers.
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Names {
+    /// Some may have come and gone before corepin saw the pod.
+    #[default]
+    Unknown,
+    StillComing,
+    Settled,
 }
 
 #[derive(Clone, Default)]
@@ -23,6 +37,7 @@ struct Record {
     resized_millis: Option<u64>,
     /// By container name. A restart shows the same request as its first instance, whatever size that has by now.
     requesters: BTreeMap<String, Requester>,
+    names: Names,
 }
 
 /// Invariant: the pod of every live container is here.
@@ -41,6 +56,37 @@ impl Pods {
         let record = self.by_uid.entry(pod.uid.clone()).or_default();
         record.pod = pod.clone();
         record.last_seen = now;
+    }
+
+    pub fn contains(&self, uid: &str) -> bool {
+        self.by_uid.contains_key(uid)
+    }
+
+    pub fn set_new(&mut self, uid: &str) {
+        if let Some(record) = self.by_uid.get_mut(uid) {
+            record.names = Names::StillComing;
+        }
+    }
+
+    /// The UIDs of the new pods that have just settled.
+    pub fn settle(&mut self, now: Time) -> Vec<Id> {
+        let mut uids = Vec::new();
+        for (uid, record) in &mut self.by_uid {
+            if record.names == Names::StillComing && now.saturating_sub(record.last_seen) >= SETTLES_AFTER {
+                record.names = Names::Settled;
+                uids.push(uid.clone());
+            }
+        }
+        uids
+    }
+
+    pub fn has_settled(&self, uid: &str) -> bool {
+        self.by_uid.get(uid).is_some_and(|record| record.names == Names::Settled)
+    }
+
+    /// Of all containers that the pod has had.
+    pub fn container_names(&self, uid: &str) -> Vec<String> {
+        self.by_uid.get(uid).map(|record| record.requesters.keys().cloned().collect()).unwrap_or_default()
     }
 
     pub fn resized_millis(&self, uid: &str) -> Option<u64> {

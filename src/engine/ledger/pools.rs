@@ -44,6 +44,8 @@ pub(super) struct Pools {
     layout: Arc<Layout>,
     machine: CpuSet,
     reserved: CpuSet,
+    /// The cpuset of kubelet's system partition, or empty.
+    system: CpuSet,
     /// The administrator's setting.
     setting: Reserved,
     /// What kubelet reserves. It is used when the setting names no reservation.
@@ -66,6 +68,7 @@ impl Pools {
             machine: topology.online.clone(),
             layout: Arc::new(Layout::new(topology)),
             reserved: CpuSet::new(),
+            system: CpuSet::new(),
             setting,
             inferred: None,
             capacity: Capacity::default(),
@@ -91,7 +94,20 @@ impl Pools {
     }
 
     pub fn grantable(&self) -> CpuSet {
-        &self.machine - &self.reserved
+        &(&self.machine - &self.reserved) - &self.system
+    }
+
+    /// The CPUs to which kubelet confines the pods of its system partition. Empty if it confines none.
+    pub fn system(&self) -> &CpuSet {
+        &self.system
+    }
+
+    pub fn set_system(&mut self, cpus: &CpuSet) {
+        let system = if self.machine.is_subset(cpus) { CpuSet::new() } else { cpus & &self.machine };
+        if system != self.system {
+            self.system = system;
+            self.capacity = self.layout.capacity(&self.ordinary());
+        }
     }
 
     /// The grantable CPUs that the kernel's `isolcpus` does not name.
@@ -106,7 +122,7 @@ impl Pools {
 
     fn shared_by_the_rules(&self, exclusive: &CpuSet) -> CpuSet {
         let pool = &(&self.machine - exclusive) - &self.topology().isolated;
-        if self.setting.strict { &pool - &self.reserved } else { pool }
+        if self.setting.strict { &pool & &self.grantable() } else { pool }
     }
 
     pub fn span(&self, cpus: &CpuSet) -> Span {

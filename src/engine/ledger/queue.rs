@@ -26,6 +26,10 @@ pub struct Waiting {
 pub(super) struct Queue(Vec<Waiting>);
 
 impl Waiting {
+    fn is_asking(&self, now: Time) -> bool {
+        now.saturating_sub(self.last_asked) < GIVES_UP_AFTER
+    }
+
     fn is(&self, container: &Container) -> bool {
         self.container.pod.uid == container.pod.uid && self.container.name == container.name
     }
@@ -34,6 +38,11 @@ impl Waiting {
 impl Queue {
     pub fn iter(&self) -> impl Iterator<Item = &Waiting> {
         self.0.iter()
+    }
+
+    /// Those that first asked before `container` did, and have not given up.
+    pub fn ahead_of(&self, container: &Container, now: Time) -> impl Iterator<Item = &Waiting> {
+        self.0.iter().take_while(|waiting| !waiting.is(container)).filter(move |waiting| waiting.is_asking(now))
     }
 
     /// Notes a refusal. A container that is here already keeps its place.
@@ -55,6 +64,6 @@ impl Queue {
     }
 
     pub fn expire(&mut self, now: Time) {
-        self.0.retain(|waiting| now.saturating_sub(waiting.last_asked) < GIVES_UP_AFTER);
+        self.0.retain(|waiting| waiting.is_asking(now));
     }
 }

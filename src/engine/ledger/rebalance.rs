@@ -19,6 +19,9 @@ impl Ledger {
             }
             self.unbind_memory();
         }
+        self.find_room_to_grow();
+        self.settle_homes();
+        self.settle_loans();
         self.check_invariants();
     }
 
@@ -39,7 +42,12 @@ impl Ledger {
             || self.containers.pod_level_grants(&entry.container.pod.uid).all(|other| other.cpus == grant.cpus);
         is_shared_alike
             && self.allocator().grant_size(entry) == Ok(grant.cpus.len())
-            && self.pools.forbidden(&grant.cpus).is_empty()
+            && self.must_give_up(entry, &grant.cpus).is_empty()
+    }
+
+    /// A virtual machine stays on CPUs that were reserved while corepin was down.
+    fn must_give_up(&self, entry: &Entry, cpus: &CpuSet) -> CpuSet {
+        if self.is_virtual_machine(&entry.container) { cpus - self.machine() } else { self.pools.forbidden(cpus) }
     }
 
     pub(super) fn reserve(&mut self, displace: Displace) {
@@ -64,7 +72,7 @@ impl Ledger {
         // A pod-level grant may have been mended along with a sibling's.
         let Some(grant) = entry.grant().filter(|grant| !self.fits(entry, grant)) else { return };
         let had = grant.cpus.clone();
-        let lost = self.pools.forbidden(&had);
+        let lost = self.must_give_up(entry, &had);
         let count = match self.allocator().grant_size(entry) {
             Ok(count) => count,
             Err(why) => {

@@ -4,7 +4,9 @@ use std::collections::BTreeSet;
 
 use super::pod_level::shown_millis;
 use super::pools::Displace;
-use super::{Assignment, Containers, Entry, Existing, Ledger, Park, Parking, Reason, Requester, eligibility};
+use super::{
+    Assignment, Containers, Entry, Existing, Ledger, Park, Parking, Reason, Requester, Seniority, eligibility,
+};
 use crate::engine::model::{CpuSet, Id, Isolation, Kind, Phase, Pod};
 
 impl Ledger {
@@ -33,6 +35,8 @@ impl Ledger {
     pub fn reset(&mut self, listed: &BTreeSet<Id>, pods: &[Pod], parks: Vec<Park>) {
         self.containers = Containers::default();
         self.parking = Parking::default();
+        self.queue.remove_pods(|pod| !listed.contains(&pod.uid));
+        self.loans.recall_all();
         self.pods.forget_resizes();
         self.pods.remove_where(&self.containers, |pod| !listed.contains(&pod.uid));
         for pod in pods {
@@ -74,7 +78,8 @@ impl Ledger {
     pub fn largest_grant(entry: &Entry) -> Option<usize> {
         let millis =
             if entry.is_pod_level() { shown_millis(&entry.container) } else { entry.container.resources.millis() };
-        eligibility::whole_cpus(millis).ok().filter(|_| entry.container.pod.isolation != Isolation::Gvisor)
+        let count = eligibility::whole_cpus(millis, entry.container.asks_to_be_mixed()).ok();
+        count.filter(|_| entry.container.pod.isolation != Isolation::Gvisor)
     }
 
     /// Whether `cpus` are in no grant, or are the pod-level grant that the container would share.
@@ -104,6 +109,11 @@ impl Ledger {
                 self.announce(Kind::Pinned, id, "was found");
             }
         }
+    }
+
+    /// `groups` are the CPUs that an adopted container has held longest, oldest first.
+    pub fn restore_seniority(&mut self, id: &str, groups: &[CpuSet]) {
+        self.containers.update(id, |entry| entry.seniority = Seniority::new(groups, &entry.held()));
     }
 
     /// Chooses the reserved CPUs around the grants that were adopted.

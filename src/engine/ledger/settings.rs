@@ -19,6 +19,15 @@ impl Ledger {
         }
     }
 
+    /// `cpus` is the cpuset of kubelet's system partition, or empty.
+    pub fn set_system_partition(&mut self, cpus: &CpuSet) {
+        self.pools.set_system(cpus);
+    }
+
+    pub fn set_kernel_keeps_affinity(&mut self, keeps: bool) {
+        self.kernel_keeps_affinity = keeps;
+    }
+
     pub fn set_inferred_reservation(&mut self, inferred: Option<Reservation>) {
         if self.pools.set_inferred(inferred) {
             self.reserve(Displace::Nobody);
@@ -34,6 +43,10 @@ impl Ledger {
             trial.refit_grants();
             self.check_that_grants_could_move(&trial)?;
         }
+        if trial.policy.shared != self.policy.shared {
+            trial.forget_homes();
+        }
+        trial.loans.recall_all();
         *self = trial;
         for id in self.containers.ids(|entry| !entry.held().is_empty() && self.may_remove_quota(&entry.container)) {
             self.containers.update(&id, |entry| entry.quota_was_removed = true);
@@ -48,9 +61,13 @@ impl Ledger {
             let now_reserved = &had & trial.reserved();
             let is_stuck = has.len() < had.len() || trial.pools.forbidden(&has).intersects(&had);
             if is_stuck && !now_reserved.is_empty() {
+                let (why, remedy) = if trial.is_virtual_machine(&after.container) {
+                    ("a virtual machine cannot be moved", "stop it")
+                } else {
+                    ("too few are free to move it", "stop a pinned pod")
+                };
                 return Err(format!(
-                    "it reserves CPUs {now_reserved}, which {} holds, and too few are free to move it; reserve other \
-                     CPUs or stop a pinned pod",
+                    "it reserves CPUs {now_reserved}, which {} holds, and {why}; reserve other CPUs or {remedy}",
                     before.container.subject()
                 ));
             }

@@ -1,9 +1,12 @@
 //! Turns the ledger's assignments into targets. This is the one place that says what each kind of pool gets.
 
-use super::{Entry, Ledger, Mode};
+use std::collections::BTreeMap;
+
+use super::{Entry, Ledger, Mode, eligibility};
 use crate::engine::model::policy::{Partitions, QuotaPolicy};
 use crate::engine::model::{
-    Container, CpuSet, Isolation, Partition, Pod, PodQuota, PodTarget, Qos, QuotaTarget, Target, Targets,
+    CgroupPath, Container, CpuSet, Id, Isolation, Partition, Pod, PodQuota, PodTarget, Qos, QuotaTarget, Target,
+    Targets,
 };
 
 impl Ledger {
@@ -15,6 +18,7 @@ impl Ledger {
             standby: self.mode == Mode::Standby,
             containers: self.entries().map(|entry| (id(entry), self.target(entry, &shared))).collect(),
             pods: self.pods().filter_map(|pod| Some((pod.uid.clone(), self.pod_target(pod)?))).collect(),
+            pause_containers: self.pause_targets(),
             partitions_on: self.partitions_on(),
             partitions: self.entries().filter_map(|entry| Some((id(entry), self.partition(entry)?))).collect(),
         }
@@ -22,13 +26,19 @@ impl Ledger {
 
     /// `shared` is the shared pool, which the caller works out once for all containers.
     pub fn target(&self, entry: &Entry, shared: &CpuSet) -> Target {
-        let cpus = match entry.grant() {
-            Some(grant) => grant.cpus.clone(),
-            // It is being resized out of the exclusive pool, and nobody else may use its old CPUs yet.
-            None if entry.confirmed_grant().is_some() => self.shared_without(&(self.exclusive() - &entry.held())),
-            None => shared.clone(),
-        };
-        Target { cpus, mems: entry.bound_mems.clone(), quota: self.quota_target(entry) }
+        let cpus = &entry.assignment.cpus() | &self.shared_cpus(entry, shared);
+        let borrows = !self.lent().is_empty() && self.borrows(entry);
+        let borrowed = if borrows { self.lent().clone() } else { CpuSet::new() };
+        Target { cpus, borrowed, mems: entry.bound_mems.clone(), quota: self.quota_target(entry) }
+    }
+
+    /// A pause container only sleeps. The reserved CPUs stay put, so it need not be moved again.
+    fn pause_targets(&self) -> BTreeMap<Id, (CgroupPath, CpuSet)> {
+        let cpus = if self.mode == Mode::Unpinned { self.machine().clone() } else { self.reserved_pool() };
+        // In a sandbox it holds the workload, and in kubelet's system partition it is confined already.
+        let is_ours = |pod: &&Pod| pod.isolation == Isolation::None && !pod.is_in_system_partition();
+        let target = |pod: &Pod| Some((pod.uid.clone(), (pod.pause_cgroup.clone()?, cpus.clone())));
+        self.pods().filter(is_ours).filter_map(target).collect()
     }
 
     /// Whether the container should run without a CFS quota.
@@ -104,11 +114,10 @@ impl Ledger {
         if !entry.container.may_be_pinned() {
             return None;
         }
+        // A partition's CPUs are in no other cpuset, and a sandbox does not run in its container's cgroup.
+        let is_alone = !self.shares_grant(entry) && !eligibility::is_mixed(&entry.container, &self.policy);
         let cpus = match entry.confirmed_grant() {
-            // No two partitions can have the same CPUs, and a sandbox does not run in its container's cgroup.
-            Some(grant) if self.partitions_on() && !self.shares_grant(entry) && !entry.container.is_sandboxed() => {
-                grant.cpus.clone()
-            }
+            Some(grant) if self.partitions_on() && is_alone && !entry.container.is_sandboxed() => grant.cpus.clone(),
             _ => CpuSet::new(),
         };
         // The kernel lets isolcpus into no other kind of partition.

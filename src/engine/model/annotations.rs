@@ -9,8 +9,8 @@ use crate::engine::model::policy::{Choice, CoreKind, Isolcpus, Lend, Memory, Num
 use crate::engine::model::{CrioAnnotations, MAX_CPUS};
 use crate::util::text;
 
-pub const ANNOTATION_DOMAIN: &str = ".corepin.nri";
-const KEYS: [&str; 11] = [
+const ANNOTATION_DOMAIN: &str = ".corepin.nri";
+const KEYS: [&str; 12] = [
     "pool",
     "numa",
     "distribute",
@@ -20,6 +20,7 @@ const KEYS: [&str; 11] = [
     "memory",
     "grow-to",
     "cpu-files",
+    "podresources",
     "lend",
     "wake-latency",
 ];
@@ -27,6 +28,7 @@ const KEYS: [&str; 11] = [
 const MAX_WAKE_LATENCY: u32 = i32::MAX as u32 - 1;
 /// Each complaint becomes an Event, and a pod may carry thousands of annotations.
 const MAX_COMPLAINTS: usize = 8;
+const MAX_NAMED_CONTAINERS: usize = 32;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Annotations {
@@ -39,10 +41,13 @@ pub struct Annotations {
     memory: Option<Memory>,
     pub grow_to: Option<usize>,
     pub cpu_files: Option<bool>,
+    pub podresources: Option<bool>,
     pub lend: Option<Lend>,
     /// In microseconds.
     pub wake_latency: Option<u32>,
     pub crio: CrioAnnotations,
+    /// The other containers that the pod's annotations name, each with one of those annotations.
+    pub for_others: BTreeMap<String, String>,
     malformed: Vec<String>,
 }
 
@@ -57,7 +62,7 @@ pub struct Rules {
 impl Annotations {
     /// Whether `parse` needs to see a pod's annotation of this name.
     pub fn concerns_corepin(name: &str) -> bool {
-        name.contains(ANNOTATION_DOMAIN) || name.contains(CrioAnnotations::DOMAIN)
+        name.contains(CrioAnnotations::DOMAIN) || is_meant_for_corepin(name)
     }
 
     pub fn parse<'a>(annotations: impl IntoIterator<Item = (&'a str, &'a str)>, container: &str) -> Self {
@@ -66,12 +71,23 @@ impl Annotations {
         for (name, value) in annotations {
             parsed.crio.add(name, value, container);
             let (prefix, scope) = name.split_once('/').map_or((name, None), |(prefix, scope)| (prefix, Some(scope)));
-            let Some(key) = prefix.strip_suffix(ANNOTATION_DOMAIN) else { continue };
+            let Some(key) = prefix.strip_suffix(ANNOTATION_DOMAIN) else {
+                if is_meant_for_corepin(name) {
+                    let why = format!("write it as KEY{ANNOTATION_DOMAIN}, where KEY is one of {}", KEYS.join(", "));
+                    parsed.complain(name, value, &why);
+                }
+                continue;
+            };
             let specificity = match scope.map(|scope| (scope, scope.strip_prefix("container."))) {
                 None => 0,
                 Some(("pod", _)) => 1,
                 Some((_, Some(named))) if named == container => 2,
-                Some((_, Some(_))) => continue,
+                Some((_, Some(other))) => {
+                    if parsed.for_others.len() < MAX_NAMED_CONTAINERS {
+                        parsed.for_others.insert(text::name(other), text::name(name));
+                    }
+                    continue;
+                }
                 Some(_) => {
                     parsed.complain(name, value, "it may end only in /pod or /container.NAME");
                     continue;
@@ -91,6 +107,7 @@ impl Annotations {
                 "memory" => choose(&mut parsed.memory, value),
                 "grow-to" => number(&mut parsed.grow_to, value, 1..=MAX_CPUS, "CPUs"),
                 "cpu-files" => choose(&mut parsed.cpu_files, value),
+                "podresources" => choose(&mut parsed.podresources, value),
                 "lend" => choose(&mut parsed.lend, value),
                 "wake-latency" => number(&mut parsed.wake_latency, value, 0..=MAX_WAKE_LATENCY, "microseconds"),
                 _ => Err(format!("the valid keys are {}", KEYS.join(", "))),
@@ -132,6 +149,14 @@ impl Annotations {
         };
         Rules { placement, memory: self.memory.unwrap_or(policy.memory), ignored }
     }
+}
+
+/// Whether the part before the slash has the word corepin in it, with at most one slip. The part after it is often
+/// a container's name, and corepin's own container is called that.
+fn is_meant_for_corepin(name: &str) -> bool {
+    let prefix = name.split('/').next().unwrap_or_default();
+    let mut words = prefix.split(|c: char| !c.is_ascii_alphabetic()).filter(|word| (6..=8).contains(&word.len()));
+    words.any(|word| strsim::osa_distance(&word.to_ascii_lowercase(), "corepin") <= 1)
 }
 
 fn choose<T: Choice>(asked: &mut Option<T>, value: &str) -> Result<(), String> {
@@ -203,10 +228,32 @@ mod tests {
             [
                 "annotation pool.corepin.nri/app: \"shared\" is ignored: it may end only in /pod or /container.NAME",
                 "annotation nmua.corepin.nri: \"x\" is ignored: the valid keys are pool, numa, distribute, smt, \
-                 core-kind, isolcpus, memory, grow-to, cpu-files, lend, wake-latency",
+                 core-kind, isolcpus, memory, grow-to, cpu-files, podresources, lend, wake-latency",
                 "annotation smt.corepin.nri: \"on\\u{1b}\" is ignored: the valid values are pack, whole-cores, spread",
             ]
         );
+    }
+
+    #[test]
+    fn a_misspelt_domain_is_reported_and_other_programs_annotations_are_not() {
+        let complaints = |name: &str| {
+            let seen = [(name, "shared")].into_iter().filter(|(name, _)| Annotations::concerns_corepin(name));
+            Annotations::parse(seen, "app").rules(&Policy::default(), true).ignored.len()
+        };
+        for name in ["corepin.nri/pool", "pool.corepin.io", "pool.corpin.nri", "pool.CorePin.nri", "pool-corepin.nri"] {
+            assert_eq!(complaints(name), 1, "{name}");
+        }
+        for name in
+            ["pool.corepin.nri", "coredns.io/x", "tolerate-missing-nri-plugins.noderesource.dev/container.corepin"]
+        {
+            assert_eq!(complaints(name), 0, "{name}");
+        }
+    }
+
+    #[test]
+    fn numbers_are_whole_and_in_range() {
+        let grow_to = |value| Annotations::parse([("grow-to.corepin.nri", value)], "app").grow_to;
+        assert_eq!([" 4", "4000m", "0", "-1", "2.5", "99999999"].map(grow_to), [Some(4), None, None, None, None, None]);
     }
 
     #[test]

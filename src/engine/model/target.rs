@@ -14,6 +14,8 @@ pub struct Targets {
     pub containers: BTreeMap<Id, Target>,
     /// By pod UID.
     pub pods: BTreeMap<Id, PodTarget>,
+    /// By pod UID: the cgroup of each pause container, and its CPUs.
+    pub pause_containers: BTreeMap<Id, (CgroupPath, CpuSet)>,
     /// Whether the policy asks for partitions at all.
     pub partitions_on: bool,
     /// By container id. A partition on any other container is not corepin's.
@@ -25,6 +27,8 @@ pub struct Targets {
 pub struct Target {
     /// Never empty: to a runtime, an empty cpuset means "no change".
     pub cpus: CpuSet,
+    /// CPUs that it has besides, for the moment. They change often, so only its cgroup's files get them.
+    pub borrowed: CpuSet,
     /// `None` leaves `cpuset.mems` alone.
     pub mems: Option<NodeSet>,
     pub quota: QuotaTarget,

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::policy::Pool;
 use super::{Annotations, CgroupPath, Device, Isolation, Locality, Subject, Weight};
 use crate::engine::model::{CpuSet, NodeSet};
 
@@ -52,6 +53,10 @@ pub struct Pod {
 }
 
 impl Pod {
+    pub fn is_in_system_partition(&self) -> bool {
+        self.cgroup.as_ref().is_some_and(CgroupPath::is_in_system_partition)
+    }
+
     /// Whether the pod requests `millis` now, going by its weight. `None` if that is not known.
     pub fn has_size(&self, millis: u64) -> Option<bool> {
         Some(self.weight?.fits(shares_of_millis(millis.saturating_add(self.overhead_millis))))
@@ -82,6 +87,7 @@ pub struct Container {
 pub struct Mount {
     pub source: String,
     pub destination: String,
+    pub options: Vec<String>,
 }
 
 /// How far a container has come, by the last NRI event that was seen for it.
@@ -152,9 +158,14 @@ impl Container {
         self.pod.isolation != Isolation::None
     }
 
+    /// Whether its annotation says `pool: mixed`, which the policy may not allow.
+    pub fn asks_to_be_mixed(&self) -> bool {
+        self.annotations.pool == Some(Pool::Mixed)
+    }
+
     /// False if no resize and no change of the policy could ever give it exclusive CPUs.
     pub fn may_be_pinned(&self) -> bool {
-        self.pod.qos == Some(Qos::Guaranteed) || self.annotations.pool.is_some()
+        self.pod.qos == Some(Qos::Guaranteed) || self.annotations.pool.is_some_and(|pool| pool != Pool::Reserved)
     }
 }
 

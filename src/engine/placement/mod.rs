@@ -3,8 +3,10 @@
 //! What outranks the shape of a grant (hard rules, other pods' parked CPUs, devices) narrows the
 //! pool here. Within a pool, `rank` decides.
 
+mod alignment;
 mod cores;
 mod devices;
+mod homes;
 mod layout;
 mod memory;
 mod nodes;
@@ -13,6 +15,8 @@ mod shortage;
 #[cfg(test)]
 mod tests;
 
+pub use alignment::Alignment;
+pub use homes::{HomeSearch, Homes, Resident};
 pub use layout::{Capacity, Layout, Span};
 pub use memory::{Charge, MemoryRoom};
 use rank::Search;
@@ -35,6 +39,8 @@ pub struct Request<'a> {
     pub parked: &'a CpuSet,
     /// Free CPUs that win a tie.
     pub preferred: &'a CpuSet,
+    /// Free CPUs that lose a tie, because other containers expect to grow onto them.
+    pub spare: &'a CpuSet,
     /// Nodes that the answer must stay on, unless empty.
     pub bound_nodes: &'a NodeSet,
     /// Nodes that the answer should be on, unless empty.

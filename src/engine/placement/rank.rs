@@ -23,6 +23,8 @@ struct Rank {
     off_core: usize,
     /// CPUs that are not the pod's own parked ones.
     not_preferred: usize,
+    /// CPUs that other containers expect to grow onto.
+    spare_taken: usize,
     /// Free CPUs left on the nodes; negated to balance.
     node_leftover: isize,
     fit: Fit,
@@ -47,6 +49,9 @@ struct Stock {
     cores: usize,
     kept: usize,
     preferred: usize,
+    spare: usize,
+    /// Those of `whole` in cores with a spare CPU.
+    whole_spare: usize,
     /// Cells that are wholly on offer.
     untouched: usize,
 }
@@ -59,6 +64,8 @@ impl Stock {
             cores: op(self.cores, other.cores),
             kept: op(self.kept, other.kept),
             preferred: op(self.preferred, other.preferred),
+            spare: op(self.spare, other.spare),
+            whole_spare: op(self.whole_spare, other.whole_spare),
             untouched: op(self.untouched, other.untouched),
         }
     }
@@ -101,7 +108,7 @@ pub(super) struct Search<'a> {
 impl<'a> Search<'a> {
     pub fn new(layout: &'a Layout, request: &'a Request<'a>, pool: &'a CpuSet, keep: &'a CpuSet, count: usize) -> Self {
         let mut room = vec![0; layout.domains.len()];
-        let marked = !(keep.is_empty() && request.preferred.is_empty());
+        let marked = !(keep.is_empty() && request.preferred.is_empty() && request.spare.is_empty());
         let stock = layout.cells.iter().map(|cell| {
             let mut stock = Stock::default();
             for core in &layout.cores[cell.cores.clone()] {
@@ -113,6 +120,9 @@ impl<'a> Search<'a> {
                 if marked && free > 0 {
                     stock.kept += offered().filter(|&&cpu| keep.contains(cpu)).count();
                     stock.preferred += offered().filter(|&&cpu| request.preferred.contains(cpu)).count();
+                    let spare = offered().filter(|&&cpu| request.spare.contains(cpu)).count();
+                    stock.spare += spare;
+                    stock.whole_spare += if spare > 0 && free == core.cpus.len() { free } else { 0 };
                 }
             }
             stock.untouched = usize::from(stock.free == cell.size);
@@ -150,7 +160,7 @@ impl<'a> Search<'a> {
                 };
                 self.gather(cells(), &mut caches, &mut slots);
                 let Some(stock) = self.choose_caches(&mut caches) else { continue };
-                let (off_core, not_preferred, fit) = self.judge(stock);
+                let (off_core, not_preferred, spare_taken, fit) = self.judge(stock);
                 let rank = Rank {
                     memory_short,
                     distance,
@@ -158,6 +168,7 @@ impl<'a> Search<'a> {
                     caches: caches.len(),
                     off_core,
                     not_preferred,
+                    spare_taken,
                     node_leftover: if self.request.rules.node_order == NodeOrder::Pack {
                         node_free
                     } else {
@@ -230,7 +241,7 @@ impl<'a> Search<'a> {
     }
 
     /// The parts of the rank that depend on which caches are chosen.
-    fn judge(&self, stock: Stock) -> (usize, usize, Fit) {
+    fn judge(&self, stock: Stock) -> (usize, usize, usize, Fit) {
         let odd = self.count % self.layout.threads;
         let off_core = match self.request.rules.smt {
             Smt::Spread => self.count.saturating_sub(stock.cores),
@@ -241,7 +252,11 @@ impl<'a> Search<'a> {
             breaks_a_core: stock.free - stock.whole < odd,
             cache_leftover: stock.free - self.count,
         };
-        (off_core, self.count.saturating_sub(stock.preferred), fit)
+        // Whole cores are taken first, so stray threads that are not spare do not help with those.
+        let from_whole_cores = (self.count - odd).min(stock.whole);
+        let spare_in_whole_cores = from_whole_cores.saturating_sub(stock.whole - stock.whole_spare);
+        let spare_taken = self.count.saturating_sub(stock.free - stock.spare).max(spare_in_whole_cores);
+        (off_core, self.count.saturating_sub(stock.preferred), spare_taken, fit)
     }
 
     fn kind_rank(&self, kind: Option<usize>) -> usize {

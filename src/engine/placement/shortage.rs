@@ -27,10 +27,15 @@ pub enum Obstacle {
     },
     /// The container or its pod is tied to these nodes.
     Nodes(NodeSet),
+    /// It would fit, but this many CPUs are kept for containers that asked earlier.
+    EarlierRequests {
+        kept: usize,
+    },
 }
 
 impl Obstacle {
-    pub const LABELS: [&str; 4] = ["insufficient_cpus", "numa_alignment", "whole_cores", "bound_nodes"];
+    pub const LABELS: [&str; 5] =
+        ["insufficient_cpus", "numa_alignment", "whole_cores", "bound_nodes", "earlier_requests"];
 
     pub fn label(&self) -> &'static str {
         Self::LABELS[match self {
@@ -38,6 +43,7 @@ impl Obstacle {
             Self::Numa { .. } => 1,
             Self::WholeCores { .. } => 2,
             Self::Nodes(_) => 3,
+            Self::EarlierRequests { .. } => 4,
         }]
     }
 }
@@ -58,6 +64,10 @@ impl fmt::Display for Shortage {
             Obstacle::Nodes(nodes) => {
                 write!(f, " on NUMA node {nodes}, to which it is bound")?;
                 "lower the request or free some CPUs there"
+            }
+            Obstacle::EarlierRequests { kept } => {
+                write!(f, " behind pods that asked earlier for {kept}")?;
+                "wait, or free some CPUs"
             }
         };
         let total: usize = self.free.iter().map(|(_, free)| free).sum();

@@ -6,14 +6,14 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Checkpoint, SavedContainer};
+use super::{Checkpoint, SavedContainer, mixed};
 use crate::engine::ledger::{Entry, Ledger};
 use crate::engine::model::{CpuSet, Id, Phase};
 
 /// What the cgroups and the state file say. The runtime's report is in each entry of the ledger.
 pub(super) struct Evidence<'a> {
     /// The cpusets that could be read, by container id.
-    pub cpusets: BTreeMap<Id, CpuSet>,
+    pub cpusets: &'a BTreeMap<Id, CpuSet>,
     pub saved: &'a Checkpoint,
 }
 
@@ -50,11 +50,11 @@ struct Doubt {
 }
 
 impl Evidence<'_> {
-    fn saved_grant(&self, entry: &Entry) -> Option<&SavedContainer> {
+    pub fn saved_grant(&self, entry: &Entry) -> Option<&SavedContainer> {
         self.saved.containers.get(&entry.container.id).filter(|saved| !saved.cpus.is_empty())
     }
 
-    fn cpuset(&self, entry: &Entry) -> Option<&CpuSet> {
+    pub fn cpuset(&self, entry: &Entry) -> Option<&CpuSet> {
         self.cpusets.get(&entry.container.id)
     }
 }
@@ -93,7 +93,13 @@ pub(super) fn adopt(ledger: &mut Ledger, evidence: &Evidence<'_>) {
             continue;
         }
         let saved_reasons = saved.filter(|_| !claim.doubt.not_in_state_file).map(|saved| saved.reasons.as_slice());
+        let oldest_first = match saved {
+            Some(saved) if saved.oldest_first.is_empty() => vec![saved.cpus.clone()],
+            Some(saved) => saved.oldest_first.clone(),
+            None => entry.container.cpus_variable.iter().cloned().collect(),
+        };
         ledger.adopt(&claim.id, claim.cpus, saved_reasons);
+        ledger.restore_seniority(&claim.id, &oldest_first);
     }
 }
 
@@ -150,9 +156,14 @@ fn shared_pools(ledger: &Ledger, evidence: &Evidence<'_>) -> BTreeSet<CpuSet> {
 /// What each source says of the container, if that could be a grant.
 fn claims(entry: &Entry, ledger: &Ledger, evidence: &Evidence<'_>, pools: &BTreeSet<CpuSet>) -> Vec<Claim> {
     let Some(count) = cpus_to_keep(entry, ledger, evidence) else { return Vec::new() };
-    let in_cgroup = evidence.cpuset(entry);
+    let grant_in = |cpuset: &CpuSet| {
+        let part =
+            entry.container.asks_to_be_mixed().then(|| mixed::exclusive_part(cpuset, count, entry, ledger, evidence));
+        part.flatten().unwrap_or_else(|| cpuset.clone())
+    };
+    let (in_cgroup, in_report) = (evidence.cpuset(entry).map(grant_in), grant_in(&entry.container.resources.cpus));
+    let (in_cgroup, in_report) = (in_cgroup.as_ref(), Some(&in_report));
     let in_state_file = evidence.saved_grant(entry).map(|saved| &saved.cpus);
-    let in_report = Some(&entry.container.resources.cpus);
     let sources = [(Source::Cgroup, in_cgroup), (Source::StateFile, in_state_file), (Source::Runtime, in_report)];
 
     let mut claims = Vec::new();
@@ -161,6 +172,10 @@ fn claims(entry: &Entry, ledger: &Ledger, evidence: &Evidence<'_>, pools: &BTree
         let Some(cpus) = (said & ledger.machine()).non_empty() else { continue };
         let is_saved = in_state_file == Some(said);
         if !is_saved && looks_like_shared_pool(said, count, ledger, pools) {
+            continue;
+        }
+        if !is_saved && cpus.len() != count && entry.container.asks_to_be_mixed() {
+            // Some of these are shared, and nothing tells which.
             continue;
         }
         let is_forbidden = ledger.policy().reserved.cpus.as_ref().is_some_and(|reserved| cpus.intersects(reserved));

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use crate::engine::enforce::{Enforcer, Presence};
-use crate::engine::ledger::{Entry, Ledger, Mode, Park, Reason};
+use crate::engine::ledger::{Entry, Ledger, Mode, Park, Reason, Seniority};
+use crate::engine::model::policy::SharedLocality;
 use crate::engine::model::{CpuSet, Id, NodeSet, Quota, Time};
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -14,6 +15,10 @@ pub struct Checkpoint {
     pub parks: Vec<Park>,
     /// By pod UID: kubelet's quota of each pod that is without it.
     pub pod_quotas: BTreeMap<Id, Quota>,
+    /// The setting under which the `homes` were chosen.
+    pub locality: SharedLocality,
+    /// By container id.
+    pub homes: BTreeMap<Id, CpuSet>,
     /// Whether kubelet's policy was last known to be `static`, for while its own state file is missing.
     pub kubelet_static: Option<bool>,
     /// Whether corepin may have made partitions.
@@ -25,6 +30,8 @@ pub struct SavedContainer {
     /// Empty for a shared container.
     pub cpus: CpuSet,
     pub reasons: Vec<Reason>,
+    /// For a grant that has grown: its CPUs in the groups in which it got them.
+    pub oldest_first: Vec<CpuSet>,
     pub bound_mems: Option<NodeSet>,
     pub shares: u64,
     pub created_shares: u64,
@@ -41,12 +48,21 @@ impl Checkpoint {
         if ledger.mode() == Mode::Standby {
             return;
         }
+        for entry in ledger.entries() {
+            if let Some(home) = &entry.home {
+                self.locality = ledger.policy().shared.locality;
+                self.homes.insert(entry.container.id.clone(), home.cpus.clone());
+            }
+        }
         for entry in ledger.entries().filter(|entry| is_worth_saving(entry)) {
             let container = &entry.container;
             let grant = entry.confirmed_grant();
             let resources = entry.confirmed_resources();
+            let cpus = grant.map(|grant| grant.cpus.clone()).unwrap_or_default();
+            let seniority = Seniority::new(entry.seniority.groups(), &cpus);
             let saved = SavedContainer {
-                cpus: grant.map(|grant| grant.cpus.clone()).unwrap_or_default(),
+                cpus,
+                oldest_first: if seniority.groups().len() > 1 { seniority.groups().to_vec() } else { Vec::new() },
                 reasons: grant.map(|grant| ledger.reasons(entry, grant)).unwrap_or_default(),
                 bound_mems: entry.bound_mems.clone(),
                 shares: resources.shares,

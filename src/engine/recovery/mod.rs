@@ -6,6 +6,8 @@
 
 mod adopt;
 mod checkpoint;
+mod homes;
+mod mixed;
 mod requested;
 mod survey;
 
@@ -50,9 +52,10 @@ impl Survey {
             }
         }
         if ledger.mode() == Mode::Active {
-            adopt::adopt(ledger, &adopt::Evidence { cpusets, saved });
+            adopt::adopt(ledger, &adopt::Evidence { cpusets: &cpusets, saved });
         }
         ledger.finish_restore();
+        homes::restore(ledger, &cpusets, saved);
 
         (self.over_limit > 0).then(|| {
             let count = MAX_CONTAINERS + self.over_limit;

@@ -100,14 +100,15 @@ fn requested_quota(container: &Container, reported: &Resources, sources: &Source
     // A container with only a request had its pod's limit. That shows in a grant that is larger than the request.
     // A cpuset is also that after a failed write or a lost update, so the cgroup and the report have to agree.
     let in_cgroup = sources.cgroup.map_or(&reported.cpus, |cgroup| &cgroup.cpus);
-    let is_grant = *in_cgroup == reported.cpus && !in_cgroup.intersects(ledger.reserved());
+    let is_mixed = container.asks_to_be_mixed();
+    let is_grant = *in_cgroup == reported.cpus && !in_cgroup.intersects(ledger.reserved()) && !is_mixed;
     let is_larger = (request + 1..=container.pod.millis).contains(&(in_cgroup.len() as u64 * 1000));
     if is_grant && is_larger && shares == reported.shares && shares != MAX_SHARES {
         return Quota::of_millis(container.pod.millis, reported.limit().period).micros;
     }
     // Otherwise the limit equals the request. Shares stop counting at 256 CPUs, but the cpuset does not.
     let mut limit = request;
-    if shares == MAX_SHARES && reported.cpus != *ledger.machine() {
+    if shares == MAX_SHARES && reported.cpus != *ledger.machine() && !is_mixed {
         limit = limit.max(reported.cpus.len() as u64 * 1000);
     }
     Quota::of_millis(limit, reported.limit().period).micros
@@ -124,5 +125,5 @@ fn quota_was_removed(container: &Container, sources: &Sources<'_>) -> bool {
     }
     let is_missing = container.resources.quota_removed || cgroup_is_unlimited == Some(true);
     let limit_is_whole = container.resources.limit().millis().is_some_and(|limit| limit.is_multiple_of(1000));
-    is_missing && (container.resources.whole_cpus().is_some() || limit_is_whole)
+    is_missing && (container.resources.whole_cpus().is_some() || limit_is_whole || container.asks_to_be_mixed())
 }

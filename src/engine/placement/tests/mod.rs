@@ -40,6 +40,7 @@ impl Case {
             current: &self.current,
             parked: &self.parked,
             preferred: &self.preferred,
+            spare: &CpuSet::new(),
             bound_nodes: &self.bound,
             near_nodes: &self.near,
             devices: &self.devices,

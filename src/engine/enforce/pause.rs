@@ -1,0 +1,55 @@
+//! Keeps each pod's pause container on its CPUs. NRI cannot change one, so its cgroup is written.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::Recheck;
+use crate::engine::model::{CgroupPath, Change, CpuSet, Id};
+use crate::engine::node::{CgroupError, Cgroups};
+
+#[derive(Default)]
+pub(super) struct PauseContainers {
+    /// By pod UID: the targets that have been seen to.
+    done: BTreeMap<Id, (CgroupPath, CpuSet)>,
+    /// By pod UID.
+    errors: BTreeMap<Id, String>,
+}
+
+impl PauseContainers {
+    pub fn write_error(&self) -> Option<&str> {
+        self.errors.values().next().map(String::as_str)
+    }
+
+    /// `files_only` has the UIDs of the pods of which systemd must not be told anything.
+    pub fn enforce(
+        &mut self,
+        targets: &BTreeMap<Id, (CgroupPath, CpuSet)>,
+        recheck: &Recheck,
+        files_only: &BTreeSet<&str>,
+        cgroups: &mut dyn Cgroups,
+    ) {
+        self.done.retain(|uid, done| *recheck != Recheck::Everything && targets.get(uid) == Some(done));
+        self.errors.retain(|uid, _| self.done.contains_key(uid));
+        if cgroups.obstacle().is_some() {
+            return;
+        }
+        for (uid, target @ (cgroup, cpus)) in targets {
+            if self.done.contains_key(uid) {
+                continue;
+            }
+            self.done.insert(uid.clone(), target.clone());
+            // CRI-O runs most pods without a pause container.
+            if !cgroups.cpus(cgroup).is_ok_and(|found| found != *cpus) {
+                continue;
+            }
+            let change = Change { id: uid.clone(), cpus: Some(cpus.clone()), mems: None, quota: None };
+            let written = if files_only.contains(&**uid) {
+                cgroups.write_files(cgroup, &change)
+            } else {
+                cgroups.write(cgroup, &change)
+            };
+            if let Err(CgroupError::Failed(why)) = written {
+                self.errors.insert(uid.clone(), why);
+            }
+        }
+    }
+}

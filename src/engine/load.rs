@@ -1,0 +1,1 @@
+//! Rates from CPU counters, for `top` and the metrics.

@@ -1,0 +1,220 @@
+//! Chooses a *home* for a shared container: the few NUMA nodes or caches on whose shared CPUs it runs.
+//!
+//! A container's request and its use are taken to be spread evenly over the shared CPUs of its home.
+
+use std::cmp::Reverse;
+
+use crate::engine::model::policy::SharedLocality;
+use crate::engine::model::{CpuSet, Topology};
+
+/// Loads are in millionths of a CPU, for each shared CPU.
+const FULL: u64 = 1_000_000;
+/// A home is busy from this use on, and has room up to the lower one. The gap keeps containers from flapping.
+const BUSY: u64 = FULL * 85 / 100;
+const HAS_ROOM: u64 = FULL * 70 / 100;
+
+/// What a home has to hold for one container.
+pub struct Resident {
+    /// The fewest shared CPUs that will do.
+    pub cpus: usize,
+    pub request_millis: u64,
+    /// What it has used lately.
+    pub used_millis: u64,
+    /// The CPUs of the nodes that its memory is bound to, unless empty.
+    pub near_memory: CpuSet,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum HomeSearch {
+    /// Any home whose CPUs cover the requests in it.
+    ByRequests,
+    /// One that is also not busy.
+    WithRoom,
+    /// One that is not busy and includes the present home.
+    WiderWithRoom,
+}
+
+/// A NUMA node or a cache.
+struct Part {
+    cpus: CpuSet,
+    shared: usize,
+    /// A position in `Topology::nodes`.
+    node: Option<usize>,
+    requested: u64,
+    used: u64,
+}
+
+/// The load on each part of the machine.
+pub struct Homes<'a> {
+    topology: &'a Topology,
+    parts: Vec<Part>,
+    shared: usize,
+    /// A part with more requests than this is crowded.
+    most_requested: u64,
+}
+
+/// Compared field by field, and the lowest wins.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Rank {
+    parts: usize,
+    nodes: usize,
+    /// Its memory stays behind when it leaves a node.
+    leaves_its_node: bool,
+    load: u64,
+}
+
+fn per_cpu(millis: u64, cpus: usize) -> u64 {
+    // The cap is far above any real load, and keeps sums from overflowing.
+    (millis.saturating_mul(1000) / cpus.max(1) as u64).min(u64::from(u32::MAX))
+}
+
+impl<'a> Homes<'a> {
+    /// `request_millis` is what all containers with a home request together.
+    pub fn new(topology: &'a Topology, locality: SharedLocality, shared: &CpuSet, request_millis: u64) -> Self {
+        let mut groups: Vec<CpuSet> = if locality == SharedLocality::Cache && !topology.llcs.is_empty() {
+            topology.llcs.clone()
+        } else {
+            topology.cpus_by_node().into_iter().map(|(_, cpus)| cpus).collect()
+        };
+        groups.extend((&topology.online - &groups.iter().collect()).non_empty());
+        let part = |cpus: CpuSet| Part {
+            shared: (&cpus & shared).len(),
+            node: topology.nodes.iter().position(|node| node.cpus.intersects(&cpus)),
+            requested: 0,
+            used: 0,
+            cpus,
+        };
+        // When the whole pool is nearly full, no part can be expected to do much better than the average.
+        let average = per_cpu(request_millis, shared.len());
+        Self {
+            topology,
+            parts: groups.into_iter().map(part).collect(),
+            shared: shared.len(),
+            most_requested: FULL.max(average + average / 10),
+        }
+    }
+
+    /// All CPUs of the parts that `cpus` touch.
+    pub fn around(&self, cpus: &CpuSet) -> CpuSet {
+        self.parts_of(cpus).map(|part| &part.cpus).collect()
+    }
+
+    fn parts_of(&self, home: &CpuSet) -> impl Iterator<Item = &Part> {
+        self.parts.iter().filter(|part| part.cpus.intersects(home))
+    }
+
+    fn shared_in(&self, home: &CpuSet) -> usize {
+        self.parts_of(home).map(|part| part.shared).sum()
+    }
+
+    pub fn add(&mut self, home: &CpuSet, resident: &Resident) {
+        self.count(home, resident, u64::saturating_add);
+    }
+
+    pub fn remove(&mut self, home: &CpuSet, resident: &Resident) {
+        self.count(home, resident, u64::saturating_sub);
+    }
+
+    fn count(&mut self, home: &CpuSet, resident: &Resident, change: fn(u64, u64) -> u64) {
+        let cpus = self.shared_in(home);
+        for part in self.parts.iter_mut().filter(|part| part.cpus.intersects(home)) {
+            part.requested = change(part.requested, per_cpu(resident.request_millis, cpus));
+            part.used = change(part.used, per_cpu(resident.used_millis, cpus));
+        }
+    }
+
+    /// Whether the home has too few CPUs for the resident, or for the requests of all that run there.
+    /// The whole pool is never too small, since there is nothing larger.
+    pub fn is_too_small(&self, home: &CpuSet, resident: &Resident) -> bool {
+        let cpus = self.shared_in(home);
+        let is_crowded = self.parts_of(home).any(|part| part.shared > 0 && part.requested > self.most_requested);
+        cpus < self.shared && (cpus < resident.cpus || is_crowded)
+    }
+
+    pub fn is_busy(&self, home: &CpuSet) -> bool {
+        let used: u64 = self.parts_of(home).map(|part| part.used * part.shared as u64).sum();
+        used >= BUSY * self.shared_in(home) as u64
+    }
+
+    pub fn has_room_outside(&self, home: &CpuSet) -> bool {
+        self.parts.iter().any(|part| !part.cpus.intersects(home) && part.shared > 0 && part.used < HAS_ROOM)
+    }
+
+    /// The best home for a resident that is not counted in. `present` is the one that it had, or empty.
+    pub fn choose(&self, resident: &Resident, present: &CpuSet, search: HomeSearch) -> Option<CpuSet> {
+        let is_near_memory =
+            |part: &Part| resident.near_memory.is_empty() || part.cpus.intersects(&resident.near_memory);
+        let usable: Vec<&Part> = self.parts.iter().filter(|part| part.shared > 0 && is_near_memory(part)).collect();
+        let seeds: Vec<Vec<&Part>> = if search == HomeSearch::WiderWithRoom {
+            vec![self.parts_of(present).collect()]
+        } else {
+            usable.iter().map(|part| vec![*part]).collect()
+        };
+        let mut candidates: Vec<Vec<&Part>> =
+            seeds.iter().filter(|parts| self.holds(parts, resident, search)).cloned().collect();
+        if candidates.is_empty() {
+            candidates = seeds.into_iter().filter_map(|seed| self.widen(seed, &usable, resident, search)).collect();
+        }
+        let best = candidates.into_iter().min_by_key(|parts| self.rank(parts, resident, present, search))?;
+        Some(best.into_iter().map(|part| &part.cpus).collect())
+    }
+
+    /// Adds the nearest parts, and of those the emptiest, until they hold the resident.
+    fn widen<'p>(
+        &self,
+        mut parts: Vec<&'p Part>,
+        usable: &[&'p Part],
+        resident: &Resident,
+        search: HomeSearch,
+    ) -> Option<Vec<&'p Part>> {
+        let seed: CpuSet = parts.iter().map(|part| &part.cpus).collect();
+        let from = parts.first()?.node;
+        let room = |part: &Part| {
+            let left = match search {
+                HomeSearch::ByRequests => self.most_requested.saturating_sub(part.requested),
+                _ => HAS_ROOM.saturating_sub(part.used),
+            };
+            left * part.shared as u64
+        };
+        let mut others: Vec<&Part> =
+            usable.iter().copied().filter(|part| !part.cpus.intersects(&seed) && room(part) > 0).collect();
+        others.sort_by_cached_key(|part| {
+            let distance = from.zip(part.node).map_or(u32::MAX, |(from, to)| self.topology.distance(from, to));
+            (distance, Reverse(room(part)))
+        });
+        for other in others {
+            parts.push(other);
+            if self.holds(&parts, resident, search) {
+                return Some(parts);
+            }
+        }
+        None
+    }
+
+    fn holds(&self, parts: &[&Part], resident: &Resident, search: HomeSearch) -> bool {
+        let (requested, used) = highest_loads(parts, resident);
+        let cpus: usize = parts.iter().map(|part| part.shared).sum();
+        let has_room = search == HomeSearch::ByRequests || used <= HAS_ROOM;
+        cpus >= resident.cpus && requested <= self.most_requested && has_room
+    }
+
+    fn rank(&self, parts: &[&Part], resident: &Resident, present: &CpuSet, search: HomeSearch) -> Rank {
+        let nodes = self.topology.nodes_of(&parts.iter().map(|part| &part.cpus).collect());
+        let (requested, used) = highest_loads(parts, resident);
+        Rank {
+            parts: parts.len(),
+            nodes: nodes.len(),
+            leaves_its_node: !nodes.intersects(&self.topology.nodes_of(present)),
+            load: if search == HomeSearch::ByRequests { requested } else { used },
+        }
+    }
+}
+
+/// The highest requests and the highest use on any of `parts`, if the resident moved in.
+fn highest_loads(parts: &[&Part], resident: &Resident) -> (u64, u64) {
+    let cpus = parts.iter().map(|part| part.shared).sum();
+    let with_cpus = || parts.iter().filter(|part| part.shared > 0);
+    let requested = with_cpus().map(|part| part.requested).max().unwrap_or(0);
+    let used = with_cpus().map(|part| part.used).max().unwrap_or(0);
+    (requested + per_cpu(resident.request_millis, cpus), used + per_cpu(resident.used_millis, cpus))
+}

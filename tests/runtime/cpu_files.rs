@@ -1,0 +1,1 @@
+//! The directory `/run/corepin` in real containers.
