@@ -32,7 +32,7 @@ messages! {
     Created { "1" adjust: Option<Adjustment> = (message, optional), "2" updates: Vec<Update> = (message, repeated), }
     Updates { "1" updates: Vec<Update> = (message, repeated), }
     Pod { "1" id: String = (string), "2" name: String = (string), "3" uid: String = (string), "4" namespace: String = (string), "6" annotations: Map = (btree_map = "string, string"), "7" handler: String = (string), "8" linux: Option<LinuxPod> = (message, optional), }
-    LinuxPod { "2" resources: Option<Resources> = (message, optional), "3" cgroup_parent: String = (string), }
+    LinuxPod { "2" resources: Option<Resources> = (message, optional), "3" cgroup_parent: String = (string), "4" cgroups_path: String = (string), }
     Container { "1" id: String = (string), "2" pod: String = (string), "3" name: String = (string), "4" state: i32 = (int32), "6" annotations: Map = (btree_map = "string, string"), "8" env: Vec<String> = (string, repeated), "9" mounts: Vec<Mount> = (message, repeated), "11" linux: Option<LinuxContainer> = (message, optional), }
     LinuxContainer { "2" devices: Vec<Device> = (message, repeated), "3" resources: Option<Resources> = (message, optional), "5" cgroups_path: String = (string), }
     Mount { "1" destination: String = (string), "2" kind: String = (string), "3" source: String = (string), }

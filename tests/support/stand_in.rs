@@ -37,6 +37,18 @@ pub struct Instance {
 }
 
 impl Instance {
+    /// Gives its pod a pause container, under the cgroupfs driver.
+    pub fn with_pause(mut self) -> Self {
+        put(self.pause_cgroup().join("cpuset.cpus"), "");
+        let linux = self.pod.linux.as_mut().unwrap();
+        linux.cgroups_path = format!("{}/{}", linux.cgroup_parent, self.pod.id);
+        self
+    }
+
+    pub fn pause_cgroup(&self) -> PathBuf {
+        self.cgroup.with_file_name(&self.pod.id)
+    }
+
     pub fn request(&self) -> Lifecycle {
         let mut container = self.container.clone();
         container.linux.as_mut().unwrap().resources =
@@ -223,7 +235,7 @@ impl StandIn {
         if !cgroup.with_file_name("cpu.max").exists() {
             put(cgroup.with_file_name("cpu.max"), format!("{} 100000", of_pod.quota.unwrap()));
         }
-        let linux = Some(nri::LinuxPod { resources: Some(resources(of_pod, 0)), cgroup_parent });
+        let linux = Some(nri::LinuxPod { resources: Some(resources(of_pod, 0)), cgroup_parent, ..Default::default() });
         let annotations = ask.annotations.iter().cloned().collect();
         let restarts = self.restarts.get(name).copied().unwrap_or(0);
         Instance {

@@ -24,6 +24,7 @@ use crate::engine::{Event, Reply};
 pub const HOW_TO_ENABLE: &str = "to enable NRI, set disable = false under [plugins.\"io.containerd.nri.v1.nri\"] in \
                                  containerd's configuration, or enable_nri = true under [crio.nri] in CRI-O's";
 const CPUS_VARIABLE: &str = "COREPIN_CPUS";
+const SHARED_CPUS_VARIABLE: &str = "COREPIN_SHARED_CPUS";
 const NODES_VARIABLE: &str = "COREPIN_NUMA_NODES";
 const FIRST_RETRY: Duration = Duration::from_millis(100);
 /// Looking for an absent socket costs the runtime nothing.

@@ -2,7 +2,7 @@
 
 use protobuf::{Message, MessageField};
 
-use super::{CPUS_VARIABLE, NODES_VARIABLE, wire};
+use super::{CPUS_VARIABLE, NODES_VARIABLE, SHARED_CPUS_VARIABLE, wire};
 use crate::engine::model::{Change, CpuSet};
 use crate::engine::{Adjustment, Reply};
 
@@ -50,7 +50,11 @@ fn adjustment(adjustment: &Adjustment) -> wire::ContainerAdjustment {
     let mut converted = wire::ContainerAdjustment::new();
     converted.linux.mut_or_insert_default().resources = resources(&adjustment.change);
     if let (Some(cpus), Some(nodes)) = (&adjustment.change.cpus, &adjustment.pinned_nodes) {
-        converted.env = vec![variable(CPUS_VARIABLE, cpus), variable(NODES_VARIABLE, nodes)];
+        let exclusive = cpus - &adjustment.shared_cpus.clone().unwrap_or_default();
+        converted.env = vec![variable(CPUS_VARIABLE, &exclusive), variable(NODES_VARIABLE, nodes)];
+        if let Some(shared) = &adjustment.shared_cpus {
+            converted.env.push(variable(SHARED_CPUS_VARIABLE, shared));
+        }
     }
     converted
 }
