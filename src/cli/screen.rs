@@ -18,6 +18,19 @@ pub fn width() -> usize {
     of_terminal.or_else(|| std::env::var("COLUMNS").ok()?.parse().ok()).unwrap_or(80).clamp(60, 200)
 }
 
+/// The terminal's height, if there is one.
+pub fn height() -> Option<usize> {
+    terminal_size::terminal_size_of(std::io::stdout()).map(|(_, height)| usize::from(height.0))
+}
+
+/// Clears the terminal, and shows as much of `text` as it has lines for.
+pub fn redraw(text: &str) -> anyhow::Result<()> {
+    let lines = height().unwrap_or(usize::MAX).saturating_sub(1);
+    // Past anstream, which would strip it under NO_COLOR.
+    std::io::Write::write_all(&mut std::io::stdout(), b"\x1b[H\x1b[2J")?;
+    super::print(&text.split_inclusive('\n').take(lines).collect::<String>())
+}
+
 /// The columns that `text` takes, styles aside.
 pub fn length(text: &str) -> usize {
     anstream::adapter::strip_str(text).map(|piece| piece.chars().count()).sum()
@@ -84,11 +97,62 @@ pub fn table(rows: &[Vec<String>]) -> String {
     rows.iter().enumerate().map(line).collect()
 }
 
-pub fn ago(now: u64, then: u64) -> String {
-    match now.saturating_sub(then) {
-        seconds @ ..120 => format!("{seconds}s ago"),
-        seconds @ ..7200 => format!("{}m ago", seconds / 60),
-        seconds @ ..172_800 => format!("{}h ago", seconds / 3600),
-        seconds => format!("{}d ago", seconds / 86_400),
+/// A row for `table_of_names`. A cell may have several lines.
+pub struct Row {
+    pub cells: Vec<String>,
+    /// A remark for the line below the row, or nothing.
+    pub note: String,
+}
+
+impl Row {
+    pub fn heading(titles: &[&str]) -> Self {
+        let cell = |title: &&str| if title.trim().is_empty() { title.to_string() } else { paint(BOLD, title) };
+        Self { cells: titles.iter().map(cell).collect(), note: String::new() }
+    }
+}
+
+/// A table that fits `width` and cuts nothing. The column `names` gets the room that the others leave. A name that is
+/// too long for it has its line to itself, and the rest of its row goes on the next.
+pub fn table_of_names(rows: &[Row], names: usize, width: usize) -> String {
+    const GAP: usize = 2;
+    let lengths = |column: usize| rows.iter().flat_map(move |row| row.cells[column].lines().map(length));
+    let mut widths: Vec<usize> = (0..rows[0].cells.len()).map(|column| lengths(column).max().unwrap_or(0)).collect();
+    let others = widths.iter().map(|width| width + GAP).sum::<usize>() - widths[names] - GAP;
+    widths[names] = widths[names].min(width.saturating_sub(others));
+    let join = |cells: &[&str]| {
+        let padded: String = cells.iter().zip(&widths).map(|(cell, width)| pad(cell, width + GAP)).collect();
+        padded.trim_end().to_owned() + "\n"
+    };
+    let indent = " ".repeat(widths[..names].iter().map(|width| width + GAP).sum::<usize>() + GAP);
+
+    let mut text = String::new();
+    for row in rows {
+        let mut cells: Vec<&str> = row.cells.iter().map(String::as_str).collect();
+        if length(cells[names]) > widths[names] {
+            text += &join(&cells[..=names]);
+            cells[..=names].fill("");
+        }
+        let line_count = cells.iter().map(|cell| cell.lines().count()).max().unwrap_or(0);
+        for index in 0..line_count {
+            text += &join(&cells.iter().map(|cell| cell.lines().nth(index).unwrap_or("")).collect::<Vec<_>>());
+        }
+        if !row.note.is_empty() {
+            text += &wrap(&indent, &row.note, width);
+        }
+    }
+    text
+}
+
+/// `None` for the time 0, which stands for an unknown one.
+pub fn ago(now: u64, then: u64) -> Option<String> {
+    (then != 0).then(|| format!("{} ago", duration(now.saturating_sub(then))))
+}
+
+pub fn duration(seconds: u64) -> String {
+    match seconds {
+        ..120 => format!("{seconds}s"),
+        120..7200 => format!("{}m", seconds / 60),
+        7200..172_800 => format!("{}h", seconds / 3600),
+        _ => format!("{}d", seconds / 86_400),
     }
 }

@@ -123,7 +123,7 @@ impl Daemon {
                 Some(message) = messages.recv() => self.on_message(message),
                 () = self.settings.changed() => self.reload(),
                 () = tokio::time::sleep_until(self.clock.instant_of(wake_at).into()) => self.on_timer(),
-                Some(Query { question, answer }) = queries.recv() => drop(answer.send(self.answer(question))),
+                Some(query) = queries.recv() => self.on_query(query),
             }
             if let Some(exit) = self.exit.take() {
                 tracing::info!("stopping; containers keep their CPUs");

@@ -1,37 +1,86 @@
 //! The four places where an operator hears of a notice: the log, the metrics, `status` and Kubernetes Events.
 
 use std::collections::BTreeMap;
+use std::time::{Duration, Instant, SystemTime};
 
+use super::Options;
+use super::views::Scraper;
 use crate::edge::kube::Kube;
 use crate::edge::log::{self, Log};
 use crate::edge::metrics::Metrics;
+use crate::edge::store::history::{self, HistoryStore};
 use crate::engine::Output;
 use crate::engine::history::History;
 use crate::engine::model::{Kind, Notice, Time};
 use crate::engine::report::Item;
 
+/// The history is written whole, and a busy node adds to it many times a second.
+const SAVE_HISTORY_EVERY: Duration = Duration::from_secs(5);
+
 pub struct Reporters {
     pub metrics: Metrics,
+    /// With `--container-metrics`, from the first scrape.
+    pub scraper: Option<Scraper>,
     pub log: Log,
     pub kube: Option<Kube>,
     history: History,
+    history_store: HistoryStore,
+    history_is_saved: bool,
+    next_history_save: Instant,
     /// The present troubles, and since when.
     troubles: BTreeMap<Kind, (Time, Notice)>,
 }
 
 impl Reporters {
-    pub fn new(log: Log, kube: Option<Kube>, _options: &super::Options) -> Self {
-        Self { metrics: Metrics::new(), log, history: History::default(), kube, troubles: BTreeMap::new() }
+    pub fn new(log: Log, kube: Option<Kube>, options: &Options) -> Self {
+        let state_dir = &options.paths.state.state_dir;
+        let mut reporters = Self {
+            metrics: Metrics::new(),
+            scraper: None,
+            log,
+            kube,
+            history: History::default(),
+            history_store: HistoryStore::start(state_dir),
+            history_is_saved: true,
+            next_history_save: Instant::now(),
+            troubles: BTreeMap::new(),
+        };
+        match history::load(state_dir) {
+            Ok(saved) => reporters.history = History::restore(&saved),
+            Err(message) => {
+                let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+                reporters.notify(now, &Notice::node(Kind::StateSetAside, message));
+            }
+        }
+        reporters
     }
 
-    pub fn save(&mut self) {}
+    /// Has the history written, unless that was done only just now. The next audit then brings another call.
+    pub fn save(&mut self) {
+        if Instant::now() >= self.next_history_save {
+            self.save_history();
+        }
+    }
 
-    pub fn finish(&self, _timeout: std::time::Duration) {}
+    /// Waits until all of the history is written.
+    pub fn finish(&mut self, timeout: Duration) {
+        self.save_history();
+        self.history_store.finish(timeout);
+    }
+
+    fn save_history(&mut self) {
+        if !self.history_is_saved {
+            self.history_store.save(self.history.items());
+            self.history_is_saved = true;
+            self.next_history_save = Instant::now() + SAVE_HISTORY_EVERY;
+        }
+    }
 
     pub fn notify(&mut self, now: Time, notice: &Notice) {
         log::notice(notice);
         self.metrics.notice(notice);
         self.history.record(now, notice);
+        self.history_is_saved = false;
         if let Some(kube) = &mut self.kube {
             kube.event(now, notice);
         }
@@ -49,7 +98,11 @@ impl Reporters {
     }
 
     /// Takes the troubles that the node has now, and reports those that have begun, changed or ended.
-    pub fn set_troubles(&mut self, now: Time, troubles: Vec<Notice>) {
+    pub fn set_troubles(&mut self, now: Time, mut troubles: Vec<Notice>) {
+        // The node has one trouble of each kind, and the state file matters more than the history.
+        if !troubles.iter().any(|trouble| trouble.kind == Kind::StateUnavailable) {
+            troubles.extend(self.history_store.trouble().map(|why| Notice::node(Kind::StateUnavailable, why)));
+        }
         let mut before = std::mem::take(&mut self.troubles);
         for trouble in troubles {
             let since = match before.remove(&trouble.kind) {
@@ -64,10 +117,6 @@ impl Reporters {
         for kind in before.keys() {
             tracing::info!(kind = kind.name(), "the trouble is over");
         }
-    }
-
-    pub fn troubles(&self) -> impl Iterator<Item = &Notice> {
-        self.troubles.values().map(|(_, trouble)| trouble)
     }
 
     pub fn trouble_items(&self) -> Vec<Item> {

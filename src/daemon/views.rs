@@ -1,32 +1,100 @@
 //! The answers to `status` and to a scrape of the metrics.
 
+use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::mpsc::{self, SyncSender, TrySendError};
 
 use clap::Args;
+use tokio::sync::oneshot;
 
-use super::Daemon;
+use super::{Daemon, Paths};
+use crate::edge::cgroup::CgroupFs;
 use crate::edge::kube::Kube;
-use crate::edge::metrics::Surroundings;
-use crate::engine::model::Notice;
+use crate::edge::metrics::{ContainerMetrics, EdgeCounts};
 use crate::engine::report::Report;
+use crate::util::query::{Query, Question};
 use crate::util::text;
 
+/// Enough for a few Prometheus servers that scrape at the same moment.
+const MAX_QUEUED_SCRAPES: usize = 4;
+
 #[derive(Clone, Debug, Args)]
-pub struct ViewOptions {}
+pub struct ViewOptions {
+    /// Add the CPU use of each pinned container and of each pool to the metrics
+    #[arg(long, env = "COREPIN_CONTAINER_METRICS")]
+    pub container_metrics: bool,
+}
+
+/// The thread that adds the containers' metrics to a scrape. Reading their cgroups takes too long for the main
+/// thread, on which the runtime may be waiting.
+pub struct Scraper(SyncSender<Scrape>);
+
+struct Scrape {
+    report: Report,
+    /// The node's own metrics.
+    text: String,
+    answer: oneshot::Sender<Result<String, String>>,
+}
+
+impl Scraper {
+    fn start(paths: &Paths) -> io::Result<Self> {
+        let (sender, scrapes) = mpsc::sync_channel(MAX_QUEUED_SCRAPES);
+        let (cgroup_root, proc_root) = (paths.cgroup_root.clone(), paths.proc.proc_root.clone());
+        std::thread::Builder::new().name("scraper".into()).spawn(move || {
+            let cgroups = CgroupFs::new(&cgroup_root);
+            let mut metrics = ContainerMetrics::default();
+            for Scrape { report, text, answer } in scrapes {
+                let sample = cgroups.sample(&report, &proc_root);
+                let _ = answer.send(Ok(text + &metrics.render(&report, sample)));
+            }
+        })?;
+        Ok(Self(sender))
+    }
+
+    /// Returns at once. If the thread is behind, the answer has only the node's own metrics.
+    fn finish(&self, scrape: Scrape) {
+        if let Err(TrySendError::Full(scrape) | TrySendError::Disconnected(scrape)) = self.0.try_send(scrape) {
+            tracing::warn!("too many scrapes at once, so this one lacks the containers' metrics");
+            let _ = scrape.answer.send(Ok(scrape.text));
+        }
+    }
+}
 
 impl Daemon {
+    pub(super) fn on_query(&mut self, Query { question, answer }: Query) {
+        if question != Question::Metrics || !self.options.views.container_metrics {
+            let _ = answer.send(self.answer(question));
+            return;
+        }
+        let scraper = match self.reporters.scraper.take().map_or_else(|| Scraper::start(&self.options.paths), Ok) {
+            Ok(scraper) => scraper,
+            Err(error) => {
+                let _ = answer.send(Err(format!("cannot start the thread for --container-metrics: {error}")));
+                return;
+            }
+        };
+        let report = self.report_for_metrics();
+        scraper.finish(Scrape { text: self.node_metrics(&report), report, answer });
+        self.reporters.scraper = Some(scraper);
+    }
+
     pub(super) fn metrics(&mut self) -> String {
+        let report = self.report_for_metrics();
+        self.node_metrics(&report)
+    }
+
+    fn report_for_metrics(&mut self) -> Report {
         self.review_troubles();
-        let troubles: Vec<Notice> = self.reporters.troubles().cloned().collect();
-        let around = Surroundings {
-            connected: self.engine.is_synchronized(),
-            troubles: &troubles,
-            stale_records: self.engine.stale_records(self.clock.now()),
+        Report { troubles: self.reporters.trouble_items(), ..self.engine.status(self.clock.now(), &self.cgroups) }
+    }
+
+    fn node_metrics(&self, report: &Report) -> String {
+        let edges = EdgeCounts {
             cgroup_writes: self.cgroups.writes(),
             log_lines_dropped: self.reporters.log.dropped(),
             events_dropped: self.reporters.kube.as_ref().map_or(0, Kube::events_dropped),
         };
-        self.reporters.metrics.render(self.engine.ledger(), &around)
+        self.reporters.metrics.render(report, &edges)
     }
 
     pub(super) fn status(&mut self) -> Result<String, String> {

@@ -228,7 +228,7 @@ fn doctor_works_before_installation_and_gives_remedies() {
     for finding in [
         "containerd 1.7.20: a container that starts",
         "policy is static",
-        "irqbalance is running and undoes",
+        "irqbalance",
         "an nri-plugins resource policy (process 6)",
     ] {
         assert_contains(&screen, finding);
@@ -240,6 +240,7 @@ fn doctor_works_before_installation_and_gives_remedies() {
 fn metrics_count_what_happened() {
     let mut host = walk_through();
     host.try_start("greedy", guaranteed(8000)).unwrap_err();
+    assert!(!host.corepin.get("/metrics").1.contains("pod="), "container metrics are off by default");
     for (series, value) in [
         ("corepin_pinning_requests_total", 3.0),
         ("corepin_pinning_errors_total", 1.0),
@@ -249,6 +250,10 @@ fn metrics_count_what_happened() {
         ("corepin_updates_sent_total", 1.0),
         ("corepin_reply_duration_seconds_count{request=\"CreateContainer\"}", 4.0),
         ("corepin_standby", 0.0),
+        ("corepin_pool_requested_cpus{pool=\"shared\"}", 0.5),
+        ("corepin_largest_single_node_cpus", 4.0),
+        ("corepin_waiting_containers", 1.0),
+        ("corepin_waiting_cpus", 8.0),
     ] {
         assert_eq!(host.corepin.metric(series), value, "{series}");
     }

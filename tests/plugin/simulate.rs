@@ -313,3 +313,57 @@ fn a_dump_with_many_values_is_read() {
     let dump = format!("kind: List\nitems:\n{}", (0..100).map(pod).collect::<String>());
     assert_eq!(json_of(&simulate(&dump))["summary"]["fits"]["pods"], 100);
 }
+
+#[test]
+fn a_pod_keeps_its_letter_from_step_to_step() {
+    let steps =
+        "- start: {name: db, cpu: 2}\n- start: {name: cache, cpu: 1}\n- stop: db\n- start: {name: feed, cpu: 2}";
+    let screen = simulate_with(&format!("steps:\n{steps}"), &["--shape", "cores=4,threads=2"]).stdout;
+    for (pod, letter, times) in [("db", "a", 2), ("cache", "b", 3), ("feed", "c", 1)] {
+        assert_eq!(screen.matches(&format!(" {letter} {pod}/app  ")).count(), times, "{screen}");
+    }
+    assert_contains(&screen, "b default/cache/app pinned 1");
+}
+
+#[test]
+fn a_refused_container_waits_and_starts_when_cpus_come_free() {
+    let full = "steps:\n- start: {name: db, cpu: 12}\n- start: {name: late, cpu: 8}\n";
+    let screen = simulate_with(full, &["--shape", "cores=8,threads=2"]).stdout;
+    assert_contains(&screen, "IN ORDER ASKS FOR FIRST ASKED 1 default/late/app 8 CPUs");
+
+    let outcome = simulate(&format!("{full}- resize: {{name: db, cpu: 10}}\n- stop: db"));
+    assert_eq!(steps(&outcome)[2..], ["db/app=2-11", "late/app=2-9"]);
+    let summary = &json_of(&outcome)["summary"];
+    assert_eq!((summary["refused"].as_array().unwrap().len(), &summary["fits"]["pods"]), (1, &json!(1)));
+}
+
+#[test]
+fn an_annotation_with_a_wrong_key_or_container_is_named_once() {
+    let annotations = "{smt.corepin.nri/container.ap: whole-cores, nmua.corepin.nri: restricted}";
+    for cpu in ["2", "500m"] {
+        let outcome = simulate(&format!("steps: [{{start: {{name: db, cpu: {cpu}, annotations: {annotations}}}}}]"));
+        let history = json_of(&outcome)["steps"][0]["status"]["history"].as_array().unwrap().clone();
+        let ignored: Vec<&Value> = history.iter().filter(|item| item["kind"] == "AnnotationIgnored").collect();
+        assert_eq!(ignored.len(), 2, "{history:?}");
+        assert_contains(ignored[0]["message"].as_str().unwrap(), "the pod has no container ap; did you mean app?");
+        assert_contains(ignored[1]["message"].as_str().unwrap(), "annotation nmua.corepin.nri");
+    }
+}
+
+#[test]
+fn a_run_that_only_starts_pods_adds_up_their_requests_in_homes_and_in_the_reserved_pool() {
+    let starts = "- start: {name: dns, namespace: system, cpu: 600m, replicas: 2}\n- start: {name: db, cpu: 2}\n\
+                  - start: {name: web, cpu: 1500m, replicas: 2}\n";
+    for (locality, web) in
+        [("none", "web-0/app=0-1,4-15 web-1/app=0-1,4-15"), ("numa", "web-0/app=8-15 web-1/app=0-1,4-7")]
+    {
+        let config = format!("{{reserved: {{namespaces: [system]}}, shared: {{locality: {locality}}}}}");
+        let scenario = format!("shape: sockets=2,cores=4,threads=2\nconfig: {config}\nsteps:\n{starts}");
+        let [short, long] =
+            [scenario.clone(), scenario + "- stop: db"].map(|text| simulate_with(&text, &["-o", "json"]));
+        assert_eq!(steps(&short)[2], format!("db/app=2-3 {web} dns-0/app=0 dns-1/app=0"));
+        let [short, long] = [short, long].map(|outcome| json_of(&outcome)["steps"].as_array().unwrap().clone());
+        assert_eq!(short[0]["status"]["troubles"][0]["kind"], "ReservedPoolOverloaded");
+        assert_eq!(short[..], long[..3]);
+    }
+}

@@ -1,5 +1,6 @@
 //! `corepin simulate`: the real ledger, with no root and no runtime.
 
+mod annotations;
 mod devices;
 mod kinds;
 mod manifest;

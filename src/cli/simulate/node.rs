@@ -7,10 +7,11 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 
+use super::annotations;
 use super::manifest::{self, PodSpec, Role};
 use super::scenario::Action;
 use super::shared_pods::SharedPods;
-use crate::engine::model::policy::Policy;
+use crate::engine::model::policy::{Policy, SharedLocality};
 use crate::engine::model::{Annotations, Container, CpuSet, Pod, Qos, Resources, Time, Topology};
 use crate::engine::report::{Item, Report};
 use crate::engine::{Checkpoint, Engine, Event, Input, Listing, Unreachable};
@@ -36,7 +37,8 @@ struct BoundPod {
     running: Vec<Container>,
     /// Its CPU request, which the scheduler counts whether or not it runs.
     millis: u64,
-    was_refused: bool,
+    /// The containers that have yet to start, because they or one before them were refused.
+    pending: Vec<(Container, Role)>,
 }
 
 impl Node {
@@ -57,6 +59,9 @@ impl Node {
 
     /// For a run in which no pod is stopped, restarted or resized.
     pub fn play_shared_pods_apart(&mut self) {
+        if self.engine.ledger().policy().shared.locality != SharedLocality::None {
+            return;
+        }
         let mut empty_node = Self::new(self.machine.clone(), self.engine.ledger().policy().clone());
         empty_node.serial = self.serial.clone();
         self.shared_pods = Some(Box::new(SharedPods::new(empty_node)));
@@ -94,7 +99,7 @@ impl Node {
 
     /// The pods that have all their containers.
     pub fn whole_pods(&self) -> usize {
-        self.pods.values().filter(|pod| !pod.was_refused).count()
+        self.pods.values().filter(|pod| pod.pending.is_empty()).count()
     }
 
     pub fn requested_millis(&self) -> u64 {
@@ -103,6 +108,15 @@ impl Node {
 
     /// Plays one action and returns its title.
     pub fn play(&mut self, action: &Action) -> Result<String> {
+        let free_before = self.engine.ledger().free();
+        let title = self.act(action)?;
+        if !self.engine.ledger().free().is_subset(&free_before) {
+            self.retry_refused();
+        }
+        Ok(title)
+    }
+
+    fn act(&mut self, action: &Action) -> Result<String> {
         Ok(match action {
             Action::Start(pods) => {
                 pods.iter().try_for_each(|pod| self.start(pod))?;
@@ -175,28 +189,62 @@ impl Node {
         if self.pods.contains_key(&key) {
             bail!("the pod {key} is started twice; stop it first, or rename one");
         }
-        let mut bound = BoundPod { millis: spec.millis, ..BoundPod::default() };
-        let containers = containers_of(spec);
+        let mut bound = BoundPod { millis: spec.millis, pending: containers_of(spec), running: Vec::new() };
         let asks_for_cpus =
-            containers.iter().any(|(container, _)| self.engine.ledger().requested_cpus(container).is_ok());
-        if !asks_for_cpus && let Some(shared_pods) = &mut self.shared_pods {
-            self.history.extend(shared_pods.start(spec)?);
-            self.pods.insert(key, bound);
-            return Ok(());
-        }
-        for (container, role) in containers {
-            let started = self.run(container);
-            bound.was_refused |= started.is_none();
-            match (started, role) {
-                (Some(started), Role::Init) => drop(self.send(Event::Stop(started.id))),
-                (Some(started), _) => bound.running.push(started),
-                // kubelet goes no further while an init container or a sidecar cannot be created.
-                (None, Role::Init | Role::Sidecar) => break,
-                (None, Role::App) => {}
+            bound.pending.iter().any(|(container, _)| self.engine.ledger().requested_cpus(container).is_ok());
+        let serial = self.serial.get();
+        if !asks_for_cpus
+            && let Some(shared_pods) = &mut self.shared_pods
+            && let Some(history) = shared_pods.start(spec)?
+        {
+            self.history.extend(history);
+            bound.pending.clear();
+        } else {
+            // A trial on the empty node must not use up ids.
+            self.serial.set(serial);
+            if let Some((first, _)) = bound.pending.first() {
+                let notices = annotations::for_unknown_containers(spec, &first.subject());
+                self.history.extend(notices.iter().map(|notice| Item::new(self.now, notice)));
             }
+            self.start_pending(&mut bound);
         }
         self.pods.insert(key, bound);
         Ok(())
+    }
+
+    fn start_pending(&mut self, pod: &mut BoundPod) {
+        let mut to_start = std::mem::take(&mut pod.pending).into_iter();
+        while let Some((container, role)) = to_start.next() {
+            match self.run(container.clone()) {
+                Some(started) if role == Role::Init => drop(self.send(Event::Stop(started.id))),
+                Some(started) => pod.running.push(started),
+                None => {
+                    pod.pending.push((container, role));
+                    // kubelet goes no further while an init container or a sidecar cannot be created.
+                    if role != Role::App {
+                        pod.pending.extend(to_start.by_ref());
+                    }
+                }
+            }
+        }
+    }
+
+    /// kubelet tries a refused container again every few seconds. Only a try after CPUs have come free can succeed.
+    fn retry_refused(&mut self) {
+        let waiting: Vec<_> = self.engine.ledger().waiting().map(|it| (it.container.subject(), it.count)).collect();
+        let first_new = self.history.len();
+        for (subject, count) in &waiting {
+            if *count <= self.engine.ledger().free().len()
+                && let Some(mut pod) = self.pods.remove(&subject.uid)
+            {
+                self.start_pending(&mut pod);
+                self.pods.insert(subject.uid.clone(), pod);
+            }
+        }
+        // A container that is refused once more is no news.
+        let was_waiting = |item: &Item| waiting.iter().any(|(subject, _)| item.subject.as_ref() == Some(subject));
+        let new = self.history.split_off(first_new);
+        self.history.extend(new.into_iter().filter(|item| item.kind != "Refused" || !was_waiting(item)));
     }
 
     /// Creates and starts a new instance, unless it is refused.

@@ -6,8 +6,9 @@ use serde::Serialize;
 use super::node::Node;
 use super::scenario::Action;
 use super::summary::{Refusal, Summary};
+use crate::cli::map::{self, Keys};
 use crate::cli::screen::{self, BOLD, WARN, paint, wrap};
-use crate::cli::{map, status};
+use crate::cli::status::{containers, pools};
 use crate::engine::report::{Item, Report};
 
 #[derive(Serialize)]
@@ -56,18 +57,35 @@ pub fn play(mut node: Node, actions: &[Action], every_step: bool) -> Result<Simu
     Ok(Simulation { steps, summary })
 }
 
+impl Step {
+    fn report(&self) -> Option<&Report> {
+        match &self.status {
+            Status::Whole(report) => Some(report),
+            Status::Brief { .. } => None,
+        }
+    }
+}
+
 impl Simulation {
     pub fn draw(&self, width: usize) -> String {
+        let keys = Keys::new(self.steps.iter().filter_map(Step::report));
         let mut text = String::new();
         for (number, step) in (1..).zip(&self.steps) {
             text += &wrap(&paint(BOLD, format!("{number}. ")), &step.title, width);
             text += &match &step.status {
-                Status::Whole(report) => notices(&report.history, &report.troubles, width) + &machine(report, width),
+                Status::Whole(report) => {
+                    notices(&report.history, &report.troubles, width) + &machine(report, &keys, width)
+                }
                 Status::Brief { troubles, history } => notices(history, troubles, width),
             };
         }
-        if let Some(Step { status: Status::Whole(last), .. }) = self.steps.last() {
-            text += &format!("{}\n{}\n", status::pools(last, width), status::containers(last, true, width));
+        if let Some(last) = self.steps.last().and_then(Step::report) {
+            let tables = [
+                pools::draw(last, true, width),
+                containers::waiting(last, false, width),
+                containers::running(last, &keys, true, width),
+            ];
+            text.extend(tables.into_iter().filter(|table| !table.is_empty()).map(|table| table + "\n"));
         }
         text + &self.summary.draw(width)
     }
@@ -83,11 +101,15 @@ fn notices(history: &[Item], troubles: &[Item], width: usize) -> String {
 }
 
 /// The map, and whose each mark is.
-fn machine(report: &Report, width: usize) -> String {
-    let pinned = report.containers.iter().filter(|container| container.is_pinned()).enumerate();
-    let keys = pinned.map(|(position, container)| {
-        format!("{} {}/{}", map::key(position), container.subject.pod, container.subject.container)
-    });
-    let shared = format!("shared pool {}", screen::shorten(&report.pools.shared.to_string(), 50));
-    format!("\n{}{}\n", map::draw(report, width), screen::flow("       ", keys.chain([shared]), "   ", width))
+fn machine(report: &Report, keys: &Keys, width: usize) -> String {
+    const INDENT: &str = "       ";
+    let pinned = report.containers.iter().filter(|container| container.is_pinned());
+    let mut legend: Vec<String> =
+        pinned.map(|owner| format!("{} {}/{}", keys.of(owner), owner.subject.pod, owner.subject.container)).collect();
+    // The map shows the pool as well, so a long list is left out.
+    let shared = format!("shared pool {}", report.pools.shared);
+    if INDENT.len() + shared.len() <= width {
+        legend.push(shared);
+    }
+    format!("\n{}{}\n", map::draw(report, keys, width), screen::flow(INDENT, legend, "   ", width))
 }

@@ -31,3 +31,28 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Replies on {{ $labels.node }} are nearing the runtime's 2 s deadline.
+      # The rest need --container-metrics (Helm: metrics.containers).
+      - alert: CorepinPoolStarving
+        # Where the kernel does not say how long containers wait, a full pool is enough.
+        expr: >-
+          sum by (node, pool) (rate(corepin_pool_cpu_seconds_total{pool!="exclusive", mode="busy"}[5m]))
+          / sum by (node, pool) (rate(corepin_pool_cpu_seconds_total[5m])) >= 0.9
+          unless on (node, pool) rate(corepin_pool_waited_seconds_total[5m]) < 0.25
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The {{ $labels.pool }} pool of {{ $labels.node }} is too small for its containers; corepin top shows who uses it.
+      - alert: CorepinIdleExclusiveCpus
+        expr: >-
+          sum by (node, namespace, pod) (rate(corepin_container_used_seconds_total[30m]))
+          / sum by (node, namespace, pod) (corepin_container_held_cpus) < 0.1
+        for: 24h
+        labels: {severity: info}
+        annotations:
+          summary: Pod {{ $labels.namespace }}/{{ $labels.pod }} has used under a tenth of its exclusive CPUs for a day; it could request fewer.
+      - alert: CorepinPinnedContainerThrottled
+        expr: rate(corepin_container_throttled_periods_total[5m]) > 1
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: Pinned container {{ $labels.namespace }}/{{ $labels.pod }}/{{ $labels.container }} is throttled by the {{ $labels.quota }}'s CPU quota.

@@ -1,19 +1,21 @@
 //! `corepin status`.
 
+pub mod containers;
+pub mod pools;
+
 use std::io::IsTerminal;
 use std::time::Duration;
 
 use anyhow::Result;
 
-use super::screen::{self, BAD, BOLD, DIM, GOOD, WARN, paint, shorten, wrap};
-use super::{Format, Output, map};
+use super::map::{self, Keys};
+use super::screen::{self, BAD, BOLD, DIM, GOOD, WARN, paint, wrap};
+use super::{Format, Output};
 use crate::daemon::StateDir;
 use crate::edge::cgroup::CgroupFs;
 use crate::engine::model::CgroupPath;
-use crate::engine::report::{ContainerReport, KubeletReport, KubeletSource, Report};
-use crate::util::text;
+use crate::engine::report::{Item, KubeletReport, KubeletSource, Report};
 
-const SHARED_LISTED: usize = 12;
 const WARNINGS_LISTED: usize = 5;
 /// A warning is news for this long.
 const RECENT_SECONDS: u64 = 600;
@@ -27,7 +29,7 @@ pub struct Args {
     /// Follow changes; with -o json, print one line for each
     #[arg(short, long)]
     pub(super) watch: bool,
-    /// List every shared container
+    /// List every shared container, home and waiting container
     #[arg(short, long)]
     pub(super) all: bool,
 }
@@ -37,11 +39,25 @@ pub fn fetch(state: &StateDir) -> Result<Report> {
     let mut report = super::fetch_report(state)?;
     let cgroups = CgroupFs::new(&report.cgroup_root);
     for container in &mut report.containers {
-        let throttled = |cgroup: &Option<String>| cgroups.throttled_periods(&CgroupPath::parse(cgroup.as_deref()?)?);
-        container.throttled_periods = throttled(&container.cgroup);
-        container.pod_throttled_periods = throttled(&container.pod_cgroup);
+        let cgroup = container.cgroup.as_deref().and_then(CgroupPath::parse);
+        let pod_cgroup = container.pod_cgroup.as_deref().and_then(CgroupPath::parse);
+        let throttled = |cgroup: &CgroupPath| Some(cgroups.throttling(cgroup)?.throttled);
+        container.throttled_periods = cgroup.as_ref().and_then(throttled);
+        container.pod_throttled_periods = pod_cgroup.as_ref().and_then(throttled);
     }
+    read_kubelets_cpus(&mut report, &cgroups);
     Ok(report)
+}
+
+/// On standby kubelet sets the containers' CPUs, so only their cgroups know them.
+pub fn read_kubelets_cpus(report: &mut Report, cgroups: &CgroupFs) {
+    if report.state != "standby" {
+        return;
+    }
+    for container in &mut report.containers {
+        let cgroup = container.cgroup.as_deref().and_then(CgroupPath::parse);
+        container.cpus = cgroup.and_then(|cgroup| cgroups.effective_cpus(&cgroup)).unwrap_or_default();
+    }
 }
 
 pub fn run(args: &Args) -> Result<()> {
@@ -71,7 +87,7 @@ pub(super) fn show(args: &Args, interval: Duration, fetch: impl Fn() -> Result<R
         };
         if essence != shown {
             match text {
-                Some(text) if redraws => redraw(&text)?,
+                Some(text) if redraws => screen::redraw(&text)?,
                 Some(text) => super::print(&(text + "\n"))?,
                 None => super::note(&essence),
             }
@@ -80,13 +96,6 @@ pub(super) fn show(args: &Args, interval: Duration, fetch: impl Fn() -> Result<R
         std::thread::sleep(interval);
         latest = fetch();
     }
-}
-
-fn redraw(text: &str) -> Result<()> {
-    let height = terminal_size::terminal_size().map_or(usize::MAX, |(_, height)| usize::from(height.0));
-    // Past anstream, which would strip it under NO_COLOR.
-    std::io::Write::write_all(&mut std::io::stdout(), b"\x1b[H\x1b[2J")?;
-    super::print(&text.split_inclusive('\n').take(height.saturating_sub(1)).collect::<String>())
 }
 
 /// The whole screen, from the report alone. `all` lists every shared container.
@@ -106,12 +115,15 @@ pub(super) fn draw(report: &Report, all: bool, width: usize) -> String {
         let facts = [format!("kubelet's policy {}", kubelet_policy(kubelet)), kubelet_reservation(kubelet)];
         text += &screen::flow("", facts.map(|fact| paint(DIM, fact)), ", ", width);
     }
-    for section in
-        [troubles(report, width), map::draw(report, width), pools(report, width), containers(report, all, width)]
-    {
-        if !section.is_empty() {
-            text += &format!("\n{section}");
-        }
+    let keys = Keys::new([report]);
+    let mut sections = vec![troubles(report, width)];
+    // On standby the pools are not in force.
+    if report.state != "standby" {
+        sections.extend([map::draw(report, &keys, width), pools::draw(report, all, width)]);
+    }
+    sections.extend([containers::waiting(report, all, width), containers::running(report, &keys, all, width)]);
+    for section in sections.iter().filter(|section| !section.is_empty()) {
+        text += &format!("\n{section}");
     }
     text
 }
@@ -146,7 +158,7 @@ fn source_name(source: KubeletSource) -> &'static str {
     }
 }
 
-pub fn troubles(report: &Report, width: usize) -> String {
+fn troubles(report: &Report, width: usize) -> String {
     let mut text = String::new();
     let mut line = |style, kind: &str, message: String| {
         text += &wrap(&paint(style, "! "), &format!("{}: {message}", paint(style, kind)), width)
@@ -157,81 +169,22 @@ pub fn troubles(report: &Report, width: usize) -> String {
     for container in &report.containers {
         container.degraded.iter().for_each(|why| line(WARN, "Degraded", format!("{}: {why}", container.subject)));
     }
-    let recent = report
-        .history
-        .iter()
-        .rev()
-        .filter(|item| item.warning && report.time.saturating_sub(item.time) < RECENT_SECONDS);
-    let news =
-        recent.filter(|item| item.kind != "Degraded" && (item.subject.is_some() || item.kind == "StateSetAside"));
-    for item in news.take(WARNINGS_LISTED) {
+    for item in report.history.iter().rev().filter(|item| is_news(item, report.time)).take(WARNINGS_LISTED) {
         let who = item.subject.as_ref().map(|subject| format!("{subject}: ")).unwrap_or_default();
-        let times = if item.count > 1 { format!(", {} times", item.count) } else { String::new() };
-        line(WARN, &item.kind, format!("{who}{} ({}{times})", item.message, screen::ago(report.time, item.time)));
+        let mut when: Vec<String> = screen::ago(report.time, item.time).into_iter().collect();
+        if item.count > 1 {
+            when.push(format!("{} times", item.count));
+        }
+        let when = if when.is_empty() { String::new() } else { format!(" ({})", when.join(", ")) };
+        line(WARN, &item.kind, format!("{who}{}{when}", item.message));
     }
     text
 }
 
-pub fn pools(report: &Report, width: usize) -> String {
-    let pools = &report.pools;
-    let named = [
-        ("exclusive", &pools.exclusive),
-        ("shared", &pools.shared),
-        ("reserved", &pools.reserved),
-        ("grantable", &pools.free),
-    ];
-    let line = |(name, cpus): (&str, &crate::engine::model::CpuSet)| {
-        let size = paint(DIM, format!("({})", text::count(cpus.len(), "CPU")));
-        let list = if cpus.is_empty() { "none".into() } else { format!("{cpus} {size}") };
-        wrap(&paint(BOLD, format!("{name:11}")), &list, width)
-    };
-    named.into_iter().map(line).collect()
-}
-
-/// The smallest unit that a grant fills no more of than it must.
-fn alignment(container: &ContainerReport) -> String {
-    match &container.span {
-        None => "-".into(),
-        Some(span) if span.node_count > span.fewest_nodes => paint(WARN, "split"),
-        Some(span) if span.caches > span.fewest_caches => "node".into(),
-        Some(_) => "cache".into(),
-    }
-}
-
-pub fn containers(report: &Report, all: bool, width: usize) -> String {
-    if report.containers.is_empty() {
-        return "No containers.\n".into();
-    }
-    let pinned = report.containers.iter().filter(|container| container.is_pinned()).count();
-    let listed = if all { report.containers.len() } else { report.containers.len().min(pinned + SHARED_LISTED) };
-    let cpus_width = 14 + width.saturating_sub(80) / 2;
-    let mut rows = vec![
-        [" ", "NAMESPACE/POD/CONTAINER", "POOL", "CPUS", "NODES", "ALIGN", "THR", "RST"].map(String::from).to_vec(),
-    ];
-    rows.extend(report.containers[..listed].iter().enumerate().map(|(position, container)| {
-        let nodes = container.span.as_ref().and_then(|span| span.nodes.clone().non_empty());
-        vec![
-            if container.is_pinned() { map::key(position) } else { paint(DIM, ".") },
-            container.subject.to_string(),
-            if container.is_pinned() { "pinned" } else { "shared" }.into(),
-            if report.state == "standby" { "-".into() } else { shorten(&container.cpus.to_string(), cpus_width) },
-            nodes.map_or("-".into(), |nodes| shorten(&nodes.to_string(), 7)),
-            alignment(container),
-            container.throttled_periods.max(container.pod_throttled_periods).map_or("-".into(), |periods| {
-                if periods < 10_000 { periods.to_string() } else { format!("{}k", periods / 1000) }
-            }),
-            container.restarts.to_string(),
-        ]
-    }));
-    let column = |index: usize| rows.iter().map(|row| screen::length(&row[index])).max().unwrap_or(0) + 2;
-    let name_width = width.saturating_sub((0..8).filter(|index| *index != 1).map(column).sum()).max(12);
-    rows.iter_mut().for_each(|row| row[1] = shorten(&row[1], name_width));
-    let mut text = screen::table(&rows);
-    if listed < report.containers.len() {
-        text += &format!(
-            "   and {}; --all lists them\n",
-            text::count(report.containers.len() - listed, "more shared container")
-        );
-    }
-    text + &paint(DIM, "   THR: CFS periods in which it or its pod was throttled   RST: restarts") + "\n"
+/// Whether a line of history is a recent warning that the troubles and the degraded containers do not already show.
+fn is_news(item: &Item, now: u64) -> bool {
+    // A CpuMap has no times, and holds only the latest warnings.
+    let is_recent = item.time == 0 || now.saturating_sub(item.time) < RECENT_SECONDS;
+    let is_shown_above = item.kind == "Degraded" || (item.subject.is_none() && item.kind != "StateSetAside");
+    item.warning && is_recent && !is_shown_above
 }

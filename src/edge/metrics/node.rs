@@ -1,0 +1,95 @@
+//! The gauges that describe the node as it is now.
+
+use std::collections::BTreeMap;
+
+use prometheus_client::registry::Registry;
+
+use super::series::{Labels, counts, gauges, label, single};
+use crate::engine::load::{self, Group};
+use crate::engine::model::{CpuSet, Kind};
+use crate::engine::report::{ContainerReport, Report};
+
+pub fn register(registry: &mut Registry, report: &Report) {
+    register_health(registry, report);
+    register_containers(registry, report);
+    register_pools(registry, report);
+}
+
+fn register_health(registry: &mut Registry, report: &Report) {
+    let mut troubles = BTreeMap::from([Kind::ConfigRejected, Kind::SharedPoolEmpty].map(|kind| (kind.name(), 0)));
+    troubles.extend(report.troubles.iter().map(|trouble| (trouble.kind.clone(), 1)));
+    counts(registry, "build_info", "Always 1", vec![(label("version", &report.version), 1)]);
+    for (name, help, value) in [
+        ("connected", "1 while registered and synchronized with the runtime", report.synchronized.into()),
+        ("standby", "1 while corepin stands by for kubelet", (report.state == "standby").into()),
+        ("config_rejected", "1 while the configuration file is not in force", troubles[&Kind::ConfigRejected.name()]),
+        ("stale_records", "Containers whose record in the runtime lags behind", report.stale_records),
+    ] {
+        counts(registry, name, help, single(value));
+    }
+    let troubles = troubles.into_iter().map(|(kind, on)| (label("kind", kind), on)).collect();
+    counts(registry, "trouble", "1 for each kind of trouble that the node has", troubles);
+}
+
+fn register_containers(registry: &mut Registry, report: &Report) {
+    let count = |wanted: &dyn Fn(&ContainerReport) -> bool| report.containers.iter().filter(|c| wanted(c)).count();
+    let pools = ["exclusive", "mixed", "shared", "reserved"];
+    let by_pool = pools.map(|pool| (label("pool", pool), count(&|container| container.pool == pool)));
+    counts(registry, "containers", "Containers in each pool", by_pool.into());
+    let by_feature = [
+        ("home", count(&|container| container.home.is_some())),
+        ("grow_to", count(&|container| container.grow_to.is_some())),
+        ("cpu_files", count(&|container| container.cpu_files)),
+    ];
+    let by_feature = by_feature.map(|(feature, count)| (label("feature", feature), count));
+    counts(registry, "feature_containers", "Containers that use each optional feature", by_feature.into());
+
+    let degraded = count(&|container| container.degraded.is_some());
+    let asked_for = report.waiting.iter().map(|waiting| waiting.cpus).sum();
+    let longest_wait = report.waiting.iter().map(|waiting| report.time.saturating_sub(waiting.since)).max();
+    for (name, help, value) in [
+        ("degraded_containers", "Containers that have less than they asked for", degraded),
+        ("waiting_containers", "Containers that were refused and keep asking", report.waiting.len()),
+        ("waiting_cpus", "Exclusive CPUs that the refused containers ask for", asked_for),
+        ("longest_wait_seconds", "How long the first of them has waited", longest_wait.unwrap_or(0) as usize),
+    ] {
+        counts(registry, name, help, single(value));
+    }
+}
+
+fn register_pools(registry: &mut Registry, report: &Report) {
+    counts(registry, "pool_cpus", "CPUs in each pool, by NUMA node", pool_sizes(report));
+    let requested = |group: &Group| group.requested_millis() as f64 / 1000.0;
+    let requests = load::pools(report).map(|pool| (label("pool", pool.name), requested(&pool)));
+    gauges(registry, "pool_requested_cpus", "The CPU requests of the containers in each pool", requests.into());
+
+    let growth: CpuSet = report.containers.iter().map(|container| &container.growth_cpus).collect();
+    let homes = load::homes(report);
+    for (name, help, value) in [
+        ("largest_single_node_cpus", "The largest request that fits one NUMA node", report.largest_single_node_request),
+        ("growth_cpus", "Free CPUs that containers with grow-to would grow onto", growth.len()),
+        ("homes", "Different sets of CPUs that are the home of a shared container", homes.len()),
+    ] {
+        counts(registry, name, help, single(value));
+    }
+    let fullest = homes.iter().map(|home| requested(home) / home.cpus.len().max(1) as f64).fold(0.0, f64::max);
+    gauges(registry, "fullest_home_ratio", "The highest ratio of CPU requests to CPUs in any home", single(fullest));
+}
+
+fn pool_sizes(report: &Report) -> Vec<(Labels, usize)> {
+    let pools = [
+        ("exclusive", &report.pools.exclusive),
+        ("shared", &report.pools.shared),
+        ("reserved", &report.pools.reserved),
+        ("free", &report.pools.free),
+    ];
+    let mut sizes = Vec::new();
+    for node in &report.map {
+        let cpus: CpuSet = node.caches.iter().flatten().collect();
+        let node = label("numa_node", node.id.map_or("none".to_owned(), |id| id.to_string()));
+        for (name, pool) in pools {
+            sizes.push(([label("pool", name), node.clone()].concat(), (pool & &cpus).len()));
+        }
+    }
+    sizes
+}
