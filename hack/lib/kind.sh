@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# A kind cluster of one node: the stock image where that can be pulled, and else one of our own.
+# A kind cluster: the stock image where that can be pulled, and else one of our own.
 # shellcheck source=hack/lib/pods.sh
 source "$(dirname "${BASH_SOURCE[0]}")/pods.sh"
 
@@ -7,6 +7,10 @@ stock_node_image=docker.io/kindest/node:v$kubernetes_version
 cluster=corepin-$$
 node=$cluster-control-plane
 
+# Set this before kind_up for more nodes than that one. They are $cluster-worker, $cluster-worker2 and so on.
+workers=0
+
+# For another node: node=NAME on_node COMMAND...
 on_node() { "$engine" exec -i "$node" "$@"; }
 
 # restart_kubelet FLAGS...: they follow kubeadm's own, in place of those of the last call.
@@ -67,6 +71,9 @@ cluster_config() {
   cat <<YAML
 kind: Cluster
 apiVersion: kind.x-k8s.io/v1alpha4
+nodes:
+  - role: control-plane
+$(for _ in $(seq "$workers"); do echo '  - role: worker'; done)
 kubeadmConfigPatches:
   - |
     kind: KubeletConfiguration
@@ -106,10 +113,12 @@ kind_up() {
   cluster_config >"$work/kind.yaml"
   quietly kind create cluster --name "$cluster" --image "$node_image" --config "$work/kind.yaml"
   kubectl --namespace kube-system delete deployment coredns --ignore-not-found >/dev/null
-  local archive
-  for archive in "$1" "$(busybox_archive)"; do
-    quietly on_node ctr --namespace k8s.io images import - <"$archive"
+  local archive name
+  for name in $(kind get nodes --name "$cluster" 2>/dev/null); do
+    for archive in "$1" "$(busybox_archive)"; do
+      node=$name quietly on_node ctr --namespace k8s.io images import - <"$archive"
+    done
   done
-  quietly kubectl wait --for=condition=Ready "node/$node" --timeout=120s
+  quietly kubectl wait --for=condition=Ready nodes --all --timeout=120s
   retry 60 kubectl get serviceaccount default &>/dev/null
 }

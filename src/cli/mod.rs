@@ -4,6 +4,7 @@ mod affinity;
 mod config;
 mod doctor;
 mod explain;
+mod fleet;
 mod map;
 mod migrate;
 mod probe;
@@ -13,16 +14,21 @@ mod simulate;
 mod status;
 mod top;
 mod topology;
+mod uninstall;
 mod verify;
 
+use std::ffi::OsString;
 use std::io::{self, Write};
+use std::path::Path;
 use std::process::ExitCode;
+use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::daemon::{self, Goal};
 use crate::edge::admin::{self, AdminError};
+use crate::edge::host::journal;
 use crate::edge::nri;
 use crate::engine::report::Report;
 use crate::util::query::Question;
@@ -67,6 +73,9 @@ enum Command {
     #[command(after_help = "Example:\n  sudo corepin doctor --config config.yaml")]
     Doctor(doctor::Args),
     /// Move this node from kubelet's static policy to corepin, without a drain
+    #[command(after_help = "Examples:
+  sudo corepin migrate            Check the node, and print the steps
+  sudo corepin migrate --apply    Carry them out, or go on after an interruption")]
     Migrate(migrate::Args),
     /// Check the running corepin, as kubelet's probes do
     #[command(after_help = "Example:\n  corepin probe ready")]
@@ -88,6 +97,18 @@ enum Command {
     #[command(after_help = "A running corepin does this itself, and then pins nothing until it is restarted.
 Without one, this command registers with the runtime, unpins and exits.")]
     UnpinAll(daemon::Options),
+    /// Undo everything that corepin did on this node, and delete its files
+    #[command(after_help = "Stop corepin first. For a whole cluster there is kubectl corepin uninstall.")]
+    Uninstall(uninstall::Args),
+    /// Do nothing, in the pod of a node that has been cleaned
+    #[command(hide = true)]
+    Idle,
+    /// Act as the kubectl plugin, as this program does under the name kubectl-corepin
+    #[command(disable_help_flag = true)]
+    Kubectl {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<OsString>,
+    },
     /// Print a shell's completion script
     #[command(after_help = "Example:\n  source <(corepin completions bash)")]
     Completions { shell: clap_complete::Shell },
@@ -135,11 +156,19 @@ fn fetch_report(state: &daemon::StateDir) -> Result<Report> {
     Ok(report)
 }
 
-pub fn main() -> ExitCode {
+fn parse_command() -> Command {
+    let mut arguments = std::env::args_os();
+    let program = arguments.next().unwrap_or_default();
+    if Path::new(&program).ends_with(fleet::PROGRAM) {
+        return Command::Kubectl { arguments: arguments.collect() };
+    }
     // A runtime launches a pre-installed plugin without arguments.
-    let launched = nri::launched_by_runtime() && std::env::args_os().len() == 1;
-    let cli = if launched { Cli::parse_from(["corepin", "run"]) } else { Cli::parse() };
-    match run(cli.command) {
+    let launched = nri::launched_by_runtime() && arguments.len() == 0;
+    if launched { Cli::parse_from(["corepin", "run"]) } else { Cli::parse() }.command
+}
+
+pub fn main() -> ExitCode {
+    match run(parse_command()) {
         Ok(true) => ExitCode::SUCCESS,
         Ok(false) => ExitCode::FAILURE,
         Err(error)
@@ -171,6 +200,9 @@ fn run(command: Command) -> Result<bool> {
         Command::Topology(args) => topology::run(&args)?,
         Command::Config(command) => config::run(command)?,
         Command::UnpinAll(options) => unpin_all(options)?,
+        Command::Uninstall(args) => uninstall::run(args)?,
+        Command::Idle => uninstall::idle(),
+        Command::Kubectl { arguments } => return fleet::run(arguments.into_iter()),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "corepin", &mut script);
@@ -190,6 +222,8 @@ fn unpin_all(options: daemon::Options) -> Result<()> {
         }
         answer => {
             let report: Report = serde_json::from_str(&answer?)?;
+            journal::await_given_back(&options.paths.state.state_dir, Duration::from_secs(10))
+                .map_err(|why| anyhow!("{why}; corepin status says why"))?;
             (report.containers.len(), if report.enforcement == "direct" { 0 } else { report.stale_records })
         }
     };

@@ -5,7 +5,8 @@ use std::time::Duration;
 use clap::Args;
 
 use super::{Daemon, options};
-use crate::edge::kube::{CpuMap, Kube, Readiness, STOPPED, TaintKey};
+use crate::edge::kube::cpumap::{CpuMap, STOPPED};
+use crate::edge::kube::{Kube, Readiness, TaintKey};
 use crate::engine::ledger::Mode;
 use crate::engine::model::policy::OnShortage;
 use crate::engine::report::Report;
@@ -32,11 +33,13 @@ pub struct Fleet {
     rescheduler: Rescheduler,
     /// Whether the engine has had an input since the last CpuMap was made.
     pub has_news: bool,
+    /// Until then, whatever an earlier corepin wrote stays.
+    has_reported: bool,
 }
 
 impl Fleet {
     pub fn new(options: &FleetOptions) -> Self {
-        Self { rescheduler: Rescheduler::new(options.reschedule_after), has_news: false }
+        Self { rescheduler: Rescheduler::new(options.reschedule_after), has_news: false, has_reported: false }
     }
 }
 
@@ -46,6 +49,7 @@ impl Daemon {
         self.reschedule();
         let (Some(kube), Some(readiness)) = (&self.reporters.kube, self.readiness()) else { return };
         kube.show_readiness(readiness);
+        self.fleet.has_reported = true;
         // Without a runtime there are no inputs, but troubles can still change.
         let has_news = std::mem::take(&mut self.fleet.has_news) || !self.engine.is_synchronized();
         if self.options.fleet.publish_cpumap && has_news {
@@ -55,10 +59,10 @@ impl Daemon {
 
     /// Has the Node and the CpuMap say that corepin has stopped, since nothing else would.
     pub(super) fn tell_cluster_of_stop(&self, timeout: Duration) {
-        let Some(kube) = self.reporters.kube.as_ref().filter(|_| self.readiness().is_some()) else { return };
+        let Some(kube) = self.reporters.kube.as_ref().filter(|_| self.fleet.has_reported) else { return };
         kube.show_readiness(Readiness::Stopped);
         if self.options.fleet.publish_cpumap {
-            kube.publish_cpumap(&CpuMap::of(Report { state: STOPPED.into(), synchronized: false, ..self.report() }));
+            kube.publish_cpumap(&CpuMap::of(Report { state: STOPPED.into(), ..self.report() }));
         }
         kube.finish(timeout);
     }

@@ -50,8 +50,14 @@ pub enum Goal {
     UnpinAll,
 }
 
+/// Why `Goal::UnpinAll` has changed nothing.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct OnStandby(String);
+
 enum Exit {
     Done,
+    OnStandby(String),
     Failed(String),
     /// Execute the binary again, in this process.
     Again,
@@ -112,11 +118,11 @@ impl Daemon {
         if self.goal == Goal::UnpinAll
             && let Err(why) = self.handle(Input::UnpinAll)
         {
-            return Ok(Exit::Failed(why));
+            return Ok(Exit::OnStandby(why));
         }
         loop {
-            let wake_at =
-                [self.engine.next_audit(), self.publish_at].into_iter().flatten().fold(self.poll_at, Time::min);
+            let timers = [self.engine.next_audit(), self.engine.next_sample(), self.publish_at];
+            let wake_at = timers.into_iter().flatten().fold(self.poll_at, Time::min);
             // Not biased: however busy one source is, the others get their turn.
             tokio::select! {
                 signal = signals.next() => self.on_signal(signal?),
@@ -137,8 +143,10 @@ impl Daemon {
         let now = self.clock.now();
         let output = self.engine.handle(now, input, &mut self.cgroups, &self.devices);
         self.reporters.output(now, &output);
-        self.publish_at.get_or_insert(now + PUBLISH_DELAY);
-        self.fleet.has_news = true;
+        if !output.is_idle {
+            self.publish_at.get_or_insert(now + PUBLISH_DELAY);
+            self.fleet.has_news = true;
+        }
         if !output.unsolicited.is_empty() && self.unsolicited.try_send(output.unsolicited).is_err() {
             let _ = self.handle(Input::CallReturned { succeeded: false });
         }
@@ -162,6 +170,9 @@ impl Daemon {
             // A write that names an offline CPU fails.
             self.follow_host();
             let _ = self.handle(Input::Tick);
+        }
+        if self.engine.next_sample().is_some_and(|due| now >= due) {
+            let _ = self.handle(Input::Sample);
         }
         if self.publish_at.is_some_and(|due| now >= due) {
             self.publish();

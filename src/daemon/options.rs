@@ -8,7 +8,6 @@ use tracing::level_filters::LevelFilter;
 
 use super::fleet::FleetOptions;
 use super::mounts::MountOptions;
-use super::quiet::QuietOptions;
 use super::views::ViewOptions;
 use crate::edge::http::Listen;
 use crate::edge::kube::KubeletUrl;
@@ -106,8 +105,6 @@ pub struct Options {
     pub views: ViewOptions,
     #[command(flatten)]
     pub mounts: MountOptions,
-    #[command(flatten)]
-    pub quiet: QuietOptions,
     /// How often every cgroup is compared with the ledger
     #[arg(long, env = "COREPIN_AUDIT_INTERVAL", default_value = "10", value_name = "SECONDS", value_parser = seconds)]
     pub audit_interval: Duration,

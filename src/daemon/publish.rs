@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::Daemon;
+use crate::edge::host::journal;
 use crate::edge::store::State;
 use crate::engine::Input;
 use crate::engine::ledger::Mode;
@@ -24,7 +25,7 @@ impl Daemon {
         ];
         let mut troubles = self.engine.troubles(&self.cgroups);
         troubles.extend(of_edges.into_iter().filter_map(|(kind, message)| Some(Notice::node(kind, message?))));
-        troubles.extend(self.quiet.troubles(&self.engine));
+        troubles.extend(self.quiet.troubles());
         troubles.extend(self.mounts.troubles());
         self.reporters.set_troubles(self.clock.now(), troubles);
     }
@@ -34,7 +35,7 @@ impl Daemon {
         self.publish_at = None;
         self.review_troubles();
         self.save();
-        self.quiet.publish(&self.engine, &self.options);
+        self.publish_quiet();
         self.mounts.publish(&self.engine);
         self.reporters.save();
         if let Some(kube) = &self.reporters.kube
@@ -48,6 +49,20 @@ impl Daemon {
         }
     }
 
+    fn publish_quiet(&mut self) {
+        for notice in self.quiet.publish(&self.engine, &self.options) {
+            self.reporters.notify(self.clock.now(), &notice);
+        }
+    }
+
+    /// After `finish`, when everything was to be unpinned.
+    pub(super) fn check_host_given_back(&self) -> anyhow::Result<()> {
+        journal::await_given_back(&self.options.paths.state.state_dir, Duration::ZERO).map_err(|what| {
+            let causes: String = self.quiet.troubles().iter().map(|trouble| format!(": {}", trouble.message)).collect();
+            anyhow::anyhow!("{what}{causes}")
+        })
+    }
+
     fn save(&mut self) {
         self.store.save(State {
             checkpoint: self.engine.checkpoint(),
@@ -59,8 +74,10 @@ impl Daemon {
     /// Waits briefly for the slow work that must not be lost.
     pub(super) fn finish(&mut self) {
         self.save();
-        self.quiet.publish(&self.engine, &self.options);
+        self.publish_quiet();
         self.mounts.publish(&self.engine);
+        // Last, because the engine has no targets for the edges after it.
+        let _ = self.handle(Input::Stopping);
         self.reporters.save();
         self.store.finish(WAIT_AT_EXIT);
         self.cgroups.finish(WAIT_AT_EXIT);

@@ -2,8 +2,6 @@
 
 use std::time::Duration;
 
-use clap::Args;
-
 use super::Options;
 use crate::edge::host::interrupts::Steering;
 use crate::edge::host::journal::{self, Journals};
@@ -13,9 +11,6 @@ use crate::engine::Engine;
 use crate::engine::model::{Kind, Notice};
 use crate::engine::quiet::{Steer, WakeLatencies};
 use crate::util::worker::{Job, Worker};
-
-#[derive(Clone, Debug, Args)]
-pub struct QuietOptions {}
 
 #[derive(Default)]
 pub struct Quiet {
@@ -78,7 +73,7 @@ impl Quiet {
         journals.set_aside.into_iter().map(|message| Notice::node(Kind::StateSetAside, message)).collect()
     }
 
-    pub fn troubles(&self, _: &Engine) -> Vec<Notice> {
+    pub fn troubles(&self) -> Vec<Notice> {
         let troubles = [
             self.interrupts.trouble(Kind::InterruptsUnavailable),
             self.workqueues.trouble(Kind::WorkqueuesUnavailable),

@@ -13,7 +13,7 @@ use super::kubelet::KubeletSources;
 use super::reporters::Reporters;
 use super::settings::Settings;
 use super::signals::{Signals, UNPIN_INTERRUPTED};
-use super::{Clock, Daemon, Exit, Fleet, Goal, Mounts, Options, Quiet};
+use super::{Clock, Daemon, Exit, Fleet, Goal, Mounts, OnStandby, Options, Quiet};
 use crate::edge::admin;
 use crate::edge::cgroup::CgroupFs;
 use crate::edge::host::privileges::Privileges;
@@ -122,7 +122,13 @@ pub fn run(options: Options, goal: Goal) -> Result<usize> {
     }
     log_writer.finish();
     match exit? {
-        Exit::Done => Ok(daemon.engine.ledger().entries().count()),
+        Exit::Done => {
+            if goal == Goal::UnpinAll {
+                daemon.check_host_given_back()?;
+            }
+            Ok(daemon.engine.ledger().entries().count())
+        }
+        Exit::OnStandby(why) => Err(OnStandby(why).into()),
         Exit::Failed(why) => Err(anyhow::anyhow!(why)),
         Exit::Again => {
             // By its own path if that still exists, since the process is named after it.

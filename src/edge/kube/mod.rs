@@ -2,7 +2,7 @@
 
 mod api;
 mod configz;
-mod cpumap;
+pub mod cpumap;
 mod events;
 mod node;
 mod pods;
@@ -16,7 +16,7 @@ use std::time::Duration;
 use api::Troubles;
 pub use api::is_name;
 pub use configz::{Configz, KubeletUrl, Poller};
-pub use cpumap::{CPUMAPS, CpuMap, STOPPED};
+use cpumap::CpuMap;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
 use node::Signals;

@@ -3,6 +3,7 @@
 pub mod format;
 pub mod history;
 pub mod lock;
+pub mod purge;
 
 use std::fs::{self, DirBuilder};
 use std::io;

@@ -63,7 +63,6 @@ pub fn group(containers: Vec<ContainerReport>, shared_pool: &CpuSet) -> Vec<Grou
             restarts: container.restarts,
         };
         let mut common = fields(&ContainerReport {
-            cpus: if is_usual { CpuSet::new() } else { own_cpus },
             pool: container.pool,
             home: container.home,
             grow_to: container.grow_to,
@@ -77,9 +76,13 @@ pub fn group(containers: Vec<ContainerReport>, shared_pool: &CpuSet) -> Vec<Grou
             remedy: container.remedy,
             degraded: container.degraded,
             stale_environment: container.stale_environment,
+            ignored_annotations: container.ignored_annotations,
             ..ContainerReport::default()
         });
         common.retain(|key, value| defaults.get(key) != Some(value));
+        if !is_usual {
+            common.insert("cpus".into(), json!(own_cpus));
+        }
         match groups.iter_mut().find(|group| group.common == common) {
             Some(group) => group.containers.push(member),
             None => groups.push(Group { containers: vec![member], common }),
@@ -94,6 +97,7 @@ impl Group {
     }
 
     pub fn into_containers(self, shared_pool: &CpuSet) -> serde_json::Result<Vec<ContainerReport>> {
+        let is_usual = !self.common.contains_key("cpus");
         let mut all_fields = fields(&ContainerReport::default());
         all_fields.extend(self.common);
         let common: ContainerReport = serde_json::from_value(all_fields.into())?;
@@ -101,7 +105,7 @@ impl Group {
             subject: subject_of(&member.name),
             request_millis: member.millis,
             restarts: member.restarts,
-            cpus: common.cpus.clone().non_empty().unwrap_or_else(|| usual_cpus(&member.cpus, shared_pool).clone()),
+            cpus: if is_usual { usual_cpus(&member.cpus, shared_pool) } else { &common.cpus }.clone(),
             exclusive_cpus: member.cpus,
             ..common.clone()
         };

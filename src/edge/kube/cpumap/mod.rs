@@ -8,7 +8,7 @@ mod publish;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use containers::{Group, subject_of};
 pub(super) use publish::keep_current;
@@ -25,7 +25,6 @@ pub const STOPPED: &str = "stopped";
 /// These keep the object far below etcd's limit on a node with thousands of containers.
 const MAX_SHARED: usize = 512;
 const MAX_WAITING: usize = 64;
-const MAX_WARNINGS: usize = 32;
 
 /// The object's `status`.
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -52,7 +51,7 @@ pub struct CpuMap {
     pinned: Vec<Group>,
     shared: Vec<Group>,
     loans: Loans,
-    /// About containers that are still on the node.
+    /// About the containers that wait.
     warnings: Vec<Warning>,
 }
 
@@ -68,7 +67,7 @@ pub struct Summary {
     pub troubles: String,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Warning {
     /// `NAMESPACE/POD/CONTAINER`.
@@ -204,22 +203,16 @@ impl Warning {
     }
 }
 
-/// The lines of history that still apply: why a container waits, and which annotations are ignored.
+/// The latest lines of history that say why containers wait.
 fn warnings(report: &Report) -> Vec<Warning> {
-    let mut warnings = BTreeSet::new();
-    for waiting in &report.waiting {
+    let mut warnings = Vec::new();
+    for waiting in report.waiting.iter().take(MAX_WAITING) {
         for kind in [Kind::Refused(""), Kind::NotRescheduled].map(Kind::name) {
             let is_it = |item: &&Item| item.kind == kind && item.subject.as_ref() == Some(&waiting.subject);
             warnings.extend(report.history.iter().rfind(is_it).map(Warning::of));
         }
     }
-    let ignored = Kind::AnnotationIgnored.name();
-    for item in report.history.iter().filter(|item| item.kind == ignored) {
-        if report.containers.iter().any(|container| item.subject.as_ref() == Some(&container.subject)) {
-            warnings.insert(Warning::of(item));
-        }
-    }
-    warnings.into_iter().take(MAX_WARNINGS).collect()
+    warnings
 }
 
 fn make_safe(value: &mut Value) {

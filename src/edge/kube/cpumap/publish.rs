@@ -81,10 +81,11 @@ impl Writer<'_> {
         }
         object["status"] = status.clone();
         let (objects, body) = (Request::new(CPUMAPS), object.to_string().into_bytes());
+        let params = PostParams { field_manager: Some("corepin".into()), ..PostParams::default() };
         let request = if object["metadata"]["resourceVersion"].is_null() {
-            objects.create(&PostParams::default(), body)?
+            objects.create(&params, body)?
         } else {
-            objects.replace(self.node, &PostParams::default(), body)?
+            objects.replace(self.node, &params, body)?
         };
         let mut stored = api::send(self.client, request).await?;
         // What was sent, so that nothing which the API server drops or adds can look like a change.

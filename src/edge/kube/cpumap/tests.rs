@@ -36,6 +36,7 @@ fn report(lent: &str) -> Report {
         ContainerReport { pool: "reserved".into(), ..shared("kube-system/dns/app", "0") },
         shared("a/web-1/app", "0-1,5,7"),
         shared("a/web-2/app", "0-1,5,7"),
+        ContainerReport { ignored_annotations: vec!["x".into()], ..shared("b/unknown-cpus/app", "") },
     ];
     let pools = Pools { shared: set("0-1,5,7"), exclusive: set("2-4,6"), lent: set(lent), ..Pools::default() };
     let waiting = vec![WaitingReport { subject: subject_of("a/big/app"), cpus: 4, since: 0 }];

@@ -1,0 +1,79 @@
+//! Finds corepin's pods, and runs a command in one.
+
+use std::io::{self, IsTerminal};
+use std::os::unix::process::CommandExt;
+
+use anyhow::{Result, bail};
+
+use super::Source;
+use super::kubectl::{Kubectl, scope};
+use crate::util::text;
+
+pub const SELECTOR: &str = "--selector=app.kubernetes.io/name=corepin";
+
+pub struct PluginPod {
+    namespace: String,
+    name: String,
+    pub node: String,
+}
+
+/// The running ones.
+pub fn list(kubectl: &Kubectl, namespace: Option<&str>, node: Option<&str>) -> Result<Vec<PluginPod>> {
+    let on_node = node.map(|node| format!(",spec.nodeName={node}")).unwrap_or_default();
+    let arguments = ["pods", &scope(namespace), SELECTOR, &format!("--field-selector=status.phase=Running{on_node}")];
+    let rows = kubectl.rows(&arguments, [".metadata.namespace", ".metadata.name", ".spec.nodeName"])?;
+    Ok(rows.into_iter().map(|[namespace, name, node]| PluginPod { namespace, name, node }).collect())
+}
+
+/// `None` if the answer is to come from CpuMaps alone.
+pub fn list_for(
+    source: Source,
+    kubectl: &Kubectl,
+    namespace: Option<&str>,
+    node: Option<&str>,
+) -> Result<Option<Vec<PluginPod>>> {
+    let asks_pod = match source {
+        Source::Auto => kubectl.may(&["list", "pods", &scope(namespace)])?,
+        Source::Pod => true,
+        Source::Cpumap => false,
+    };
+    if !asks_pod {
+        return Ok(None);
+    }
+    let pods = list(kubectl, namespace, node)?;
+    // The namespace may just be the one in which this user works.
+    let is_elsewhere = source == Source::Auto && namespace.is_some() && pods.is_empty();
+    Ok((!is_elsewhere).then_some(pods))
+}
+
+pub fn only_one(mut pods: Vec<PluginPod>, command: &str, node: Option<&str>) -> Result<PluginPod> {
+    let Some(pod) = pods.pop() else {
+        let on_node = node.map(|node| format!(" on {}", text::name(node))).unwrap_or_default();
+        bail!("no corepin pod is running{on_node}; see kubectl get pods -A -l app.kubernetes.io/name=corepin -o wide");
+    };
+    if !pods.is_empty() {
+        bail!("corepin runs on several nodes; name one: kubectl corepin {command} NODE");
+    }
+    Ok(pod)
+}
+
+impl PluginPod {
+    /// Whether the answer is to come from this pod.
+    pub fn answers(&self, source: Source, kubectl: &Kubectl) -> Result<bool> {
+        Ok(source == Source::Pod
+            || kubectl.may(&["create", "pods", "--subresource=exec", &scope(Some(&self.namespace))])?)
+    }
+
+    /// Becomes `kubectl exec`, whose exit code is the command's. Returns only if that fails.
+    pub fn exec(&self, kubectl: &Kubectl, command: &str, arguments: &[String]) -> anyhow::Error {
+        let mut exec = kubectl.command();
+        exec.arg("exec");
+        // With a terminal, corepin knows its width and uses colour.
+        let wants_colour = std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
+        if io::stdin().is_terminal() && io::stdout().is_terminal() && wants_colour {
+            exec.arg("-it");
+        }
+        exec.args([&scope(Some(&self.namespace)), &self.name, "--container=corepin", "--", "corepin", command]);
+        anyhow::Error::new(exec.args(arguments).exec()).context("cannot run kubectl")
+    }
+}

@@ -1,0 +1,64 @@
+//! `kubectl corepin status`.
+
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::kubectl::Kubectl;
+use super::overview::Overview;
+use super::{Source, cpumaps, plugin_pods};
+use crate::cli::{screen, status};
+
+const WATCH_INTERVAL: Duration = Duration::from_secs(2);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Without one, a line for each node; where corepin runs on only one, that node
+    #[arg(value_parser = super::parse_name)]
+    node: Option<String>,
+    /// A line for each node, even if there is only one
+    #[arg(short = 'A', long, conflicts_with = "node")]
+    all_nodes: bool,
+    /// Where one node's answer comes from
+    #[arg(long, default_value = "auto")]
+    source: Source,
+    /// Those of corepin status, such as -o json, --all and --watch; they need no "--"
+    #[arg(last = true, value_name = "FLAGS")]
+    flags: Vec<String>,
+}
+
+pub fn run(kubectl: &Kubectl, args: &Args) -> Result<()> {
+    let namespace = kubectl.namespace.as_deref();
+    let pods = plugin_pods::list_for(args.source, kubectl, namespace, args.node.as_deref())?;
+    let is_one_node = args.node.is_some() || (!args.all_nodes && pods.as_ref().is_some_and(|pods| pods.len() <= 1));
+    let node = match (pods, &args.node) {
+        (Some(pods), _) if is_one_node => {
+            let pod = plugin_pods::only_one(pods, "status", args.node.as_deref())?;
+            if pod.answers(args.source, kubectl)? {
+                return Err(pod.exec(kubectl, "status", &args.flags));
+            }
+            pod.node
+        }
+        (_, Some(node)) => node.clone(),
+        (pods, None) => {
+            // The pods of one namespace say nothing about the other nodes.
+            let overview = Overview::fetch(kubectl, pods.as_deref().filter(|_| namespace.is_none()))?;
+            match overview.only_node() {
+                Some(node) if !args.all_nodes => node.to_owned(),
+                _ => return show_overview(&overview, args),
+            }
+        }
+    };
+    let flags: status::Args = super::parse_flags("status", args.flags.clone());
+    let first = cpumaps::get(kubectl, &node)?;
+    cpumaps::note_limits(&first);
+    let first = std::cell::Cell::new(Some(first));
+    let fetch = || cpumaps::report(first.take().map_or_else(|| cpumaps::get(kubectl, &node), Ok)?, &node);
+    status::show(&flags, WATCH_INTERVAL, fetch)
+}
+
+fn show_overview(overview: &Overview, args: &Args) -> Result<()> {
+    let flags: status::Args = super::parse_flags("status", args.flags.clone());
+    anyhow::ensure!(!flags.watch, "--watch follows one node; name it, or use kubectl get cpumaps --watch");
+    flags.output.show(overview, |overview| overview.draw(screen::width()))
+}

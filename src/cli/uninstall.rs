@@ -1,0 +1,86 @@
+//! `corepin uninstall`: undoes on one node what corepin did, and deletes its files.
+
+use std::os::unix::process::CommandExt;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+
+use crate::daemon::{self, Goal, OnStandby, Options, Paths};
+use crate::edge::host::journal;
+use crate::edge::http::Listen;
+use crate::edge::sysfs::Sysfs;
+use crate::edge::{config, store};
+
+/// What corepin keeps in the state directory. The backups of `corepin migrate` are the operator's, and stay.
+const OWN_FILES: [&str; 9] = [
+    "state.json",
+    "history.json",
+    "admin.sock",
+    "pod-resources",
+    "migration.lock",
+    journal::INTERRUPTS,
+    journal::IRQBALANCE,
+    journal::WORKQUEUES,
+    journal::WAKE_LATENCY,
+];
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    options: Options,
+    /// Unpin nothing, and only delete corepin's files, as on a node that has no containers
+    #[arg(long)]
+    files_only: bool,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    if args.files_only {
+        return delete_files(&args.options.paths);
+    }
+    match daemon::run(for_unpinning(args.options), Goal::UnpinAll) {
+        // The pins are kubelet's, and stay.
+        Err(error) if error.is::<OnStandby>() => {}
+        outcome => drop(outcome?),
+    }
+    // The daemon's threads put back files that are deleted. They end only with the program.
+    let mut command = std::process::Command::new("/proc/self/exe");
+    command.arg0("corepin").args(std::env::args_os().skip(1)).arg("--files-only");
+    Err(command.exec()).context("cannot execute corepin again; run corepin uninstall --files-only")
+}
+
+/// It still asks kubelet for its policy, but writes nothing to the API server.
+fn for_unpinning(mut options: Options) -> Options {
+    options.http_listen = Some(Listen::Off);
+    options.log_level = tracing::Level::ERROR.into();
+    options.no_events = true;
+    options.publish_topology = false;
+    options.fleet.publish_cpumap = false;
+    options.fleet.node_condition = false;
+    options.fleet.startup_taint = None;
+    // A configuration that keeps corepin from starting must not keep it from leaving.
+    let online = Sysfs::new(&options.paths.sys.sysfs).online();
+    options
+        .paths
+        .config
+        .take_if(|file| config::read(file).and_then(|text| config::parse(&text, online.as_ref())).is_err());
+    options
+}
+
+fn delete_files(paths: &Paths) -> Result<()> {
+    let dir = &paths.state.state_dir;
+    if let Err(why) = journal::await_given_back(dir, Duration::ZERO) {
+        bail!("{why}; run corepin uninstall without --files-only, or delete that record to leave them until a reboot");
+    }
+    let others = store::purge::purge(dir, &OWN_FILES, &paths.socket)?;
+    if !others.is_empty() {
+        super::note(&format!("These stay in {}: {}", dir.display(), others.join(", ")));
+    }
+    super::print("corepin has left this node.\n")
+}
+
+/// What a pod does once its node is clean, until it is deleted.
+pub fn idle() -> ! {
+    loop {
+        std::thread::park();
+    }
+}
