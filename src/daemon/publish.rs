@@ -37,6 +37,7 @@ impl Daemon {
         self.save();
         self.publish_quiet();
         self.mounts.publish(&self.engine);
+        self.report_mounts();
         self.reporters.save();
         if let Some(kube) = &self.reporters.kube
             && self.options.publish_topology

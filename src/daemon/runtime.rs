@@ -2,7 +2,7 @@
 
 use super::{Daemon, Exit, Goal};
 use crate::edge::config;
-use crate::edge::nri::{self, Call, Message, Peer};
+use crate::edge::nri::{self, Answer, Call, Message, Peer};
 use crate::engine::{Event, Input};
 use crate::util::files;
 
@@ -24,8 +24,7 @@ impl Daemon {
         // Nor can a kubelet that has just started with its static policy.
         self.follow_host();
         let is_synchronize = matches!(event, Event::Synchronize(_));
-        let reply = self.handle(Input::Event(event));
-        let _ = answer.send(reply.map_err(|refusal| format!("corepin: {refusal}")));
+        let _ = answer.send(self.answer_event(event).map_err(|refusal| format!("corepin: {refusal}")));
         self.reporters.metrics.replied(method, received.elapsed());
         if is_synchronize {
             self.down = None;
@@ -33,6 +32,20 @@ impl Daemon {
             let containers = ledger.entries().count();
             tracing::info!(containers, exclusive = %ledger.exclusive(), shared = %ledger.shared(), "synchronized");
         }
+    }
+
+    fn answer_event(&mut self, event: Event) -> Result<Answer, String> {
+        let (created, resized) = match &event {
+            Event::Create(container) => (Some(container.id.clone()), None),
+            Event::Resize(container, _) => (None, Some(container.id.clone())),
+            _ => (None, None),
+        };
+        let reply = self.handle(Input::Event(event))?;
+        if let Some(id) = resized {
+            self.mounts.resize(&self.engine, &id);
+        }
+        let mounts = created.map(|id| self.mounts.create(&self.engine, &id)).unwrap_or_default();
+        Ok(Answer { reply, mounts })
     }
 
     fn on_connected(&mut self, peer: Peer) {

@@ -9,6 +9,8 @@ pub mod kube;
 pub mod kubelet;
 pub mod log;
 pub mod metrics;
+pub mod mounts;
 pub mod nri;
+pub mod podresources;
 pub mod store;
 pub mod sysfs;

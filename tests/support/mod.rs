@@ -3,7 +3,9 @@
 
 pub mod corepin;
 pub mod cri;
+pub mod grpc;
 pub mod host;
+pub mod kubelet;
 pub mod machine;
 pub mod node;
 pub mod nri;
@@ -66,7 +68,11 @@ pub struct Ask {
     pub limit_millis: Option<i64>,
     /// Of the pod's RuntimeClass.
     pub handler: &'static str,
+    pub namespace: &'static str,
+    /// Where it is not root.
+    pub user: Option<i64>,
     pub annotations: Vec<(String, String)>,
+    pub labels: Vec<(String, String)>,
 }
 
 pub fn guaranteed(millis: i64) -> Ask {
@@ -77,7 +83,10 @@ pub fn guaranteed(millis: i64) -> Ask {
         pod_millis: None,
         limit_millis: None,
         handler: "",
+        namespace: "default",
+        user: None,
         annotations: Vec::new(),
+        labels: Vec::new(),
     }
 }
 
@@ -89,6 +98,15 @@ impl Ask {
     pub fn annotated(mut self, key: &str, value: &str) -> Self {
         self.annotations.push((key.into(), value.into()));
         self
+    }
+
+    pub fn labelled(mut self, key: &str, value: &str) -> Self {
+        self.labels.push((key.into(), value.into()));
+        self
+    }
+
+    pub fn in_namespace(self, namespace: &'static str) -> Self {
+        Self { namespace, ..self }
     }
 
     pub fn in_pod_of(self, millis: i64) -> Self {

@@ -127,13 +127,14 @@ impl Node {
         );
         let mut config = cri::PodConfig {
             log_directory: self.logs.path().to_string_lossy().into(),
+            labels: ask.labels.iter().cloned().collect(),
             annotations: ask.annotations.iter().cloned().collect(),
             linux: Some(cri::LinuxPod {
                 cgroup_parent: format!("/{}/{}", variable("CGROUP"), ask.pod_cgroup(&uid)),
                 security: Some(cri::PodSecurity { namespaces: NAMESPACES }),
                 resources: resources(ask),
             }),
-            metadata: Some(cri::PodMetadata { name: name.into(), uid, namespace: "default".into() }),
+            metadata: Some(cri::PodMetadata { name: name.into(), uid, namespace: ask.namespace.into() }),
         };
         edit(&mut config);
         let request = cri::RunPod { config: Some(config.clone()), handler: ask.handler.into() };
@@ -157,7 +158,7 @@ impl Node {
             log_path: format!("{attempt}.log"),
             linux: Some(cri::LinuxContainer {
                 resources: resources(&pod.ask),
-                security: Some(cri::ContainerSecurity { namespaces: NAMESPACES }),
+                security: Some(cri::ContainerSecurity { namespaces: NAMESPACES, user: pod.ask.user }),
             }),
         };
         let log = self.logs.path().join(&config.log_path);
@@ -270,9 +271,13 @@ impl Container {
         self.pod.set_quota(micros);
     }
 
+    pub fn log(&self) -> String {
+        fs::read_to_string(&self.log).unwrap_or_default()
+    }
+
     /// Where a `SLEEPER` could run when it began, once its log has the line.
     pub fn try_first_cpus(&self) -> Option<Cpus> {
-        let log = fs::read_to_string(&self.log).ok()?;
+        let log = self.log();
         Some(cpus(log.split_once("Cpus_allowed_list:")?.1.split_once('\n')?.0))
     }
 

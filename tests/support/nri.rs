@@ -31,7 +31,7 @@ messages! {
     StateChange { "1" event: i32 = (int32), "2" pod: Option<Pod> = (message, optional), "3" container: Option<Container> = (message, optional), }
     Created { "1" adjust: Option<Adjustment> = (message, optional), "2" updates: Vec<Update> = (message, repeated), }
     Updates { "1" updates: Vec<Update> = (message, repeated), }
-    Pod { "1" id: String = (string), "2" name: String = (string), "3" uid: String = (string), "4" namespace: String = (string), "6" annotations: Map = (btree_map = "string, string"), "7" handler: String = (string), "8" linux: Option<LinuxPod> = (message, optional), }
+    Pod { "1" id: String = (string), "2" name: String = (string), "3" uid: String = (string), "4" namespace: String = (string), "5" labels: Map = (btree_map = "string, string"), "6" annotations: Map = (btree_map = "string, string"), "7" handler: String = (string), "8" linux: Option<LinuxPod> = (message, optional), }
     LinuxPod { "2" resources: Option<Resources> = (message, optional), "3" cgroup_parent: String = (string), "4" cgroups_path: String = (string), }
     Container { "1" id: String = (string), "2" pod: String = (string), "3" name: String = (string), "4" state: i32 = (int32), "6" annotations: Map = (btree_map = "string, string"), "8" env: Vec<String> = (string, repeated), "9" mounts: Vec<Mount> = (message, repeated), "11" linux: Option<LinuxContainer> = (message, optional), }
     LinuxContainer { "2" devices: Vec<Device> = (message, repeated), "3" resources: Option<Resources> = (message, optional), "5" cgroups_path: String = (string), }
@@ -41,7 +41,7 @@ messages! {
     HugepageLimit { "1" page_size: String = (string), "2" limit: u64 = (uint64), }
     Memory { "1" limit: Option<i64> = (message, optional), }
     Cpu { "1" shares: Option<u64> = (message, optional), "2" quota: Option<i64> = (message, optional), "3" period: Option<u64> = (message, optional), "6" cpus: String = (string), "7" mems: String = (string), }
-    Adjustment { "4" env: Vec<Variable> = (message, repeated), "6" linux: Option<LinuxAdjustment> = (message, optional), }
+    Adjustment { "3" mounts: Vec<Mount> = (message, repeated), "4" env: Vec<Variable> = (message, repeated), "6" linux: Option<LinuxAdjustment> = (message, optional), }
     Variable { "1" key: String = (string), "2" value: String = (string), }
     LinuxAdjustment { "2" resources: Option<Resources> = (message, optional), }
     Update { "1" id: String = (string), "2" linux: Option<LinuxUpdate> = (message, optional), "3" ignore_failure: bool = (bool), }

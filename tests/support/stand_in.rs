@@ -56,6 +56,10 @@ impl Instance {
         Lifecycle { pod: Some(self.pod.clone()), container: Some(container), resources: None }
     }
 
+    pub fn mount(&self, destination: &str) -> Option<&nri::Mount> {
+        self.container.mounts.iter().find(|mount| mount.destination == destination)
+    }
+
     fn write_cgroup(&self, cpu: &Cpu) {
         let quota = cpu.quota.map(|quota| if quota > 0 { format!("{quota} 100000") } else { "max 100000".into() });
         let lists = [("cpuset.cpus", &cpu.cpus), ("cpuset.mems", &cpu.mems)]
@@ -251,7 +255,8 @@ impl StandIn {
                 id: format!("sandbox-{uid}"),
                 name: pod.into(),
                 uid,
-                namespace: "default".into(),
+                namespace: ask.namespace.into(),
+                labels: ask.labels.iter().cloned().collect(),
                 annotations,
                 handler: ask.handler.into(),
                 linux,
@@ -276,7 +281,15 @@ impl StandIn {
             );
             self.apply(&reply.updates, None);
             if let Some(adjustment) = reply.adjust {
-                merge(&mut instance.cpu, &adjustment.linux.unwrap().resources.unwrap().cpu.unwrap());
+                if let Some(linux) = adjustment.linux {
+                    merge(&mut instance.cpu, &linux.resources.unwrap().cpu.unwrap());
+                }
+                for mount in adjustment.mounts {
+                    let is_own = instance.container.mounts.iter().any(|own| own.source == mount.source);
+                    assert!(is_own || fs::exists(&mount.source).unwrap(), "the container would fail on {mount:?}");
+                    instance.container.mounts.retain(|own| own.destination != mount.destination);
+                    instance.container.mounts.push(mount);
+                }
                 instance
                     .container
                     .env

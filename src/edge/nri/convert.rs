@@ -5,8 +5,9 @@ use std::borrow::Cow;
 use super::{CPUS_VARIABLE, devices, wire};
 use crate::engine::ListedContainer;
 use crate::engine::model::{
-    Annotations, CgroupPath, Container, Id, KubeVirt, MemoryNeed, ORDINARY, Phase, Pod, Resources,
+    Annotations, CgroupPath, Container, Id, KubeVirt, MemoryNeed, Mount, ORDINARY, Phase, Pod, Resources,
 };
+use crate::engine::mounts::concerns_corepin;
 use crate::util::text;
 
 const CONTAINER_CREATED: i32 = 1;
@@ -78,6 +79,7 @@ impl UnmatchedContainer {
             has_hook_devices: has_hook_devices(container),
             devices: devices::of(container),
             cpus_variable: variable(container, CPUS_VARIABLE).and_then(|list| list.parse().ok()),
+            mounts: mounts(container),
             ..Container::default()
         };
         let phase = if container.state == CONTAINER_CREATED { Phase::Created } else { Phase::Running };
@@ -108,6 +110,16 @@ impl UnmatchedContainer {
 
 pub fn container(pod: &wire::PodSandbox, container: &wire::Container) -> Container {
     UnmatchedContainer::new(container).with_pod(Some(&sandbox(pod))).container
+}
+
+/// Only the few that bear on corepin's own.
+fn mounts(container: &wire::Container) -> Vec<Mount> {
+    let convert = |mount: &wire::Mount| Mount {
+        source: string(&mount.source).into(),
+        destination: string(&mount.destination).into(),
+        options: mount.options.iter().map(|option| string(option).into()).collect(),
+    };
+    container.mounts.iter().filter(|mount| concerns_corepin(&string(&mount.destination))).map(convert).collect()
 }
 
 pub fn resources(resources: &wire::LinuxResources) -> Resources {

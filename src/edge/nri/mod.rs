@@ -7,7 +7,7 @@ mod peer;
 mod reply;
 mod service;
 mod session;
-include!(concat!(env!("OUT_DIR"), "/wire.rs"));
+include!(concat!(env!("OUT_DIR"), "/nri_wire.rs"));
 
 use std::os::fd::{FromRawFd, RawFd};
 use std::path::PathBuf;
@@ -18,7 +18,7 @@ pub use peer::Peer;
 use tokio::net::UnixStream;
 use tokio::sync::{mpsc, oneshot};
 
-use crate::engine::model::Change;
+use crate::engine::model::{Change, Mount};
 use crate::engine::{Event, Reply};
 
 pub const HOW_TO_ENABLE: &str = "to enable NRI, set disable = false under [plugins.\"io.containerd.nri.v1.nri\"] in \
@@ -54,7 +54,13 @@ pub struct Call {
     pub method: &'static str,
     pub received: Instant,
     pub event: Event,
-    pub answer: oneshot::Sender<Result<Reply, String>>,
+    pub answer: oneshot::Sender<Result<Answer, String>>,
+}
+
+pub struct Answer {
+    pub reply: Reply,
+    /// For a container that is being created.
+    pub mounts: Vec<Mount>,
 }
 
 pub struct Identity {

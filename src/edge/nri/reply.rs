@@ -2,13 +2,16 @@
 
 use protobuf::{Message, MessageField};
 
-use super::{CPUS_VARIABLE, NODES_VARIABLE, SHARED_CPUS_VARIABLE, wire};
-use crate::engine::model::{Change, CpuSet};
+use super::{Answer, CPUS_VARIABLE, NODES_VARIABLE, SHARED_CPUS_VARIABLE, wire};
+use crate::engine::model::{Change, CpuSet, Mount};
 use crate::engine::{Adjustment, Reply};
 
 /// The response to CreateContainer.
-pub fn created(reply: &Reply) -> protobuf::Result<Vec<u8>> {
-    let adjust = MessageField::from_option(reply.adjustment.as_ref().map(adjustment));
+pub fn created(Answer { reply, mounts }: &Answer) -> protobuf::Result<Vec<u8>> {
+    let mut adjust = MessageField::from_option(reply.adjustment.as_ref().map(adjustment));
+    if !mounts.is_empty() {
+        adjust.mut_or_insert_default().mounts = mounts.iter().map(bind_mount).collect();
+    }
     let updates = reply.updates.iter().map(|change| update(change, None)).collect();
     wire::CreateContainerResponse { adjust, updates, ..Default::default() }.write_to_bytes()
 }
@@ -57,6 +60,16 @@ fn adjustment(adjustment: &Adjustment) -> wire::ContainerAdjustment {
         }
     }
     converted
+}
+
+fn bind_mount(mount: &Mount) -> wire::Mount {
+    wire::Mount {
+        destination: mount.destination.clone().into(),
+        kind: "bind".into(),
+        source: mount.source.clone().into(),
+        options: mount.options.iter().map(|option| option.clone().into()).collect(),
+        ..Default::default()
+    }
 }
 
 fn variable(name: &str, value: &CpuSet) -> wire::KeyValue {

@@ -10,10 +10,10 @@ use ttrpc::asynchronous::{MethodHandler, Service, TtrpcContext};
 use ttrpc::{Code, Request, Response};
 
 use super::convert::{self, Sandbox, UnmatchedContainer};
-use super::{Call, Message, Peer, reply, wire};
+use super::{Answer, Call, Message, Peer, reply, wire};
 use crate::engine::ledger::MAX_CONTAINERS;
 use crate::engine::model::Id;
-use crate::engine::{Event, Listing, Reply};
+use crate::engine::{Event, Listing};
 
 const SERVICE: &str = "nri.pkg.api.v1alpha1.Plugin";
 /// Pods and containers in one Synchronize, all parts together. Stopped pods are listed too.
@@ -115,7 +115,7 @@ impl Plugin {
                 self.configure(wire::ConfigureRequest::parse_from_bytes(&payload)?).await?.write_to_bytes()?
             }
             "Synchronize" => match self.add_part(wire::SynchronizeRequest::parse_from_bytes(&payload)?)? {
-                Some(event) => reply::synchronized(&ask(method, event).await?)?,
+                Some(event) => reply::synchronized(&ask(method, event).await?.reply)?,
                 None => wire::SynchronizeResponse { more: true, ..Default::default() }.write_to_bytes()?,
             },
             "CreateContainer" => {
@@ -133,12 +133,12 @@ impl Plugin {
                 }
                 let asked = Box::new(convert::resources(&request.linux_resources));
                 let event = Event::Resize(convert::container(&request.pod, &request.container), asked);
-                reply::updates(&ask(method, event).await?.updates, Some(&request.container.id))?
+                reply::updates(&ask(method, event).await?.reply.updates, Some(&request.container.id))?
             }
             "StopContainer" => {
                 let request = wire::LifecycleRequest::parse_from_bytes(&payload)?;
                 let event = Event::Stop(request.container.id.as_str().into());
-                reply::updates(&ask(method, event).await?.updates, None)?
+                reply::updates(&ask(method, event).await?.reply.updates, None)?
             }
             "UpdatePodSandbox" => {
                 let request = wire::UpdatePodSandboxRequest::parse_from_bytes(&payload)?;
@@ -198,7 +198,7 @@ impl Plugin {
         Ok(Some(Event::Synchronize(Listing { pods, containers })))
     }
 
-    async fn ask(&self, method: &'static str, received: Instant, event: Event) -> Result<Reply, Failure> {
+    async fn ask(&self, method: &'static str, received: Instant, event: Event) -> Result<Answer, Failure> {
         self.send(|answer| Message::Call(Box::new(Call { method, received, event, answer }))).await
     }
 

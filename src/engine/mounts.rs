@@ -1,1 +1,0 @@
-//! Which containers get a mount from corepin.
