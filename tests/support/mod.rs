@@ -94,6 +94,10 @@ pub fn burstable(millis: i64) -> Ask {
     Ask { guaranteed: false, ..guaranteed(millis) }
 }
 
+pub fn best_effort() -> Ask {
+    burstable(0)
+}
+
 impl Ask {
     pub fn annotated(mut self, key: &str, value: &str) -> Self {
         self.annotations.push((key.into(), value.into()));
@@ -133,8 +137,13 @@ impl Ask {
         self.limit_millis.unwrap_or(self.millis) * 100
     }
 
+    /// The cgroup of its QoS class. Guaranteed pods have none.
+    pub fn class(&self) -> Option<&'static str> {
+        (!self.guaranteed).then_some(if self.millis == 0 { "besteffort" } else { "burstable" })
+    }
+
     pub fn pod_cgroup(&self, uid: &str) -> String {
-        format!("kubepods{}/pod{uid}", if self.guaranteed { "" } else { "/burstable" })
+        format!("kubepods{}/pod{uid}", self.class().map(|class| format!("/{class}")).unwrap_or_default())
     }
 }
 

@@ -221,11 +221,15 @@ impl StandIn {
             format!("{:064x}", self.serial),
             format!("{:x}", pod.bytes().fold(7u64, |hash, byte| hash.wrapping_mul(131).wrapping_add(byte.into()))),
         );
-        let class = if ask.guaranteed { "" } else { "-burstable" };
+        let class = ask.class().map(|class| format!("-{class}")).unwrap_or_default();
         let slice = format!("kubepods{class}-pod{uid}.slice");
         let (cgroup_parent, cgroups_path, dir) = match self.flavour.systemd {
             true => {
-                let parents = if ask.guaranteed { "kubepods.slice" } else { "kubepods.slice/kubepods-burstable.slice" };
+                let parents = if ask.guaranteed {
+                    "kubepods.slice".into()
+                } else {
+                    format!("kubepods.slice/kubepods{class}.slice")
+                };
                 (slice.clone(), format!("{slice}:crio:{id}"), format!("{parents}/{slice}/crio-{id}.scope"))
             }
             false => (
