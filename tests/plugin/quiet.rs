@@ -217,6 +217,27 @@ fn crios_annotations_are_left_to_crio() {
     until(["0-7", "000000ff", "000000ff", "0 0 0 0 20 20 0 0"], || settings(&host));
 }
 
+#[test]
+fn an_annotation_without_effect_is_reported_with_the_reason() {
+    let mut host = node(TRUSTED);
+    host.start("web", burstable(500).annotated("wake-latency.corepin.nri", "5"));
+    let odd = telco(2000, "off", "max_latency:soon").annotated("cpu-load-balancing.crio.io/app", "disable");
+    host.start("odd", odd.annotated("cpu-freq-governor.crio.io", "performance"));
+    host.reload("version: 1");
+    host.start("guest", quick(2000, "20"));
+    let told = host.corepin.told("AnnotationIgnored");
+    for reason in [
+        "\"5\" is ignored: it applies only to containers with exclusive CPUs",
+        "\"off\" is ignored: the valid values are disable, housekeeping",
+        "\"max_latency:soon\" is ignored: the valid values are",
+        "it needs partitions: isolated",
+        "corepin sets no frequency governor",
+        "\"20\" is ignored: the namespace is not in trustedNamespaces",
+    ] {
+        assert_contains(&told, reason);
+    }
+}
+
 /// Answers as irqbalance does, and keeps the commands that changed its ban.
 fn irqbalance(host: &Host, pid: u32, own_ban: &'static str) -> Arc<Mutex<Vec<String>>> {
     let dir = host.corepin.path(&format!("proc/{pid}/root/run/irqbalance"));
@@ -376,4 +397,50 @@ fn doctor_checks_what_is_turned_on() {
     host.corepin.configure("");
     assert_contains(&doctor(&host), "note interrupts irqbalance is running");
     assert!(!doctor(&host).contains("workqueues"));
+}
+
+#[test]
+fn verify_understands_mixed_containers_and_the_reserved_pool() {
+    let mut host = node(TRUSTED);
+    host.start("dpdk", guaranteed(2000).annotated("pool.corepin.nri", "mixed"));
+    assert_eq!(host.start("agent", burstable(100).annotated("pool.corepin.nri", "reserved")), "0");
+    let cgroup = host.runtime.instances["dpdk"].cgroup.display().to_string();
+    put_task(&host, 1, "init", 0, "/", &["0-1"]);
+    put_task(&host, 7, "testpmd", 0, &cgroup, &["2", "3", "0"]);
+    put_task(&host, 8, "logger", 0, &cgroup, &["0-1"]);
+    let seen = verdict(&host);
+    let parts = ["ok", "exclusive", "others", "narrowAffinity"].map(|key| seen[key].clone());
+    assert_eq!(parts, [json!(true), json!("2-3"), json!({}), json!([])]);
+    put_task(&host, 7, "testpmd", 0, &cgroup, &["0-2", "2", "0"]);
+    assert_contains(&verdict(&host)["mismatches"].to_string(), "no thread can use CPUs 3");
+}
+
+#[test]
+fn verify_shows_a_loan_and_is_not_misled_when_it_changes() {
+    let mut host = node("");
+    host.start("db", guaranteed(2000));
+    host.start("batch", burstable(500));
+    let plain = host.corepin.status();
+    let lending = |cpus: &str, borrowed: &str| {
+        let mut report = plain.clone();
+        report["containers"][1]["cpus"] = json!(cpus);
+        report["containers"][1]["borrowed"] = json!(borrowed);
+        report
+    };
+    host.stop_corepin();
+    host.tamper("batch", "cpuset.cpus", "0-7");
+    // The first two reports are out of date by the time that the cgroup is read.
+    let reports = [plain.clone(), lending("0-2,4-7", "2"), lending("0-7", "2-3")];
+    let _ = fs::remove_file(host.corepin.path("state/admin.sock"));
+    let admin = UnixListener::bind(host.corepin.path("state/admin.sock")).unwrap();
+    std::thread::spawn(move || {
+        for (report, mut client) in reports.iter().zip(admin.incoming().flatten()) {
+            assert!(client.read(&mut [0; 64]).unwrap() > 0);
+            write!(client, "ok\n{report}").unwrap();
+        }
+    });
+    let seen = verdict(&host);
+    assert_eq!(seen["ok"], true);
+    let borrowers = &seen["quiet"]["containers"][0]["noise"][0];
+    assert_eq!([&borrowers["kind"], &borrowers["names"]], [&json!("borrowers"), &json!(["default/batch/app"])]);
 }
