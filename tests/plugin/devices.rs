@@ -84,7 +84,12 @@ fn gpus_are_found_in_mounts() {
         ("GPU-1", "/var/lib/volume", "1,9"),
         ("imex/1", "/dev/null", "1,9"),
     ] {
-        let mount = Mount { destination: format!("{DIR}/{name}"), kind: "bind".into(), source: source.into() };
+        let mount = Mount {
+            destination: format!("{DIR}/{name}"),
+            kind: "bind".into(),
+            source: source.into(),
+            ..Mount::default()
+        };
         let (cpus, notice) = alone(&mut host, 2, DIR, |container| container.mounts = vec![mount]);
         assert!(cpus == wanted && !notice.contains("unknown"), "{name}: {notice}");
     }

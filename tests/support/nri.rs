@@ -35,7 +35,7 @@ messages! {
     LinuxPod { "2" resources: Option<Resources> = (message, optional), "3" cgroup_parent: String = (string), "4" cgroups_path: String = (string), }
     Container { "1" id: String = (string), "2" pod: String = (string), "3" name: String = (string), "4" state: i32 = (int32), "6" annotations: Map = (btree_map = "string, string"), "8" env: Vec<String> = (string, repeated), "9" mounts: Vec<Mount> = (message, repeated), "11" linux: Option<LinuxContainer> = (message, optional), }
     LinuxContainer { "2" devices: Vec<Device> = (message, repeated), "3" resources: Option<Resources> = (message, optional), "5" cgroups_path: String = (string), }
-    Mount { "1" destination: String = (string), "2" kind: String = (string), "3" source: String = (string), }
+    Mount { "1" destination: String = (string), "2" kind: String = (string), "3" source: String = (string), "4" options: Vec<String> = (string, repeated), }
     Device { "1" path: String = (string), "2" kind: String = (string), "3" major: i64 = (int64), "4" minor: i64 = (int64), }
     Resources { "1" memory: Option<Memory> = (message, optional), "2" cpu: Option<Cpu> = (message, optional), "3" hugepages: Vec<HugepageLimit> = (message, repeated), }
     HugepageLimit { "1" page_size: String = (string), "2" limit: u64 = (uint64), }

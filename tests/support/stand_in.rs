@@ -56,6 +56,14 @@ impl Instance {
         Lifecycle { pod: Some(self.pod.clone()), container: Some(container), resources: None }
     }
 
+    /// With a `hostPath` volume at the same path as on the host, as containerd lists one.
+    pub fn with_volume(mut self, path: &str, options: &[&str]) -> Self {
+        let options = options.iter().map(|option| option.to_string()).collect();
+        let mount = nri::Mount { destination: path.into(), kind: "bind".into(), source: path.into(), options };
+        self.container.mounts.push(mount);
+        self
+    }
+
     pub fn mount(&self, destination: &str) -> Option<&nri::Mount> {
         self.container.mounts.iter().find(|mount| mount.destination == destination)
     }
