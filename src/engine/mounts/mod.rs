@@ -5,6 +5,8 @@
 mod contents;
 mod cpu_ids;
 mod rules;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 
