@@ -19,7 +19,7 @@ const SPIN: &str = "while true; do :; done";
 
 /// A corepin with one CPU to grant and one to share, however many the machine has.
 fn started_corepin(node: &Node) -> Corepin {
-    let mut corepin = node.corepin("reserved: {cpus: 0}");
+    let mut corepin = node.corepin("{reserved: {cpus: 0}, lending: all}");
     let two_cpus = Machine { nodes: 1, cores: 2, threads: 1, split: false, isolated: "" };
     two_cpus.write(&corepin.path("sys"));
     corepin.set("SYSFS", &corepin.path("sys").to_string_lossy());
@@ -169,6 +169,11 @@ fn every_query_of_the_alerts_and_the_dashboard_has_data() {
     for name in ["web-1", "web-2"] {
         node.run_in(&node.pod(name, &burstable(500).with_limit(2000)), SPIN).unwrap();
     }
+    let batch = node.edited_pod("batch", &burstable(0).with_limit(500), |pod| {
+        let parent = &mut pod.linux.as_mut().unwrap().cgroup_parent;
+        *parent = parent.replace("burstable", "besteffort");
+    });
+    node.run_in(&batch, SPIN).unwrap();
     let psi = has_psi(&db);
     let can_have_data = |query: &str| psi || !query.contains("_waited_");
 
@@ -185,6 +190,11 @@ fn every_query_of_the_alerts_and_the_dashboard_has_data() {
         println!("dashboard: {query}");
         until(false, || prometheus.query(&query).is_empty());
     }
+
+    until(1, || prometheus.query("corepin_reclaimed_cpu_seconds_total > 0").len());
+    println!("{}", corepin.run(&["top"]).stdout);
+    // Without a borrower, db's CPU is wasted.
+    node.delete(&batch).unwrap();
 
     let greedy = node.pod("greedy", &guaranteed(1000));
     let rules = prometheus.get("rules", "")["groups"][0]["rules"].as_array().unwrap().clone();

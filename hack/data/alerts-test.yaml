@@ -85,6 +85,9 @@ tests:
       # It needs its CPUs for an hour a day.
       - {series: 'corepin_container_held_cpus{node="a", namespace="shop", pod="peak"}', values: 8x312}
       - {series: 'corepin_container_used_seconds_total{node="a", namespace="shop", pod="peak"}', values: 0x150 0+2000x12 24000x148}
+      - {series: 'corepin_container_held_cpus{node="a", namespace="shop", pod="lender"}', values: 8x312}
+      - {series: 'corepin_container_used_seconds_total{node="a", namespace="shop", pod="lender"}', values: 0+60x312}
+      - {series: 'corepin_container_lent_cpus{node="a", namespace="shop", pod="lender"}', values: 6x312}
       # Its use cannot be read.
       - {series: 'corepin_container_held_cpus{node="a", namespace="shop", pod="unknown"}', values: 8x312}
     alert_rule_test:

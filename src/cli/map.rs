@@ -70,11 +70,16 @@ pub fn draw(report: &Report, keys: &Keys, width: usize) -> String {
         (mark(WARN, "~"), "being vacated", &pools.exclusive - &owned),
         (mark(WARN, "!"), "unavailable", &all - &pools.machine),
     ];
+    let lent = (mark(WARN, "^"), "lent", pools.lent.clone());
     let mut marks = vec![mark(DIM, " "); all.iter().last().map_or(0, |cpu| cpu + 1)];
-    let owners = pinned.iter().map(|c| (keys.of(c), c.grant().clone()));
-    for (mark, cpus) in layers.iter().map(|(mark, _, cpus)| (mark.clone(), cpus.clone())).chain(owners) {
-        (&cpus & &all).iter().for_each(|cpu| marks[cpu].clone_from(&mark));
+    let mut fill = |mark: &String, cpus: &CpuSet| (cpus & &all).iter().for_each(|cpu| marks[cpu].clone_from(mark));
+    for (mark, _, cpus) in &layers {
+        fill(mark, cpus);
     }
+    for owner in &pinned {
+        fill(&keys.of(owner), owner.grant());
+    }
+    fill(&lent.0, &lent.2);
 
     let label = |node: &MapNode| node.id.map_or("no node".to_owned(), |id| format!("node {id}"));
     let label_width = report.map.iter().map(|node| label(node).len()).max().unwrap_or(0) + 1;
@@ -92,7 +97,8 @@ pub fn draw(report: &Report, keys: &Keys, width: usize) -> String {
         nodes.chunks(across).map(row).collect()
     };
 
-    let used = layers.iter().filter(|(_, _, cpus)| !cpus.is_empty()).map(|(mark, name, _)| format!("{mark} {name}"));
+    let used = layers.iter().chain([&lent]).filter(|(_, _, cpus)| !cpus.is_empty());
+    let used = used.map(|(mark, name, _)| format!("{mark} {name}"));
     let pinned = (!owned.is_empty()).then(|| format!("{} pinned", keys.at(0)));
     text +=
         &flow(&" ".repeat(label_width), pinned.into_iter().chain(used).chain(["[ ] one cache".into()]), "   ", width);

@@ -50,6 +50,14 @@ pub fn shorten(text: &str, columns: usize) -> String {
     chars[..head].iter().chain(&['~']).chain(&chars[chars.len() - tail..]).collect()
 }
 
+/// "a, b and 3 more".
+pub fn first_few(names: &[String], most: usize) -> String {
+    if names.len() <= most {
+        return names.join(", ");
+    }
+    format!("{} and {} more", names[..most].join(", "), names.len() - most)
+}
+
 /// Lays `pieces` out after `label`, and goes on below the first piece when a line is full.
 pub fn flow<S: AsRef<str>>(label: &str, pieces: impl IntoIterator<Item = S>, gap: &str, width: usize) -> String {
     let indent = length(label);
@@ -143,9 +151,9 @@ pub fn table_of_names(rows: &[Row], names: usize, width: usize) -> String {
     text
 }
 
-/// `None` for the time 0, which stands for an unknown one.
+/// `None` if either time is 0, which stands for an unknown one.
 pub fn ago(now: u64, then: u64) -> Option<String> {
-    (then != 0).then(|| format!("{} ago", duration(now.saturating_sub(then))))
+    (now != 0 && then != 0).then(|| format!("{} ago", duration(now.saturating_sub(then))))
 }
 
 pub fn duration(seconds: u64) -> String {

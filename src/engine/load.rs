@@ -168,6 +168,11 @@ pub fn holders(report: &Report) -> Vec<(&ContainerReport, f64)> {
     pinned.iter().map(|holder| (*holder, holder.grant().len() as f64 / f64::from(sharers[holder.grant()]))).collect()
 }
 
+/// The containers that may use lent CPUs right now.
+pub fn borrowers(report: &Report) -> impl Iterator<Item = &ContainerReport> {
+    report.containers.iter().filter(|container| !container.borrowed.is_empty())
+}
+
 impl ContainerReport {
     /// The exclusive CPUs of a pinned container. The report of an older daemon has them only as `cpus`.
     pub fn grant(&self) -> &CpuSet {

@@ -304,3 +304,36 @@ fn every_view_shows_homes_the_reserved_pool_mixed_containers_and_room_to_grow() 
         assert_eq!(host.corepin.metric(series), value, "{series}");
     }
 }
+
+#[test]
+fn every_view_shows_what_is_lent_and_to_whom() {
+    let mut host = Host::before_corepin(CONTAINERD, W8, "lending: all");
+    host.corepin.serve_http();
+    host.corepin.set("CONTAINER_METRICS", "true");
+    host.start_corepin();
+    host.start("db", guaranteed(2000));
+    let before = host.corepin.run(&["status"]).stdout;
+    assert_contains(&before, "lent none; about 0s of CPU time reclaimed");
+    assert_contains(&host.corepin.run(&["explain", "db"]).stdout, "lend all; nothing is lent now");
+
+    set_counters(&host, "db", 1, None, 0);
+    let mut batch = host.runtime.prepare("batch", &burstable(0));
+    let parent = &mut batch.pod.linux.as_mut().unwrap().cgroup_parent;
+    *parent = parent.replace("burstable", "besteffort");
+    host.launch("batch", batch).unwrap();
+    let (db, batch) = ("namespace=\"default\",pod=\"db\"", "namespace=\"default\",pod=\"batch\"");
+    let summary = "lent 2-3 (2 CPUs), to default/batch/app; about";
+    for (arguments, parts) in [
+        (&["status"][..], &["# . ^ ^ . .", summary, "lends CPUs 2-3", "shared 0-1,4-7 - - - 0 borrows CPUs 2-3"][..]),
+        (&["top", "--interval", "0.2"], &[summary, "lends CPUs 2-3", "borrows CPUs 2-3"]),
+        (&["explain", "db"], &["CPUs 2-3 are lent to default/batch/app reclaimed about"]),
+        (&["explain", "batch"], &["borrows CPUs 2-3, from default/db/app"]),
+    ] {
+        until("0-7", || host.cpus("batch"));
+        let screen = host.corepin.run(arguments).stdout;
+        parts.iter().for_each(|part| assert_contains(&screen, part));
+    }
+    assert_eq!(host.corepin.metric("corepin_lent_cpus"), 2.0);
+    assert_eq!(host.corepin.metric(&format!("corepin_container_lent_cpus{{{db},container=\"app\"}}")), 2.0);
+    assert_eq!(host.corepin.metric(&format!("corepin_container_borrowed_cpus{{{batch},container=\"app\"}}")), 2.0);
+}

@@ -1,11 +1,14 @@
 //! What `explain` says of one container.
 
+use super::Explanation;
 use crate::cli::screen::{self, BAD, BOLD, DIM, GOOD, WARN, paint, wrap};
 use crate::engine::ledger::WhyShared;
 use crate::engine::model::NodeSet;
 use crate::engine::placement::Span;
 use crate::engine::report::{ContainerReport, WaitingReport};
 use crate::util::text::count;
+
+const NAMES_LISTED: usize = 8;
 
 /// A verdict, and labelled lines below it.
 pub struct Facts {
@@ -47,6 +50,25 @@ impl Facts {
             _ => facts.add("its turn", format!("after {} that asked earlier", count(ahead, "container"))),
         }
         facts
+    }
+
+    pub fn add_loans(&mut self, container: &ContainerReport, pod: &Explanation) {
+        let (lent, borrowed) = (&container.lent, &container.borrowed);
+        if let Some(mode) = &container.lends {
+            let now = if lent.is_empty() {
+                "nothing is lent now, which takes a whole idle core and a BestEffort container to borrow it".into()
+            } else {
+                format!("CPUs {lent} are lent to {}", screen::first_few(&pod.borrowers, NAMES_LISTED))
+            };
+            self.add("lend", format!("{mode}; {now}"));
+        }
+        if !borrowed.is_empty() {
+            self.add("borrows", format!("CPUs {borrowed}, from {}", screen::first_few(&pod.lenders, NAMES_LISTED)));
+        }
+        if container.lends.is_some() || !borrowed.is_empty() {
+            let time = screen::duration(pod.reclaimed_cpu_seconds as u64);
+            self.add("reclaimed", format!("about {time} of CPU time so far, by all loans on the node"));
+        }
     }
 
     pub fn draw(&self, container: &str, width: usize) -> String {

@@ -9,7 +9,7 @@ use serde::Serialize;
 use super::screen::{self, BOLD, DIM, WARN, paint, wrap};
 use super::{Output, status};
 use crate::daemon::StateDir;
-use crate::engine::model::Subject;
+use crate::engine::model::{CpuSet, Subject};
 use crate::engine::report::{ContainerReport, Item, Report, WaitingReport};
 use crate::util::text;
 
@@ -27,6 +27,7 @@ pub struct Args {
 }
 
 #[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
 struct Explanation {
     namespace: String,
     pod: String,
@@ -38,6 +39,12 @@ struct Explanation {
     standby: Option<String>,
     containers: Vec<ContainerReport>,
     waiting: Vec<Waiting>,
+    /// The containers on the node that may use the CPUs that this pod has lent.
+    borrowers: Vec<String>,
+    /// The containers whose CPUs this pod may use.
+    lenders: Vec<String>,
+    /// For the whole node.
+    reclaimed_cpu_seconds: f64,
     history: Vec<Item>,
 }
 
@@ -60,6 +67,10 @@ pub(super) fn show(mut report: Report, name: &str, output: &Output) -> Result<()
     let known: Vec<String> =
         report.containers.iter().map(|c| format!("{}/{}", c.subject.namespace, c.subject.pod)).collect();
     let is_ours = |subject: &Subject| subject.namespace == namespace && subject.pod == pod;
+    let ours = || report.containers.iter().filter(|container| is_ours(&container.subject));
+    let (lent, borrowed): (CpuSet, CpuSet) = (ours().map(|c| &c.lent).collect(), ours().map(|c| &c.borrowed).collect());
+    let borrowers = names_of(&report, |other| other.borrowed.intersects(&lent));
+    let lenders = names_of(&report, |other| other.lent.intersects(&borrowed));
     report.containers.retain(|container| is_ours(&container.subject));
     report.history.retain(|item| item.subject.as_ref().is_some_and(is_ours));
     let queue = report.waiting.iter().enumerate().map(|(ahead, report)| Waiting { report: report.clone(), ahead });
@@ -73,9 +84,25 @@ pub(super) fn show(mut report: Report, name: &str, output: &Output) -> Result<()
         bail!("there is no pod {namespace}/{pod} on {}; {remedy}", report.node);
     }
     let standby = why_on_standby(&report);
-    let Report { node, time, state, containers, history, .. } = report;
-    let explanation = Explanation { namespace, pod, node, time, state, standby, containers, waiting, history };
+    let explanation = Explanation {
+        namespace,
+        pod,
+        node: report.node,
+        time: report.time,
+        state: report.state,
+        standby,
+        containers: report.containers,
+        waiting,
+        borrowers,
+        lenders,
+        reclaimed_cpu_seconds: report.reclaimed_cpu_seconds,
+        history: report.history,
+    };
     output.show(&explanation, |pod| draw(pod, screen::width()))
+}
+
+fn names_of(report: &Report, wanted: impl Fn(&ContainerReport) -> bool) -> Vec<String> {
+    report.containers.iter().filter(|container| wanted(container)).map(|c| c.subject.to_string()).collect()
 }
 
 /// kubelet's policy is either static or unknown, and the two have different remedies.
@@ -98,7 +125,8 @@ fn draw(pod: &Explanation, width: usize) -> String {
         text += "\nIt has no running container.\n";
     }
     for container in &pod.containers {
-        let facts = if pod.standby.is_some() { Facts::on_standby(container) } else { Facts::of(container) };
+        let mut facts = if pod.standby.is_some() { Facts::on_standby(container) } else { Facts::of(container) };
+        facts.add_loans(container, pod);
         text += &format!("\n{}", facts.draw(&container.subject.container, width));
     }
     for Waiting { report, ahead } in &pod.waiting {

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use crate::cli::screen::first_few;
+
 const LISTED: usize = 8;
 
 /// Objects are listed as `Kind name`.
@@ -40,13 +42,6 @@ impl Notes {
             ),
         ];
         let wanted = all.into_iter().filter(|(_, names, _)| !names.is_empty());
-        wanted.map(|(what, names, remedy)| format!("note: {what}: {}{remedy}", first_few(names))).collect()
+        wanted.map(|(what, names, remedy)| format!("note: {what}: {}{remedy}", first_few(names, LISTED))).collect()
     }
-}
-
-fn first_few(names: &[String]) -> String {
-    if names.len() <= LISTED {
-        return names.join(", ");
-    }
-    format!("{} and {} more", names[..LISTED].join(", "), names.len() - LISTED)
 }

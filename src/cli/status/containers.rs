@@ -57,7 +57,7 @@ fn row(container: &ContainerReport, report: &Report, keys: &Keys, width: usize) 
 
 /// A list that does not fit in `columns` goes over several lines, unless it is one that the screen already has.
 fn cpus(container: &ContainerReport, report: &Report, columns: usize) -> String {
-    let own = if container.is_pinned() { container.grant() } else { &container.cpus };
+    let own = if container.is_pinned() { container.grant() } else { &(&container.cpus - &container.borrowed) };
     let list = own.to_string();
     if own.is_empty() {
         "-".into()
@@ -89,6 +89,12 @@ pub fn note(container: &ContainerReport) -> String {
         Some(size) if container.growth_cpus.is_empty() => extras.push(format!("grow-to {size}")),
         Some(size) => extras.push(format!("grow-to {size}, with room on {}", container.growth_cpus)),
         None => {}
+    }
+    if !container.lent.is_empty() {
+        extras.push(format!("lends CPUs {}", container.lent));
+    }
+    if !container.borrowed.is_empty() {
+        extras.push(format!("borrows CPUs {}", container.borrowed));
     }
     if container.cpu_files {
         extras.push("cpu-files".into());

@@ -1,12 +1,13 @@
 //! The pools in `status`, and the homes within the shared one.
 
-use crate::cli::screen::{BOLD, DIM, paint, wrap};
+use crate::cli::screen::{self, BOLD, DIM, paint, wrap};
 use crate::engine::load::{self, Group};
 use crate::engine::model::CpuSet;
 use crate::engine::report::Report;
 use crate::util::text;
 
 const HOMES_LISTED: usize = 8;
+const BORROWERS_LISTED: usize = 3;
 
 pub fn draw(report: &Report, all: bool, width: usize) -> String {
     let pools = &report.pools;
@@ -21,6 +22,7 @@ pub fn draw(report: &Report, all: bool, width: usize) -> String {
         ("reserved", reserved),
         ("grantable", sized(&pools.free)),
     ];
+    lines.extend(loans(report).map(|line| ("lent", line)));
     let homes = load::homes(report);
     let listed = if all { homes.len() } else { homes.len().min(HOMES_LISTED) };
     for home in &homes[..listed] {
@@ -30,6 +32,20 @@ pub fn draw(report: &Report, all: bool, width: usize) -> String {
         lines.push(("", format!("and {}; --all lists them", text::count(homes.len() - listed, "more home"))));
     }
     lines.iter().map(|(label, line)| wrap(&paint(BOLD, format!("{label:11}")), line, width)).collect()
+}
+
+/// What is lent, to whom, and what that has gained. `None` on a node where nobody lends or has lent.
+pub fn loans(report: &Report) -> Option<String> {
+    if report.reclaimed_cpu_seconds == 0.0 && report.containers.iter().all(|container| container.lends.is_none()) {
+        return None;
+    }
+    let mut line = sized(&report.pools.lent);
+    let borrowers: Vec<String> = load::borrowers(report).map(|borrower| borrower.subject.to_string()).collect();
+    if !borrowers.is_empty() {
+        line += &format!(", to {}", screen::first_few(&borrowers, BORROWERS_LISTED));
+    }
+    let reclaimed = screen::duration(report.reclaimed_cpu_seconds as u64);
+    Some(format!("{line}; about {reclaimed} of CPU time reclaimed so far"))
 }
 
 fn sized(cpus: &CpuSet) -> String {

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 
+use crate::cli::status;
 use crate::engine::load::{self, Group, Sample, Throttling};
 use crate::engine::model::{CpuSet, Subject};
 use crate::engine::report::{ContainerReport, Report, WaitingReport};
@@ -29,6 +30,13 @@ pub struct Load {
     pub containers: Vec<ContainerLoad>,
     /// Containers that were refused and will ask again.
     pub refused: Vec<WaitingReport>,
+    /// The exclusive CPUs that BestEffort containers may use right now.
+    pub lent: CpuSet,
+    /// An estimate of the CPU time that they have had there since corepin started.
+    pub reclaimed_cpu_seconds: f64,
+    /// The same two in words, as `status` has them.
+    #[serde(skip)]
+    pub loans: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -65,6 +73,10 @@ pub struct ContainerLoad {
     pub waiting: Option<f64>,
     /// The part of the CFS periods in which its own quota or its pod's stopped it, from 0 to 1.
     pub throttled: Option<f64>,
+    /// Those of its exclusive CPUs that others may use right now.
+    pub lent: CpuSet,
+    /// The exclusive CPUs of others that it may use right now.
+    pub borrowed: CpuSet,
     /// What `status` says below its row.
     #[serde(skip)]
     pub note: String,
@@ -92,6 +104,9 @@ impl Load {
             homes,
             containers: pinned.into_iter().chain(others).collect(),
             refused: report.waiting.clone(),
+            lent: report.pools.lent.clone(),
+            reclaimed_cpu_seconds: rounded(report.reclaimed_cpu_seconds),
+            loans: status::pools::loans(report),
         }
     }
 }
@@ -136,7 +151,9 @@ impl ContainerLoad {
             idle_cpus: used_cpus.map(|used| rounded((held_cpus - used).max(0.0))),
             waiting: waited.and_then(|waited| part(waited.min(interval), interval)),
             throttled: throttled.reduce(f64::max),
-            note: crate::cli::status::containers::note(container),
+            lent: container.lent.clone(),
+            borrowed: container.borrowed.clone(),
+            note: status::containers::note(container),
         }
     }
 }

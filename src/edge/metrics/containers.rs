@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use prometheus_client::registry::Registry;
 
-use super::series::{Labels, counters, encode, gauges, label};
+use super::series::{Labels, counters, counts, encode, gauges, label};
 use crate::engine::load::{self, Counters, Sample};
 use crate::engine::report::{ContainerReport, Report};
 
@@ -23,6 +23,7 @@ impl ContainerMetrics {
     pub fn render(&mut self, report: &Report, sample: Sample) -> String {
         let mut registry = Registry::with_prefix("corepin");
         register_containers(&mut registry, report, &sample);
+        register_loans(&mut registry, report);
         // On standby the pools are not in force.
         if report.state != "standby" {
             self.register_pools(&mut registry, report, &sample);
@@ -79,6 +80,14 @@ fn register_containers(registry: &mut Registry, report: &Report, sample: &Sample
     counters(registry, "container_waited_seconds", "Time that each pinned container waited for a CPU", waited);
     let help = "CFS periods in which each pinned container was stopped by its own quota or its pod's";
     counters(registry, "container_throttled_periods", help, throttled);
+}
+
+fn register_loans(registry: &mut Registry, report: &Report) {
+    let lenders = report.containers.iter().filter(|container| container.lends.is_some());
+    let lent = lenders.map(|lender| (name_of(lender), lender.lent.len())).collect();
+    counts(registry, "container_lent_cpus", "Exclusive CPUs that each lending container has lent", lent);
+    let borrowed = load::borrowers(report).map(|borrower| (name_of(borrower), borrower.borrowed.len())).collect();
+    counts(registry, "container_borrowed_cpus", "Lent CPUs that each borrowing container may use", borrowed);
 }
 
 fn name_of(container: &ContainerReport) -> Labels {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use prometheus_client::registry::Registry;
 
-use super::series::{Labels, counts, gauges, label, single};
+use super::series::{Labels, counters, counts, gauges, label, single};
 use crate::engine::load::{self, Group};
 use crate::engine::model::{CpuSet, Kind};
 use crate::engine::report::{ContainerReport, Report};
@@ -13,6 +13,8 @@ pub fn register(registry: &mut Registry, report: &Report) {
     register_health(registry, report);
     register_containers(registry, report);
     register_pools(registry, report);
+    let help = "An estimate of the CPU time that borrowers have had on lent CPUs";
+    counters(registry, "reclaimed_cpu_seconds", help, single(report.reclaimed_cpu_seconds));
 }
 
 fn register_health(registry: &mut Registry, report: &Report) {
@@ -40,6 +42,8 @@ fn register_containers(registry: &mut Registry, report: &Report) {
         ("home", count(&|container| container.home.is_some())),
         ("grow_to", count(&|container| container.grow_to.is_some())),
         ("cpu_files", count(&|container| container.cpu_files)),
+        ("lend", count(&|container| container.lends.is_some())),
+        ("borrow", load::borrowers(report).count()),
     ];
     let by_feature = by_feature.map(|(feature, count)| (label("feature", feature), count));
     counts(registry, "feature_containers", "Containers that use each optional feature", by_feature.into());
@@ -67,6 +71,7 @@ fn register_pools(registry: &mut Registry, report: &Report) {
     let homes = load::homes(report);
     for (name, help, value) in [
         ("largest_single_node_cpus", "The largest request that fits one NUMA node", report.largest_single_node_request),
+        ("lent_cpus", "Exclusive CPUs that BestEffort containers may use", report.pools.lent.len()),
         ("growth_cpus", "Free CPUs that containers with grow-to would grow onto", growth.len()),
         ("homes", "Different sets of CPUs that are the home of a shared container", homes.len()),
     ] {

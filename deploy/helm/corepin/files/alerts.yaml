@@ -43,9 +43,11 @@ groups:
         annotations:
           summary: The {{ $labels.pool }} pool of {{ $labels.node }} is too small for its containers; corepin top shows who uses it.
       - alert: CorepinIdleExclusiveCpus
+        # CPUs that a pod lends are not wasted.
         expr: >-
           sum by (node, namespace, pod) (rate(corepin_container_used_seconds_total[30m]))
           / sum by (node, namespace, pod) (corepin_container_held_cpus) < 0.1
+          unless on (node, namespace, pod) corepin_container_lent_cpus > 0
         for: 24h
         labels: {severity: info}
         annotations:
