@@ -22,8 +22,9 @@ pub mod internals {
     pub use crate::edge::nri::frames::Demux;
     pub use crate::edge::store::format as state_format;
     pub use crate::edge::sysfs::Sysfs;
-    pub use crate::engine::model::Annotations;
-    pub use crate::engine::model::policy::{Numa, Placement, Policy};
+    pub use crate::engine::ledger::Ledger;
+    pub use crate::engine::model::policy::{Numa, Placement, Policy, SharedLocality};
+    pub use crate::engine::model::{Annotations, Container, Pod, Qos, Resources};
     pub use crate::engine::model::{CpuSet, Shape, Topology};
     pub use crate::engine::placement::{Layout, MemoryRoom, Request, place};
 }

@@ -3,6 +3,7 @@
 //! `COREPIN_TOPOLOGIES` adds a directory of sysfs captures. Under `cargo test` it only checks the model.
 
 mod kubelet;
+mod pools;
 
 use std::time::{Duration, Instant};
 
@@ -224,7 +225,13 @@ fn main() {
     if !has("--bench") {
         return println!("the model of kubelet reproduces its worked examples");
     }
-    if !has("timing") {
+    let wants = |part: &str| has(part) || !["alignment", "pools", "timing"].into_iter().any(has);
+    if wants("pools") {
+        let topologies: Vec<Topology> = machines().into_iter().map(|(_, machine)| machine.layout.topology).collect();
+        pools::homes(&topologies);
+        pools::growth(&topologies);
+    }
+    if wants("alignment") {
         let machines = machines();
         println!("Percent of grants: kubelet's default / kubelet's best / corepin. Refusals: kubelet / corepin.\n");
         println!(
@@ -250,7 +257,7 @@ fn main() {
             }
         }
     }
-    if !has("alignment") {
+    if wants("timing") {
         timing();
     }
 }

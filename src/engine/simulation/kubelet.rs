@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::pools::wanted_cpus;
 use super::runtime::{Instance, Stage};
 use super::world::World;
 use crate::engine::Event;
@@ -10,6 +11,8 @@ use crate::engine::model::{CgroupPath, Container, DEFAULT_PERIOD, Device, Id, Po
 const SIZES: [u64; 8] = [500, 1000, 1000, 1500, 2000, 2000, 3000, 4000];
 const POD_SLOTS: usize = 7;
 const GUARANTEED_SLOTS: usize = 5;
+/// It comes after the others, and only on a node that may lend.
+const BEST_EFFORT_SLOT: usize = POD_SLOTS;
 
 pub struct ModelPod {
     pub pod: Pod,
@@ -43,6 +46,9 @@ fn cpu(request: u64, limit: u64) -> Resources {
 
 impl World {
     fn random_resources(&mut self, qos: Qos) -> Resources {
+        if qos == Qos::BestEffort {
+            return Resources { shares: 2, ..Resources::default() };
+        }
         let request = self.rng.choice(SIZES).unwrap();
         let limit = if qos == Qos::Guaranteed { request } else { request + self.rng.u64(..3) * 1000 };
         cpu(request, limit)
@@ -51,6 +57,8 @@ impl World {
     fn make_pod(&mut self, slot: usize) {
         let (qos, parent) = if slot < GUARANTEED_SLOTS {
             (Qos::Guaranteed, "kubepods")
+        } else if slot == BEST_EFFORT_SLOT {
+            (Qos::BestEffort, "kubepods/besteffort")
         } else {
             (Qos::Burstable, "kubepods/burstable")
         };
@@ -70,6 +78,7 @@ impl World {
         let pod = Pod {
             sandbox: uid.clone(),
             name: uid.to_string(),
+            namespace: self.random_namespace(),
             qos: Some(qos),
             cgroup: CgroupPath::parse(&format!("/{parent}/{uid}")),
             millis,
@@ -81,6 +90,9 @@ impl World {
             let mut spec = Container { name: name.into(), pod: pod.clone(), resources, ..Container::default() };
             if self.chance(30) {
                 spec.devices.push(Device::IommuGroup(self.rng.u32(..2)));
+            }
+            if self.has_more_pools {
+                spec.annotations = self.random_annotations(&pod, pod_level.is_some());
             }
             specs.insert(name.to_owned(), spec);
         }
@@ -129,7 +141,7 @@ impl World {
 
     /// Starts one of a pod's containers, but only once its last instance has exited.
     pub fn start_something(&mut self) {
-        let slot = self.rng.usize(..POD_SLOTS);
+        let slot = self.rng.usize(..POD_SLOTS + usize::from(self.has_more_pools));
         if !self.pods.contains_key(&slot) {
             self.make_pod(slot);
         }
@@ -144,7 +156,7 @@ impl World {
         spec.cgroup = CgroupPath::parse(&format!("/{}/{}", self.pods[&slot].cgroup().as_str(), spec.id));
         self.trace(|| format!("{} is {}/{name}, {:?} {:?}", spec.id, spec.pod.uid, spec.resources, spec.devices));
 
-        let is_shared = spec.pod.qos == Some(Qos::Burstable) || spec.resources.whole_cpus().is_none();
+        let is_shared = wanted_cpus(&spec).is_none();
         let id = spec.id.clone();
         let pod_is_known = self.ledger().is_some_and(|ledger| {
             self.running().any(|other| other.spec.pod.uid == spec.pod.uid && ledger.get(&other.spec.id).is_some())
@@ -159,6 +171,9 @@ impl World {
     pub fn resize_something(&mut self, id: &Id) {
         let spec = self.instances[id].spec.clone();
         let qos = spec.pod.qos.unwrap();
+        if qos == Qos::BestEffort {
+            return;
+        }
         let only_memory = self.chance(20) || self.pods[&self.slot_of(id)].pod_level.is_some();
         let mut asked = if only_memory { spec.resources.clone() } else { self.random_resources(qos) };
         if qos == Qos::Burstable && self.chance(50) {

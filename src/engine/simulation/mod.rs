@@ -4,7 +4,8 @@
 //! `COREPIN_SIMULATION_EVENTS` sets how many events to run in all.
 
 mod kubelet;
-mod node;
+pub(super) mod node;
+mod pools;
 mod promises;
 mod rest;
 mod runtime;
@@ -25,6 +26,7 @@ fn the_promises_hold_under_faults() {
     let replay = variable("COREPIN_SIMULATION_SEED");
     let goal = variable("COREPIN_SIMULATION_EVENTS").unwrap_or(60_000);
     let (mut events, mut pinned_starts, mut failures) = (0, 0, 0);
+    let mut seen = std::collections::BTreeMap::new();
     for seed in replay.unwrap_or(0).. {
         let mut world = World::new(seed, replay.is_some());
         let life = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
@@ -42,11 +44,17 @@ fn the_promises_hold_under_faults() {
         }
         events += world.events;
         pinned_starts += world.pinned_starts;
+        for feature in &world.features_seen {
+            *seen.entry(*feature).or_insert(0) += 1;
+        }
         if replay.is_some() || events >= goal || failures == MOST_FAILURES {
-            println!("{events} events and {pinned_starts} pinned starts, up to seed {seed}");
+            println!(
+                "{events} events and {pinned_starts} pinned starts, up to seed {seed}; seeds with each of {seen:?}"
+            );
             break;
         }
     }
     assert_eq!(failures, 0, "a promise was broken");
     assert!(replay.is_some() || pinned_starts > events / 100, "the simulation hardly pins anything");
+    assert!(replay.is_some() || seen.len() == pools::FEATURES.len(), "of {:?} it saw only {seen:?}", pools::FEATURES);
 }

@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::engine::model::{CgroupPath, Change, CpuSet, DEFAULT_PERIOD, Device, Locality, Partition, Quota, Weight};
+use crate::engine::model::{
+    CgroupPath, Change, CpuSet, DEFAULT_PERIOD, Device, Locality, Partition, Quota, Usage, Weight,
+};
 use crate::engine::{CgroupError, Cgroups, Devices};
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -22,6 +24,9 @@ pub struct ModelCgroups {
     /// Cgroups that only the runtime can change: corepin's writes fail.
     pub unwritable: BTreeSet<CgroupPath>,
     pub partitions: Vec<Partition>,
+    /// A cgroup without an entry has used nothing.
+    pub usage: BTreeMap<CgroupPath, Usage>,
+    pub is_old_kernel: bool,
 }
 
 impl Cgroup {
@@ -39,6 +44,7 @@ impl ModelCgroups {
     pub fn remove(&mut self, cgroup: &CgroupPath) {
         self.files.remove(cgroup);
         self.emptied.remove(cgroup);
+        self.usage.remove(cgroup);
         self.unwritable.remove(cgroup);
         self.partitions.retain(|partition| partition.cgroup != *cgroup);
     }
@@ -47,6 +53,14 @@ impl ModelCgroups {
 impl Cgroups for ModelCgroups {
     fn obstacle(&self) -> Option<&str> {
         None
+    }
+
+    fn keeps_affinity(&self) -> bool {
+        !self.is_old_kernel
+    }
+
+    fn usage(&self, cgroup: &CgroupPath) -> Option<Usage> {
+        self.files.contains_key(cgroup).then(|| self.usage.get(cgroup).copied().unwrap_or_default())
     }
 
     fn is_populated(&mut self, cgroup: &CgroupPath) -> Option<bool> {
@@ -67,7 +81,7 @@ impl Cgroups for ModelCgroups {
 
     fn write(&mut self, cgroup: &CgroupPath, change: &Change) -> Result<(), CgroupError> {
         assert!(change.cpus.as_ref().is_none_or(|cpus| !cpus.is_empty()), "promise 6: an empty cpuset was written");
-        let was_never_pinned = cgroup.as_str().contains("burstable");
+        let was_never_pinned = ["burstable", "besteffort"].iter().any(|class| cgroup.as_str().contains(class));
         assert!(change.quota.is_none() || !was_never_pinned, "the quota of {cgroup:?} is not corepin's to write");
         if self.unwritable.contains(cgroup) {
             return Err(CgroupError::Failed(format!("cannot write {}", cgroup.as_str())));

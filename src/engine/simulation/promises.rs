@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::node::{Cgroup, ModelDevices};
+use super::pools::{shows_grant, wanted_cpus};
 use super::runtime::{Instance, Stage};
 use super::world::World;
 use crate::engine::Devices;
@@ -33,7 +34,7 @@ impl World {
         self.instances.values().filter(|instance| instance.stage == Stage::Running)
     }
 
-    fn is_unwritable(&self, instance: &Instance) -> bool {
+    pub fn is_unwritable(&self, instance: &Instance) -> bool {
         self.cgroups.unwritable.contains(instance.cgroup())
     }
 
@@ -56,7 +57,7 @@ impl World {
     /// A container whose cgroup cannot be written has to wait for a reply, so `check_created` is its check.
     fn assert_alone(&self, id: &Id, cpus: &CpuSet) {
         for other in self.neighbours(&self.instances[id].spec).filter(|other| !self.is_unwritable(other)) {
-            let theirs = self.runs_on(other);
+            let theirs = &self.runs_on(other) - &self.may_borrow(other);
             assert!(!theirs.intersects(cpus), "promise 1: {} runs on {theirs}, and {id} has {cpus}", other.spec.id);
         }
     }
@@ -76,7 +77,9 @@ impl World {
     /// A workload's first instruction.
     pub fn check_start(&mut self, id: &Id) {
         let Some(grant) = self.grant_of(id).filter(|_| !self.disturbed && !self.instances[id].unhooked) else { return };
-        assert_eq!(self.runs_on(&self.instances[id]), grant, "promise 1: {id} starts outside its grant");
+        let instance = &self.instances[id];
+        let cpus = self.runs_on(instance);
+        assert!(shows_grant(&instance.spec, &cpus, &grant), "promise 1: {id} starts on {cpus}, and has {grant}");
         self.assert_alone(id, &grant);
         self.pinned_starts += 1;
     }
@@ -87,12 +90,15 @@ impl World {
 
     /// Before a creation or a resize: whether the container has no CPUs to stay on, and fits beside its device.
     pub fn room_near_device(&self, spec: &Container) -> bool {
-        let (Some(ledger), Some(count)) = (self.ledger(), spec.resources.whole_cpus()) else { return false };
+        let (Some(ledger), Some(count)) = (self.ledger(), wanted_cpus(spec)) else { return false };
         let in_same_pod = |entry: &&Entry| entry.container.pod.uid == spec.pod.uid;
         let pod_has_cpus = ledger.entries().filter(in_same_pod).any(|entry| !entry.held().is_empty())
             || ledger.parks().any(|park| park.pod_uid == spec.pod.uid);
         let room = &(&ledger.free() - &ledger.parked()) & &self.cpus_near_device(spec);
-        !pod_has_cpus && room.len() >= self.pod_level_request(spec).map_or(count, |millis| millis as usize / 1000)
+        // Containers that were refused earlier go first.
+        !pod_has_cpus
+            && ledger.waiting().next().is_none()
+            && room.len() >= self.pod_level_request(spec).map_or(count, |millis| millis as usize / 1000)
     }
 
     pub fn check_near_device(&self, spec: &Container, had_room: bool) {
@@ -117,7 +123,9 @@ impl World {
                 "promise 6: {update:?}"
             );
             let Some(instance) = self.instances.get(&update.id) else { continue };
-            let was_never_pinned = instance.spec.pod.qos == Some(Qos::Burstable);
+            let names_a_loan = update.cpus.as_ref().is_some_and(|cpus| cpus.intersects(&self.may_borrow(instance)));
+            assert!(!names_a_loan, "the runtime is told of a loan in {update:?}");
+            let was_never_pinned = instance.spec.pod.qos != Some(Qos::Guaranteed);
             assert!(update.quota.is_none() || !was_never_pinned, "the quota in {update:?} is not corepin's to send");
             let is_certain = !instance.uncertain && !self.is_unwritable(instance);
             if instance.stage != Stage::Running || instance.resize.is_some() || !is_certain {
@@ -159,7 +167,9 @@ impl World {
         let troubles = self.engine.as_ref().unwrap().troubles(&self.cgroups);
         let is_reported = troubles.iter().any(|trouble| trouble.kind == Kind::CgroupsUnavailable);
         for instance in self.running().filter(|instance| self.is_unwritable(instance) && !instance.post_start_owed) {
-            let is_wrong = self.steady_target(instance).is_some_and(|target| target != self.runs_on(instance));
+            let is_wrong = self
+                .steady_target(instance)
+                .is_some_and(|target| target != &self.runs_on(instance) - &self.may_borrow(instance));
             assert!(!is_wrong || is_reported, "promise 7: {} cannot be moved, and nobody says so", instance.spec.id);
         }
     }
@@ -171,7 +181,8 @@ impl World {
         let late: Vec<(CpuSet, bool)> = late
             .map(|other| {
                 let cpus = self.cgroups.files.get(other.cgroup()).unwrap_or(&other.record).cpus.clone();
-                let looks_pinned = other.spec.resources.whole_cpus() == Some(cpus.len());
+                let looks_pinned =
+                    other.spec.resources.whole_cpus() == Some(cpus.len()) || other.spec.asks_to_be_mixed();
                 (cpus, looks_pinned)
             })
             .collect();
@@ -182,7 +193,10 @@ impl World {
         };
         for (id, instance) in &mut self.instances {
             let saved = self.saved.containers.get(id).map(|saved| &saved.cpus);
-            instance.owns.take_if(|cpus| contested(cpus) && saved != Some(cpus));
+            // Nothing need show which of a mixed container's CPUs are its own, unless they are its first.
+            let is_untold =
+                |cpus: &CpuSet| instance.spec.asks_to_be_mixed() && instance.spec.cpus_variable.as_ref() != Some(cpus);
+            instance.owns.take_if(|cpus| (contested(cpus) || is_untold(cpus)) && saved != Some(cpus));
         }
     }
 
@@ -214,7 +228,7 @@ impl World {
             }
             let restart = self.instances.values().find(|one| is_same(&one.spec) && one.stage != Stage::Exited);
             let Some(restart) = restart else { return true };
-            if restart.spec.resources.whole_cpus() != Some(cpus.len()) {
+            if wanted_cpus(&restart.spec) != Some(cpus.len()) {
                 return false;
             }
             if !self.connected || ledger.get(&restart.spec.id).is_none() {
@@ -277,17 +291,22 @@ impl World {
             if let Some(owned) = &instance.owns {
                 assert_eq!(grant.as_ref(), Some(owned), "promise 3: the grant of {id} moved");
                 let is_excused = self.disturbed || is_resizing || self.is_unwritable(instance);
-                assert!(is_excused || actual == *owned, "promise 3: {id} was moved from {owned} to {actual}");
+                assert!(
+                    is_excused || shows_grant(&instance.spec, &actual, owned),
+                    "promise 3: {id} was moved from {owned} to {actual}"
+                );
             }
-            if grant.as_ref() == Some(&actual) && !self.disturbed {
-                self.assert_alone(id, &actual);
+            if let Some(grant) = grant.filter(|grant| shows_grant(&instance.spec, &actual, grant) && !self.disturbed) {
+                self.assert_alone(id, &grant);
                 // A pod-level grant changes with the pod's other containers.
                 let is_own = self.pod_level_request(&instance.spec).is_none();
-                if is_own && !is_resizing && instance.spec.resources.whole_cpus() == Some(actual.len()) {
-                    settled.push((id.clone(), actual));
+                if is_own && !is_resizing && wanted_cpus(&instance.spec) == Some(grant.len()) {
+                    settled.push((id.clone(), grant));
                 }
             }
         }
+        self.check_loans();
+        self.note_features();
         for (id, cpus) in settled {
             self.instance(&id).owns = Some(cpus);
         }

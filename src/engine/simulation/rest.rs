@@ -1,11 +1,12 @@
 //! The promises that hold in the end: with no more faults and no more events, time alone must put everything right.
 
+use super::pools::wanted_cpus;
 use super::runtime::{Instance, Stage};
 use super::world::{AUDIT, World};
 use crate::engine::enforce::Presence;
 use crate::engine::ledger::Ledger;
 use crate::engine::model::policy::{Partitions, QuotaPolicy};
-use crate::engine::model::{CpuSet, Id, Phase, Qos};
+use crate::engine::model::{CpuSet, Id, Phase};
 
 impl World {
     pub fn come_to_rest(&mut self) {
@@ -34,6 +35,9 @@ impl World {
             let grant = self.grant_of(&instance.spec.id).unwrap_or_default();
             // Containers that share their CPUs cannot be partitions.
             shared_in_pods |= &(&grant & &exclusive);
+            if instance.spec.asks_to_be_mixed() {
+                shared_in_pods |= &grant;
+            }
             exclusive |= &grant;
         }
         assert_eq!(*ledger.exclusive(), exclusive, "promise 4: CPUs have leaked");
@@ -71,7 +75,7 @@ impl World {
     fn cpus_due(&self, instance: &Instance) -> usize {
         let spec = &instance.spec;
         let Some(millis) = self.pod_level_request(spec) else {
-            return spec.resources.whole_cpus().filter(|_| spec.pod.qos == Some(Qos::Guaranteed)).unwrap_or(0);
+            return wanted_cpus(spec).unwrap_or(0);
         };
         let in_pod = self.running().filter(|other| other.spec.pod.uid == spec.pod.uid);
         let with_own_request = in_pod.filter(|other| self.pod_level_request(&other.spec).is_none());
@@ -84,8 +88,7 @@ impl World {
         let (id, asked) = (&instance.spec.id, &instance.spec.resources);
         let entry = ledger.get(id).unwrap_or_else(|| panic!("{id} runs and is not in the ledger"));
         let grant = self.grant_of(id);
-        let cpus = grant.clone().unwrap_or_else(|| ledger.shared());
-        assert_eq!(self.runs_on(instance), cpus, "promise 5: the cgroup of {id}");
+        self.check_cpus_at_rest(instance, ledger);
 
         let due = self.cpus_due(instance);
         let has = grant.as_ref().map_or(0, CpuSet::len);
@@ -134,7 +137,7 @@ impl World {
             } else if pod.quota_is_lost {
                 let needed: u64 = members.iter().filter_map(|instance| instance.spec.resources.quota).sum();
                 assert!(quota.is_none_or(|quota| quota >= needed.min(pod.quota)), "the quota of {uid} starves it");
-            } else if !members.is_empty() {
+            } else if !members.is_empty() && pod.quota > 0 {
                 assert_eq!(quota, Some(pod.quota), "the quota of {uid} is not kubelet's");
             }
         }

@@ -2,7 +2,7 @@
 
 use super::node::Cgroup;
 use super::world::World;
-use crate::engine::model::{CgroupPath, Change, Container, CpuSet, Id, Phase, Resources};
+use crate::engine::model::{CgroupPath, Change, Container, CpuSet, Id, Phase, Resources, Time};
 use crate::engine::{Event, Input, ListedContainer, Listing, Reply};
 
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
@@ -33,6 +33,8 @@ pub struct Instance {
     pub uncertain: bool,
     /// corepin was not there for its start event.
     pub unhooked: bool,
+    /// Since when it has used every CPU that it may run on.
+    pub busy_since: Option<Time>,
 }
 
 impl Instance {
@@ -122,7 +124,8 @@ impl World {
         let mut record = Cgroup { cpus: CpuSet::new(), quota: spec.resources.quota, shares: spec.resources.shares };
         if let Some(adjustment) = &reply.adjustment {
             record.apply(&adjustment.change);
-            spec.cpus_variable = adjustment.pinned_nodes.as_ref().and(adjustment.change.cpus.clone());
+            let cpus = adjustment.pinned_nodes.as_ref().and(adjustment.change.cpus.as_ref());
+            spec.cpus_variable = cpus.map(|cpus| cpus - &adjustment.shared_cpus.clone().unwrap_or_default());
         }
         let instance = Instance {
             spec,
@@ -134,6 +137,7 @@ impl World {
             owns: None,
             uncertain: false,
             unhooked: false,
+            busy_since: None,
         };
         self.instances.insert(id, instance);
     }

@@ -1,10 +1,11 @@
 //! The random life of a node: pods come, go and are resized, and everything fails now and then.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::kubelet::ModelPod;
 use super::node::{Cgroup, ModelCgroups, ModelDevices};
+use super::pools::shows_grant;
 use super::runtime::{Instance, Stage};
 use crate::engine::model::policy::{Enforcement, OnShortage, Partitions, Policy, QuotaPolicy};
 use crate::engine::model::{CgroupPath, Change, CpuSet, Id, Pod, Quirks, Shape, Time, Topology};
@@ -37,11 +38,14 @@ enum Step {
     Tamper,
     BreakOrMendWrites,
     Hotplug,
+    TurnBusyOrIdle,
+    /// Some seconds without an event, in which idle owners begin to lend.
+    Calm,
     Nothing,
 }
 
 /// How many of a thousand steps are of each kind.
-const STEPS: [(Step, u16); 17] = [
+const STEPS: [(Step, u16); 19] = [
     (Step::Start, 140),
     (Step::Advance, 420),
     (Step::Exit, 40),
@@ -58,7 +62,9 @@ const STEPS: [(Step, u16); 17] = [
     (Step::Tamper, 10),
     (Step::BreakOrMendWrites, 10),
     (Step::Hotplug, 10),
-    (Step::Nothing, 40),
+    (Step::TurnBusyOrIdle, 15),
+    (Step::Calm, 15),
+    (Step::Nothing, 10),
 ];
 
 pub struct World {
@@ -89,6 +95,9 @@ pub struct World {
     call: Option<Vec<Change>>,
     /// A cgroup was changed where corepin could not see it, and no audit has run since.
     pub disturbed: bool,
+    /// Whether this node's life has homes, the reserved pool, mixed containers, room to grow and lending.
+    pub has_more_pools: bool,
+    pub features_seen: BTreeSet<&'static str>,
     pub now: Time,
     pub events: u64,
     pub pinned_starts: u64,
@@ -103,6 +112,8 @@ impl World {
         let mut world = Self {
             machine: rng.choice(SHAPES).unwrap().parse::<Shape>().unwrap().build(),
             keeps_cgroups: is_crio && rng.bool(),
+            has_more_pools: seed % 3 > 0,
+            features_seen: BTreeSet::new(),
             quirks,
             is_crio,
             rng,
@@ -124,9 +135,10 @@ impl World {
             events: 0,
             pinned_starts: 0,
         };
-        for parent in ["/kubepods", "/kubepods/burstable"] {
+        for parent in ["/kubepods", "/kubepods/burstable", "/kubepods/besteffort"] {
             world.cgroups.files.insert(CgroupPath::parse(parent).unwrap(), Cgroup::default());
         }
+        world.cgroups.is_old_kernel = world.chance(25);
         world.policy = world.random_policy();
         world.trace(|| format!("{:?} on {} with {:?}", world.quirks, world.machine.online, world.policy));
         world.connect();
@@ -197,6 +209,9 @@ impl World {
         policy.quota = if self.chance(15) { QuotaPolicy::Keep } else { QuotaPolicy::Remove };
         policy.partitions = if self.chance(30) { Partitions::Root } else { Partitions::None };
         policy.enforcement = self.rng.choice([Enforcement::Auto, Enforcement::Updates, Enforcement::Direct]).unwrap();
+        if self.has_more_pools {
+            self.add_pools_to(&mut policy);
+        }
         policy
     }
 
@@ -220,7 +235,8 @@ impl World {
         for instance in self.instances.values_mut() {
             // If its cgroup was tampered with or is in mid-resize, no source may be left that knows its CPUs.
             let in_cgroup = self.cgroups.files.get(instance.cgroup()).map(|cgroup| &cgroup.cpus);
-            if self.disturbed || instance.owns.as_ref() != in_cgroup {
+            let is_on = |owns: &CpuSet| in_cgroup.is_some_and(|cpus| shows_grant(&instance.spec, cpus, owns));
+            if self.disturbed || !instance.owns.as_ref().is_some_and(is_on) {
                 instance.owns = None;
             }
         }
@@ -251,11 +267,15 @@ impl World {
 
     pub fn pass(&mut self, time: Duration) {
         self.now += time;
+        self.use_cpus(time);
         if self.engine.as_ref().and_then(Engine::next_audit).is_some_and(|due| due <= self.now) {
             self.trace(|| "  audit".into());
             self.send(Input::Tick);
             self.check_audit();
             self.disturbed &= self.engine.as_ref().unwrap().ledger().entries().any(|entry| entry.is_resizing());
+        }
+        if self.engine.as_ref().and_then(Engine::next_sample).is_some_and(|due| due <= self.now) {
+            self.send(Input::Sample);
         }
     }
 
@@ -346,7 +366,7 @@ impl World {
         let step = self.random_step();
         let subject = match step {
             Step::Advance => self.pick(|instance| instance.stage < Stage::Running || instance.post_start_owed),
-            Step::Exit | Step::BeginResize | Step::Tamper | Step::BreakOrMendWrites => {
+            Step::Exit | Step::BeginResize | Step::Tamper | Step::BreakOrMendWrites | Step::TurnBusyOrIdle => {
                 self.pick(|instance| instance.stage == Stage::Running && instance.resize.is_none())
             }
             Step::FailCreation => self.pick(|instance| instance.stage < Stage::StartHooked),
@@ -375,6 +395,8 @@ impl World {
             (Step::Tamper, Some(id)) if self.connected => self.tamper(&id),
             (Step::BreakOrMendWrites, Some(id)) if self.connected => self.break_or_mend_writes(&id),
             (Step::Hotplug, _) => self.hotplug(),
+            (Step::TurnBusyOrIdle, Some(id)) => self.turn_busy_or_idle(&id),
+            (Step::Calm, _) if self.has_more_pools => self.calm(),
             _ => {}
         }
         if call_was_in_flight {

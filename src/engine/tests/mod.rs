@@ -1,11 +1,17 @@
 //! The ledger's invariants under any order of events, and the rules that take time.
 
+mod homes;
+mod lending;
+mod model_node;
+mod pools;
+
 use std::time::Duration;
 
 use super::ledger::MAX_CONTAINERS;
 use super::model::policy::{Choice, Placement};
 use super::model::{
-    Annotations, Container, CpuSet, Kind, Locality, MemoryNeed, ORDINARY, Phase, Pod, Qos, Resources, Shape, set,
+    Annotations, Container, CpuSet, Kind, KubeVirt, Locality, MemoryNeed, ORDINARY, Phase, Pod, Qos, Resources, Shape,
+    set,
 };
 use super::*;
 
@@ -179,12 +185,16 @@ fn any_policy(rng: &mut fastrand::Rng) -> Policy {
     let mut policy =
         Policy { placement, memory: any(rng), quota: any(rng), on_shortage: any(rng), ..Policy::default() };
     (policy.reserved.strict, policy.reserved.count) = (rng.bool(), rng.bool().then(|| rng.usize(1..4)));
+    policy.shared.locality = any(rng);
+    policy.kubevirt = rng.bool();
+    policy.trusted_namespaces = if rng.bool() { vec![String::new()] } else { Vec::new() };
+    policy.reserved.namespaces = if rng.u8(..4) == 0 { vec![String::new()] } else { Vec::new() };
     policy
 }
 
 fn any_container(rng: &mut fastrand::Rng) -> Container {
     let number = rng.usize(..24);
-    let millis = rng.choice([0, 500, 1000, 1000, 2000, 2000, 3000, 4000, 7000, 300_000]).unwrap();
+    let millis = rng.choice([0, 500, 1000, 1000, 2000, 2500, 2000, 3000, 4000, 7000, 300_000]).unwrap();
     let mut container = container(&format!("c{number}"), &format!("p{}", number % 6), millis);
     container.name = format!("n{}", number % 4);
     container.pod.millis = 2000;
@@ -195,9 +205,18 @@ fn any_container(rng: &mut fastrand::Rng) -> Container {
     container.resources.cpus = set(rng.choice(["", "", "1-2", "0-15", "900"]).unwrap());
     container.locality = Locality::on(set(rng.choice(["", "", "1", "0,3", "9"]).unwrap()).iter());
     container.annotations = Annotations::parse(
-        rng.choice([("pool.corepin.nri", "shared"), ("numa.corepin.nri", "restricted"), ("", ""), ("", "")]),
+        rng.choice([
+            ("pool.corepin.nri", "shared"),
+            ("pool.corepin.nri", "mixed"),
+            ("pool.corepin.nri", "reserved"),
+            ("numa.corepin.nri", "restricted"),
+            ("grow-to.corepin.nri", "4"),
+            ("", ""),
+            ("", ""),
+        ]),
         "",
     );
+    container.pod.kubevirt = (number % 6 == 0).then_some(KubeVirt::Launcher);
     container
 }
 

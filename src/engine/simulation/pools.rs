@@ -1,0 +1,169 @@
+//! Homes, the reserved pool, mixed containers, room to grow and lending: what asks for them, and what must hold.
+
+use std::time::Duration;
+
+use super::runtime::Instance;
+use super::world::World;
+use crate::engine::ledger::{Entry, Ledger};
+use crate::engine::model::policy::{Choice, Lend, Lending, Partitions, Policy, Pool, SharedLocality};
+use crate::engine::model::{Annotations, Container, CpuSet, Id, Pod, Qos};
+
+/// A run in which one of these never came about has not tested it.
+pub const FEATURES: [&str; 5] = ["borrowed CPUs", "a home", "a mixed container", "the reserved pool", "spare CPUs"];
+const TRUSTED: &str = "trusted";
+const SYSTEM: &str = "system";
+
+/// How many exclusive CPUs a container with a request of its own asks for.
+pub fn wanted_cpus(spec: &Container) -> Option<usize> {
+    match (spec.pod.qos, spec.annotations.pool) {
+        (Some(Qos::Guaranteed), None) => spec.resources.whole_cpus(),
+        (Some(Qos::Guaranteed), Some(Pool::Mixed)) => {
+            Some(spec.resources.millis() as usize / 1000).filter(|count| *count > 0)
+        }
+        _ => None,
+    }
+}
+
+/// Whether a container on `cpuset` is on `grant`.
+pub fn shows_grant(spec: &Container, cpuset: &CpuSet, grant: &CpuSet) -> bool {
+    if spec.asks_to_be_mixed() { grant.is_subset(cpuset) } else { cpuset == grant }
+}
+
+impl World {
+    fn any<T: Choice>(&mut self) -> T {
+        self.rng.choice(T::WORDS).unwrap().1
+    }
+
+    pub fn add_pools_to(&mut self, policy: &mut Policy) {
+        policy.trusted_namespaces = vec![TRUSTED.into()];
+        policy.shared.locality = self.any();
+        policy.lending = self.any();
+        if self.chance(60) {
+            policy.reserved.namespaces = vec![SYSTEM.into()];
+        }
+    }
+
+    pub fn random_namespace(&mut self) -> String {
+        self.rng.choice(["default", "default", TRUSTED, TRUSTED, SYSTEM]).unwrap().into()
+    }
+
+    pub fn random_annotations(&mut self, pod: &Pod, is_pod_level: bool) -> Annotations {
+        let mut annotations = Annotations::default();
+        if pod.namespace == TRUSTED && !is_pod_level {
+            let mixed = (pod.qos == Some(Qos::Guaranteed)).then_some(Pool::Mixed);
+            annotations.pool = self.rng.choice([None, None, mixed, mixed, mixed, Some(Pool::Reserved)]).unwrap();
+        }
+        annotations.grow_to = self.chance(25).then(|| self.rng.usize(2..6));
+        annotations.lend = self.chance(40).then(|| self.any());
+        annotations
+    }
+
+    /// Advances the counters of the busy containers.
+    pub fn use_cpus(&mut self, time: Duration) {
+        let busy = self.running().filter(|instance| instance.busy_since.is_some());
+        let used: Vec<_> = busy.map(|one| (one.cgroup().clone(), time * self.runs_on(one).len() as u32)).collect();
+        for (cgroup, used) in used {
+            self.cgroups.usage.entry(cgroup).or_default().used += used;
+        }
+    }
+
+    pub fn turn_busy_or_idle(&mut self, id: &Id) {
+        let now = self.now;
+        let since = &mut self.instance(id).busy_since;
+        *since = since.xor(Some(now));
+    }
+
+    pub fn calm(&mut self) {
+        self.finish_starts_and_resizes();
+        for _ in 0..8 {
+            self.finish_call();
+            self.pass(Duration::from_secs(1));
+            self.check();
+        }
+    }
+
+    /// The exclusive CPUs that promise 1 lets the container run on: those of owners that have agreed, and lend now.
+    pub fn may_borrow(&self, borrower: &Instance) -> CpuSet {
+        let Some(ledger) = self.ledger().filter(|_| borrower.spec.pod.qos == Some(Qos::BestEffort)) else {
+            return CpuSet::new();
+        };
+        let has_agreed = |spec: &Container| match (self.policy.lending, spec.annotations.lend) {
+            (Lending::None, _) | (Lending::OptIn, None) | (_, Some(Lend::None)) => false,
+            _ => self.policy.partitions == Partitions::None && !spec.asks_to_be_mixed(),
+        };
+        let mut cpus = CpuSet::new();
+        // An owner that has exited is lent from until corepin hears of that.
+        for entry in ledger.entries().filter(|entry| has_agreed(&entry.container)) {
+            cpus |= &entry.held();
+        }
+        &cpus & ledger.lent()
+    }
+
+    pub fn check_loans(&self) {
+        let Some(ledger) = self.ledger() else { return };
+        let lent = ledger.lent();
+        for core in &ledger.topology().cores {
+            assert!(!core.intersects(lent) || core.is_subset(lent), "a part of core {core} is lent");
+        }
+        for owner in self.running().filter(|_| !self.disturbed) {
+            let has_been_busy = owner.busy_since.is_some_and(|since| self.now - since > Duration::from_secs(1));
+            let grant = self.grant_of(&owner.spec.id).filter(|grant| *grant == self.runs_on(owner)).unwrap_or_default();
+            assert!(!has_been_busy || !grant.intersects(lent), "{} is busy, and {lent} are lent", owner.spec.id);
+        }
+    }
+
+    pub fn note_features(&mut self) {
+        let Some(ledger) = self.ledger() else { return };
+        let any = |has: &dyn Fn(&Entry) -> bool| ledger.entries().any(has);
+        let present = [
+            self.running().any(|instance| self.runs_on(instance).intersects(&self.may_borrow(instance))),
+            any(&|entry| entry.home.as_ref().is_some_and(|home| !ledger.shared().is_subset(&home.cpus))),
+            any(&|entry| ledger.pool(entry) == Pool::Mixed),
+            any(&|entry| ledger.pool(entry) == Pool::Reserved),
+            any(&|entry| !ledger.spare_cpus(entry).is_empty()),
+        ];
+        self.features_seen
+            .extend(FEATURES.iter().zip(present).filter(|(_, is_present)| *is_present).map(|(name, _)| name));
+    }
+
+    /// Promise 5: the container's cgroup has the CPUs of its pool.
+    pub fn check_cpus_at_rest(&self, instance: &Instance, ledger: &Ledger) {
+        let (spec, id) = (&instance.spec, &instance.spec.id);
+        let cpus = &self.runs_on(instance) - &self.may_borrow(instance);
+        let (shared, reserved) = (ledger.shared(), ledger.reserved() - ledger.exclusive());
+        let waits = ledger.get(id).is_some_and(|entry| entry.is_waiting());
+        let is_system_pod = self.policy.reserved.namespaces.contains(&spec.pod.namespace)
+            || spec.annotations.pool == Some(Pool::Reserved);
+        let expected = match self.grant_of(id) {
+            Some(grant) if spec.asks_to_be_mixed() => {
+                &grant | if self.cgroups.is_old_kernel { &reserved } else { &shared }
+            }
+            Some(grant) => grant,
+            None if waits => shared,
+            None if is_system_pod => reserved,
+            None if self.policy.shared.locality == SharedLocality::None || spec.pod.qos == Some(Qos::BestEffort) => {
+                shared
+            }
+            None => return self.check_home(spec, &cpus, &shared),
+        };
+        assert_eq!(cpus, expected, "promise 5: the cgroup of {id}");
+    }
+
+    /// A home is all the shared CPUs of some nodes or caches, and holds the container's limit if the pool does.
+    fn check_home(&self, spec: &Container, cpus: &CpuSet, shared: &CpuSet) {
+        let nodes: Vec<CpuSet> = self.machine.nodes.iter().map(|node| node.cpus.clone()).collect();
+        let parts = if self.policy.shared.locality == SharedLocality::Cache { &self.machine.llcs } else { &nodes };
+        let whole: CpuSet = parts.iter().filter(|part| part.intersects(cpus)).collect();
+        assert_eq!(*cpus, &whole & shared, "promise 5: the home of {}", spec.id);
+        // corepin may know only its request.
+        let limit_is_lost = self.pods.values().any(|pod| pod.pod.uid == spec.pod.uid && pod.limit_is_lost);
+        // CRI-O forgets a resize of a Burstable container's limit, and corepin does not read such a quota.
+        let may_be_outdated = limit_is_lost || self.is_crio;
+        let limit = spec.resources.limit().millis().unwrap().div_ceil(1000) as usize;
+        assert!(
+            cpus.len() >= limit.min(shared.len()) || may_be_outdated,
+            "the home {cpus} is too small for {}",
+            spec.id
+        );
+    }
+}

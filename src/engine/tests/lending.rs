@@ -1,0 +1,109 @@
+//! Who lends to whom, and what ends a loan. The controller's own tests have the load traces.
+
+use super::model_node::{ModelNode, annotated, guaranteed, pod, policy};
+use crate::engine::model::{CgroupPath, Kind, KubeVirt, Qos};
+use crate::engine::{Event, Input};
+
+/// The owner has 4-7, `batch` is BestEffort, and the loan is in force.
+fn lending(mode: &str) -> ModelNode {
+    let mut node = ModelNode::new("sockets=2,cores=2,threads=2", &format!("lending: {mode}"));
+    assert_eq!(node.start(guaranteed("owner", 4000)), "4-7");
+    node.start(pod("batch", Qos::BestEffort, 0, 0));
+    node.start(pod("web", Qos::Burstable, 500, 0));
+    node.wait(7.0);
+    node
+}
+
+#[test]
+fn only_best_effort_borrows_and_neither_the_runtime_nor_an_operator_hears_of_it() {
+    for (mode, cpus) in [("none", "0-3"), ("opt-in", "0-3"), ("spare", "0-3,6-7"), ("all", "0-7")] {
+        let mut node = lending(mode);
+        let told = node.notices.len();
+        node.wait(30.0);
+        assert_eq!([node.cpus("batch"), node.cpus("web"), node.cpus("owner")], [cpus, "0-3", "4-7"], "{mode}");
+        node.loads.insert("owner", (4.0, 0.0));
+        node.wait(0.1);
+        assert_eq!(node.cpus("batch"), "0-3");
+        node.send(Event::Stop("nobody".into())).unwrap();
+        assert_eq!((node.updates, node.notices.len()), (0, told));
+    }
+}
+
+#[test]
+fn an_owner_can_opt_in_and_always_out() {
+    for (mode, lend, cpus) in [("opt-in", "all", "0-3"), ("all", "none", "0-1"), ("none", "all", "0-1")] {
+        let mut node = ModelNode::new("cores=2,threads=2", &format!("lending: {mode}"));
+        node.start(annotated(guaranteed("owner", 2000), "lend.corepin.nri", lend));
+        node.start(pod("batch", Qos::BestEffort, 0, 0));
+        node.wait(7.0);
+        assert_eq!(node.cpus("batch"), cpus);
+        assert_eq!(node.told(Kind::AnnotationIgnored).len(), usize::from(mode == "none"));
+    }
+}
+
+#[test]
+fn half_a_core_and_a_virtual_machine_are_not_lent() {
+    let mut node = ModelNode::new("cores=4,threads=2", "{lending: all, kubevirt: true}");
+    assert_eq!(node.start(guaranteed("owner", 3000)), "1-3");
+    let mut machine = guaranteed("vm", 2000);
+    machine.pod.kubevirt = Some(KubeVirt::Launcher);
+    assert_eq!(node.start(machine), "4-5");
+    node.start(pod("batch", Qos::BestEffort, 0, 0));
+    node.wait(7.0);
+    assert_eq!(node.cpus("batch"), "0,2-3,6-7");
+}
+
+#[test]
+fn a_loan_is_recalled_before_whatever_may_need_the_cpus() {
+    let causes: [(&str, fn(&mut ModelNode)); 7] = [
+        ("a grant", |node| _ = node.send(Event::Create(guaranteed("new", 1000)))),
+        ("growth", |node| _ = node.resize("owner", 5000)),
+        ("a reload", |node| _ = node.input(Input::Reload(policy("{lending: all, quota: keep}")))),
+        ("partitions", |node| _ = node.input(Input::Reload(policy("{lending: all, partitions: root}")))),
+        ("an exit of corepin", |node| _ = node.input(Input::Stopping)),
+        ("a lost connection", |node| _ = node.input(Input::Disconnected)),
+        ("a crash", |node| node.restart(false)),
+    ];
+    for (cause, happen) in causes {
+        let mut node = lending("all");
+        assert_eq!(node.cpus("batch"), "0-7");
+        happen(&mut node);
+        assert!(!node.cpuset("batch").intersects(&node.cpuset("owner")), "{cause}");
+    }
+}
+
+#[test]
+fn partitions_lend_nothing_and_say_so() {
+    let node = lending("all\npartitions: root");
+    assert_eq!(node.cpus("batch"), "0-3");
+    assert!(node.trouble(Kind::LendingUnavailable).unwrap().contains("partitions"));
+}
+
+#[test]
+fn a_borrower_whose_cgroup_cannot_be_written_any_more_is_recalled_by_an_update() {
+    let mut node = lending("all");
+    node.cgroups.unwritable.insert(CgroupPath::parse("/kubepods/besteffort/podbatch/batch").unwrap());
+    node.loads.insert("owner", (4.0, 0.0));
+    node.wait(0.1);
+    assert!(node.trouble(Kind::CgroupsUnavailable).is_some());
+    node.send(Event::Stop("nobody".into())).unwrap();
+    assert_eq!(node.cpus("batch"), "0-3");
+}
+
+#[test]
+fn nothing_is_sampled_without_a_borrower() {
+    let mut node = lending("all");
+    assert!(node.engine.next_sample().is_some());
+    node.delete("batch");
+    assert_eq!(node.engine.next_sample(), None);
+}
+
+#[test]
+fn reclaimed_time_is_what_borrowers_had_beyond_the_shared_pool() {
+    let mut node = lending("all");
+    node.loads.extend([("owner", (1.0, 0.0)), ("web", (2.0, 0.0)), ("batch", (5.0, 0.0))]);
+    node.wait(24.0);
+    let before = node.engine.ledger().reclaimed();
+    node.wait(100.0);
+    assert_eq!((node.engine.ledger().reclaimed() - before).as_secs_f64().round(), 300.0);
+}
