@@ -1,6 +1,8 @@
 //! Rescheduling, the start-up taint, the node condition and the CpuMap, against a mock of the API server.
 //! `hack/e2e-fleet` tries them against a real one.
 
+mod kubectl;
+
 use std::net::TcpListener;
 
 use serde_json::{Value, json};
