@@ -73,12 +73,12 @@ fn mib(corepin: &Corepin, field: &str) -> f64 {
 
 /// Since the process began, over all its threads.
 #[derive(Default)]
-struct Usage {
-    cpu_nanos: f64,
+pub struct Usage {
+    pub cpu_nanos: f64,
     wake_ups: f64,
 }
 
-fn usage(corepin: &Corepin) -> Usage {
+pub fn usage(corepin: &Corepin) -> Usage {
     let mut total = Usage::default();
     for task in fs::read_dir(format!("/proc/{}/task", corepin.pid())).unwrap() {
         let task = task.unwrap().path();

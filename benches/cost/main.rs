@@ -2,15 +2,17 @@
 
 mod chart;
 mod idle;
+mod lending;
+mod load;
 mod real;
 mod reply;
 mod rollout;
+mod service;
 mod starts;
 #[path = "../../tests/support/mod.rs"]
 mod support;
 mod synchronize;
 mod wire;
-mod workload;
 
 use std::fmt;
 use std::time::{Duration, Instant};
@@ -65,8 +67,11 @@ fn main() {
             synchronize::run();
         }
         Some("starts" | "rollout" | "idle") => beside_neighbours(&arguments),
-        Some("latency") => workload::compare(),
-        Some("workload") => workload::run(&arguments[1..]),
+        Some("recall") => lending::recall(),
+        Some("lending-cost") => lending::cost(),
+        Some("service-time") => load::print_service_time(&arguments[1]),
+        Some("service") => service::measure(&arguments[1..]),
+        Some("service-table") => service::table(),
         _ => eprintln!("skipped: run this through hack/bench"),
     }
 }

@@ -45,13 +45,17 @@ pub fn run(busy: &mut BusyNode) {
             let ratio = start.ratio_to(baseline);
             let regrow = if *manager == Manager::None { "-".to_owned() } else { regrow.to_string() };
             println!("| {count} | {label} | {} | {start} | {ratio:.2} | {overlaps} | {regrow} |", start.count());
-            bars.push((format!("{label} beside {count}"), start.median()));
+            let (value, is_ours) = (start.median(), *manager != Manager::None);
+            bars.push(chart::Bar {
+                label: format!("{label} beside {count}"),
+                value,
+                words: format!("{value:.0} ms"),
+                is_ours,
+            });
         }
     }
     println!();
-    if let Some(path) = std::env::var_os("COREPIN_BENCH_CHART") {
-        fs::write(path, chart::bars("Create and start of a pinned container, median", &bars)).unwrap();
-    }
+    chart::write("Create and start of a pinned container, median", &bars);
 }
 
 /// Returns a record for each manager.

@@ -91,6 +91,11 @@ impl Engine {
             Method::Updates => "updates",
             Method::Direct => "direct",
         };
+        let mut report = Report::of(&self.ledger);
+        for container in &mut report.containers {
+            let ignored = self.ignored_quiet_annotations(&container.id);
+            container.ignored_annotations.extend(ignored.into_iter().map(|notice| notice.message));
+        }
         Report {
             state: state.into(),
             synchronized: self.is_synchronized,
@@ -98,7 +103,7 @@ impl Engine {
             enforcement: enforcement.into(),
             stale_records: self.stale_records(now),
             time: now.as_secs(),
-            ..Report::of(&self.ledger)
+            ..report
         }
     }
 }

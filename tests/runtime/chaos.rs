@@ -11,9 +11,10 @@ use nix::sys::signal::Signal;
 
 use crate::support::corepin::Corepin;
 use crate::support::node::{Container, Node, Pod, SLEEPER};
-use crate::support::{burstable, guaranteed, list, until};
+use crate::support::{best_effort, burstable, guaranteed, list, until};
 
 const SHARED_WORKERS: usize = 4;
+const LENDING: &str = "lending: all";
 
 struct Chaos {
     node: Node,
@@ -102,7 +103,9 @@ impl Chaos {
         );
         self.count("pinned starts checked for overlap");
         drop(starting);
-        for _ in 0..rng.usize(..60) {
+        // Now and then it stays for long enough to lend.
+        let longest = if rng.u8(..8) == 0 { 1200 } else { 60 };
+        for _ in 0..rng.usize(..longest) {
             sleep(Duration::from_millis(10));
             assert!(self.node.try_cpuset(&pinned).is_none_or(|cpus| cpus == grant), "a grant moved");
         }
@@ -125,7 +128,7 @@ impl Chaos {
                     }
                     sleep(Duration::from_millis(rng.u64(..300)));
                     // Without the state file there is no last good configuration to fall back on.
-                    corepin.configure("version: 1");
+                    corepin.configure(LENDING);
                     corepin.start();
                     self.count("kills of corepin");
                 }
@@ -138,6 +141,7 @@ impl Chaos {
                     "enforcement: direct",
                     "enforcement: direct\npartitions: root",
                     "quota: keep",
+                    "shared: {locality: numa}",
                     "quota: kep",
                 ];
                 // Turning partitions on for the first time registers corepin anew.
@@ -145,7 +149,7 @@ impl Chaos {
                 let reconnects = config.contains("partitions")
                     && corepin.status()["capabilities"].as_array().is_some_and(Vec::is_empty);
                 self.outages.fetch_add(reconnects.into(), SeqCst);
-                corepin.configure(config);
+                corepin.configure(&format!("{LENDING}\n{config}"));
                 if reconnects {
                     until(true, || corepin.status()["capabilities"].as_array().is_some_and(|kept| !kept.is_empty()));
                     self.node.await_plugin(corepin);
@@ -179,8 +183,10 @@ fn chaos() {
         failed: false.into(),
     };
     let node = &chaos.node;
-    let mut corepin = node.started_corepin("");
+    let mut corepin = node.started_corepin(LENDING);
     let witness = node.start("witness", burstable(100));
+    let borrower = node.start("borrower", best_effort());
+    chaos.shared.lock().unwrap().insert(borrower.id.clone(), borrower.clone());
     let pinned_pods: Vec<Pod> =
         (1..node.online.len().min(4)).map(|index| node.pod(&format!("pinned-{index}"), &guaranteed(1000))).collect();
     let shared_pods: Vec<Pod> =
@@ -198,6 +204,13 @@ fn chaos() {
         }
         while chaos.goes_on() {
             sleep(Duration::from_millis(rng.u64(200..1500)));
+            if rng.u8(..10) == 0 {
+                // A reload or a kill ends every loan, so a loan needs a calm spell to begin.
+                sleep(Duration::from_secs(7));
+            }
+            if corepin.status()["pools"]["lent"] != "" {
+                chaos.count("faults during a loan");
+            }
             chaos.misbehave(&mut corepin, &mut rng);
         }
     });

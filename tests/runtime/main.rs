@@ -3,8 +3,10 @@
 mod affinity;
 mod chaos;
 mod cpu_files;
+mod lending;
 mod nested;
 mod parking;
+mod pause;
 mod read_only;
 mod sandboxes;
 #[path = "../support/mod.rs"]

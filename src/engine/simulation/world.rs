@@ -112,7 +112,7 @@ impl World {
         let mut world = Self {
             machine: rng.choice(SHAPES).unwrap().parse::<Shape>().unwrap().build(),
             keeps_cgroups: is_crio && rng.bool(),
-            has_more_pools: seed % 3 > 0,
+            has_more_pools: !seed.is_multiple_of(3),
             features_seen: BTreeSet::new(),
             quirks,
             is_crio,

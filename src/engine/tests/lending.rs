@@ -55,7 +55,8 @@ fn half_a_core_and_a_virtual_machine_are_not_lent() {
 
 #[test]
 fn a_loan_is_recalled_before_whatever_may_need_the_cpus() {
-    let causes: [(&str, fn(&mut ModelNode)); 7] = [
+    type Cause = fn(&mut ModelNode);
+    let causes: [(&str, Cause); 7] = [
         ("a grant", |node| _ = node.send(Event::Create(guaranteed("new", 1000)))),
         ("growth", |node| _ = node.resize("owner", 5000)),
         ("a reload", |node| _ = node.input(Input::Reload(policy("{lending: all, quota: keep}")))),

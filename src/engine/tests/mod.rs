@@ -216,7 +216,7 @@ fn any_container(rng: &mut fastrand::Rng) -> Container {
         ]),
         "",
     );
-    container.pod.kubevirt = (number % 6 == 0).then_some(KubeVirt::Launcher);
+    container.pod.kubevirt = number.is_multiple_of(6).then_some(KubeVirt::Launcher);
     container
 }
 
