@@ -44,6 +44,10 @@ jobs:
           - hack/e2e-numa newest
           - hack/e2e-numa 6.12 partitions
           - hack/e2e-upgrade
+          - hack/e2e-fleet churn
+          - hack/e2e-migrate
+          - hack/e2e-podresources
+          - hack/check-monitoring
           - hack/chaos
           - hack/plant-faults
           - hack/fuzz
