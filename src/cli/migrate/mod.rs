@@ -72,7 +72,7 @@ pub fn run(args: &Args) -> Result<bool> {
     let timeout = Duration::from_secs(args.timeout);
     match Progress::load(state_dir)? {
         Some(progress) if args.undo => return Migration::new(progress, &args.paths, timeout).undo(),
-        None if args.undo => bail!("no migration is unfinished here; to go back after one, see docs/migrate.md"),
+        None if args.undo => bail!("no migration is unfinished here; to return to the static policy after one, see docs/migrate.md"),
         // With nothing changed yet, the checks and the backup are better made afresh.
         Some(progress) if progress.step == Step::BackUp => progress.discard(state_dir)?,
         Some(progress) => return Migration::new(progress, &args.paths, timeout).resume(),
@@ -103,13 +103,13 @@ impl Proposal {
     fn to_go_on(progress: &Progress) -> Self {
         let mut findings = Findings::default();
         let (message, steps) = match &progress.going_back {
-            Some(why) => (format!("an earlier run was interrupted as it went back, because {why}"), Vec::new()),
+            Some(why) => (format!("an earlier run was interrupted as it undid its changes, because {why}"), Vec::new()),
             None => (
                 format!("an earlier run stopped at step {}, and kubelet may be down", progress.step.number()),
                 instructions(&progress.plan, progress.step.resumes_at()),
             ),
         };
-        findings.add(Level::Fail, "unfinished", message, "go on with --apply, or go back with --undo");
+        findings.add(Level::Fail, "unfinished", message, "go on with --apply, or undo its changes with --undo");
         Self { findings, steps, can_apply: true }
     }
 

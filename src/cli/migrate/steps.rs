@@ -161,7 +161,7 @@ impl<'a> Migration<'a> {
     }
 
     fn give_up(&mut self, why: String) -> Result<bool> {
-        say(&format!("Going back, because {why}\n"));
+        say(&format!("Undoing the changes, because {why}\n"));
         self.go_back(&why)?;
         bail!("{why}; kubelet runs with its old settings again, and journalctl -u {} may say more", self.service.unit)
     }
@@ -187,7 +187,7 @@ impl<'a> Migration<'a> {
         hold_back_signals(false);
         let backup_dir = self.plan().backup_dir.display();
         restored.and(started).map_err(|error| {
-            anyhow!("{why}, and going back failed: {error:#}; run this again, or copy the files back from {backup_dir}")
+            anyhow!("{why}, and undoing the changes failed: {error:#}; run this again, or copy the files back from {backup_dir}")
         })?;
         let outcome = self.await_kubelet(None);
         self.progress.finish(self.state_dir())?;
