@@ -20,20 +20,21 @@ kill_corepin() {
 
 homes() {
   shared_pod near 500m 3
+  shared_pod far 100m 1
   configure 'shared: {locality: numa}'
-  expect "a reload gives two shared pods a NUMA node each" "0-3 4-7" cpus near web
+  expect "a reload gives two shared pods a NUMA node each" "0-3 4-7" cpus near far
   guaranteed db 1
-  at_once "a pinned start takes a CPU from one home, and leaves the other alone" "1 0,2-3 4-7" cpus db near web
+  at_once "a pinned start takes a CPU from one home, and leaves the other alone" "1 0,2-3 4-7" cpus db near far
   resize db 2
-  expect "a home that would be too small for its limit is changed" "1-2 4-7 4-7" cpus db near web
+  expect "a home that would be too small for its limit is changed" "1-2 4-7 4-7" cpus db near far
   delete db
   kill_corepin
-  at_once "nobody moves back, through an exit and a crash" "4-7 4-7" cpus near web
+  at_once "nobody moves back, through an exit and a crash" "4-7 4-7" cpus near far
   at_once "status names the home" "1" status '.containers[] | select(.pod == "near") | .home.nodes'
   expect "verify agrees" "ok *" corepin verify
   configure 'version: 1'
-  expect "another reload ends the homes" "0-7 0-7" cpus near web
-  delete near
+  expect "another reload ends the homes" "0-7 0-7" cpus near far
+  delete near far
 }
 
 more_pools() {
