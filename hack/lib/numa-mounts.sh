@@ -38,23 +38,18 @@ cpu_files() {
   local asks='cpu-files.corepin.nri: "true"'
   install_pin_threads
   configure 'trustedNamespaces: [default]'
-  # Its first act is to read the file, as a user that the host does not know.
-  pod_fields='hostUsers: false,' pod_of mapped "containers: [$(container app 100m 'cat /run/corepin/shared; exec sleep 1000000')]" "$asks"
-  await mapped
-  expect "a container in a user namespace reads its CPUs" "*stdout F 0-7" first_cpus mapped
-
   guaranteed filler 2
   threaded_pod db "annotations: {$asks}" app 2 follow && await db && delete filler
   expect "each of two threads has pinned itself to an exclusive CPU" "4-5 / 4 5" threads db
-  expect "the files name those, and the neighbour's files the rest" "4-5||1 |0-3,6-7|0-1" cpu_lists_of db mapped
+  at_once "the files name those and their NUMA node, and no others" "4-5||1" cpu_lists db
   resize db 4
   expect "after a resize to 4 there are four" "4-7 / 4 5 6 7" threads db
   restart_corepin_pod
   resize db 1
   expect "and after one to 1 there is one" "4 / 4" threads db
   expect "with no restart, which a missing or partial file would have caused" "1 1 0 *" size db
-  delete db mapped
-  expect "the directories go with their containers" 0 cpu_file_dirs
+  delete db
+  expect "the directory goes with its container" 0 cpu_file_dirs
 
   threaded_pod mixed "annotations: {$asks, pool.corepin.nri: mixed}" app 2500m follow && await mixed
   expect "a mixed container keeps its main thread on the shared CPUs" "0-1,4-7 / 2 3" threads mixed
@@ -64,10 +59,14 @@ cpu_files() {
   resize mixed 3500m
   expect "and a resize gives it a third hot thread" "0,4-7 / 1 2 3" threads mixed
   delete mixed
+
+  # runc gives such a container a minute to start, which under emulation takes more than a small CPU limit.
+  pod_fields='hostUsers: false,' pod_of mapped "containers: [$(container app 1500m 'cat /run/corepin/shared; exec sleep 1000000')]" "$asks"
+  await mapped
+  expect "a container in a user namespace reads its CPUs as its first act" "*stdout F 0-7" first_cpus mapped
+  delete mapped
   configure 'version: 1'
 }
-
-cpu_lists_of() { for pod in "$@"; do cpu_lists "$pod"; done | xargs; }
 
 # add_housekeeping CGROUP CPU: what virt-handler does for isolateEmulatorThread.
 add_housekeeping() {
