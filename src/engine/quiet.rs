@@ -15,6 +15,8 @@ pub struct Steer {
     /// For work that has no other CPU.
     pub fallback: CpuSet,
     pub online: CpuSet,
+    /// The CPUs of each NUMA node.
+    pub nodes: Vec<CpuSet>,
 }
 
 /// By CPU: the most microseconds that it may take to leave an idle state.
@@ -103,6 +105,7 @@ impl Engine {
             avoid: CpuSet::new(),
             fallback: self.ledger.shared(),
             online: self.ledger.topology().online.clone(),
+            nodes: self.ledger.topology().nodes.iter().map(|node| node.cpus.clone()).collect(),
         };
         let mut target = QuietTarget { interrupts: nothing.clone(), workqueues: nothing, ..QuietTarget::default() };
         if policy.interrupts == Interrupts::Steer {
@@ -192,7 +195,7 @@ mod tests {
 
     #[test]
     fn work_keeps_its_other_cpus_unless_none_of_them_is_online() {
-        let steer = Steer { avoid: set("2-3"), fallback: set("0-1"), online: set("0-5") };
+        let steer = Steer { avoid: set("2-3"), fallback: set("0-1"), online: set("0-5"), nodes: Vec::new() };
         for (original, steered) in [("0-31", "0-1,4-31"), ("5", "5"), ("2", "0-1"), ("3,6-7", "0-1"), ("", "")] {
             assert_eq!(steer.cpus_for(&set(original)), set(steered), "{original}");
         }

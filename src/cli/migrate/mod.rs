@@ -72,7 +72,9 @@ pub fn run(args: &Args) -> Result<bool> {
     let timeout = Duration::from_secs(args.timeout);
     match Progress::load(state_dir)? {
         Some(progress) if args.undo => return Migration::new(progress, &args.paths, timeout).undo(),
-        None if args.undo => bail!("no migration is unfinished here; to return to the static policy after one, see docs/migrate.md"),
+        None if args.undo => {
+            bail!("no migration is unfinished here; to return to the static policy after one, see docs/migrate.md")
+        }
         // With nothing changed yet, the checks and the backup are better made afresh.
         Some(progress) if progress.step == Step::BackUp => progress.discard(state_dir)?,
         Some(progress) => return Migration::new(progress, &args.paths, timeout).resume(),

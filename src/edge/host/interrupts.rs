@@ -87,9 +87,8 @@ impl Steering {
         };
         let mut moved = BTreeMap::new();
         for (irq, current) in affinities.into_iter().filter(|(irq, _)| !self.immovable.contains(irq)) {
-            // An interrupt that appeared under a steered default would have had the original one.
-            let known = known.moved.get(&irq).or(known.default.as_ref());
-            moved.insert(irq, Changed::plan(known, current, wanted));
+            let entry = known.moved.get(&irq).cloned().or_else(|| inherited(known.default.as_ref()?, &current, steer));
+            moved.insert(irq, Changed::plan(entry.as_ref(), current, wanted));
         }
         Ok(Entries { moved, default })
     }
@@ -119,10 +118,8 @@ impl Steering {
         }
         entries.moved.retain(|irq, change| {
             // Without an entry, it would later be taken for an interrupt that got its affinity from that default.
-            let looks_inherited = entries
-                .default
-                .as_ref()
-                .is_some_and(|default| default.ours.contains(&change.original) && default.original != change.original);
+            let looks_inherited =
+                entries.default.as_ref().is_some_and(|default| inherited(default, &change.original, steer).is_some());
             let file = affinity_file(&self.proc_root, *irq);
             match change.to_write().map_or(Ok(()), |cpus| (self.write_affinity)(&file, cpus)) {
                 Ok(()) => !change.ends_as_original() || looks_inherited,
@@ -167,6 +164,17 @@ impl Job<Steer> for Steering {
     }
 }
 
+/// If `affinity` is what an interrupt starts with under the steered default, an entry that leads back to what it would
+/// have started with otherwise. The kernel narrows the default to the NUMA node of the device, if that has one.
+fn inherited(default: &Changed<CpuSet>, affinity: &CpuSet, steer: &Steer) -> Option<Changed<CpuSet>> {
+    let within = |node: &CpuSet| Changed {
+        original: &default.original & node,
+        ours: default.ours.each_ref().map(|mask| mask & node),
+    };
+    let mut entries = [default.clone()].into_iter().chain(steer.nodes.iter().map(within));
+    entries.find(|entry| entry.ours.contains(affinity)).filter(|entry| entry.original != *affinity)
+}
+
 /// The kernel refuses to move a per-CPU or managed interrupt with EPERM, or in older releases EIO, and may
 /// make its file read-only. Other errors can pass: ENOSPC (no free vector), EBUSY (a move is under way).
 fn is_immovable(file: &Path, error: &io::Error) -> bool {
@@ -208,6 +216,23 @@ mod tests {
         assert!(!are_steered(root));
     }
 
+    #[test]
+    fn an_interrupt_that_appears_on_a_numa_node_gets_that_node_back() {
+        let dir = tempfile::tempdir().unwrap();
+        let root = dir.path();
+        let appear = |irq, cpus: &str| {
+            fs::create_dir_all(affinity_file(root, irq).parent().unwrap()).unwrap();
+            fs::write(affinity_file(root, irq), cpus).unwrap();
+        };
+        appear(1, "0-1");
+        fs::write(default_file(root), "ff").unwrap();
+        steering(root).apply(&avoiding("2-3")).unwrap();
+        appear(2, "0-1");
+        appear(3, "4-7");
+        steering(root).apply(&avoiding("")).unwrap();
+        assert_eq!([1, 2, 3].map(|irq| fs::read_to_string(affinity_file(root, irq)).unwrap()), ["0-1", "0-3", "4-7"]);
+    }
+
     /// One interrupt, 24, that may use CPUs 0-7.
     fn one_interrupt(root: &Path) -> (Steering, PathBuf) {
         let file = affinity_file(root, 24);
@@ -221,7 +246,7 @@ mod tests {
     }
 
     fn avoiding(cpus: &str) -> Steer {
-        Steer { avoid: set(cpus), fallback: set("0-1"), online: set("0-7") }
+        Steer { avoid: set(cpus), fallback: set("0-1"), online: set("0-7"), nodes: vec![set("0-3"), set("4-7")] }
     }
 
     fn steering(root: &Path) -> Steering {
