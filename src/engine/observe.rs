@@ -159,6 +159,9 @@ impl Engine {
             for listed in &mut listing.containers {
                 self.look_up_new_container(&mut listed.container, cgroups, devices);
             }
+            for pod in &mut listing.pods {
+                pod.isolation = self.ledger.policy().sandbox_handlers.isolation(&pod.handler);
+            }
             self.is_synchronized = true;
             observed.survey =
                 Some(recovery::survey(std::mem::take(listing), &self.saved, &self.ledger, &mut self.enforcer, cgroups));

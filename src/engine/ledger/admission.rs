@@ -95,6 +95,11 @@ impl Ledger {
     fn choose_in_turn(&self, entry: &Entry) -> Outcome {
         let outcome = self.choose(entry);
         let Outcome::Pinned(decision) = &outcome else { return outcome };
+        // A pod that has had its turn keeps it for its other containers, as after an init container.
+        let uid = &entry.container.pod.uid;
+        if !self.parking.of_pod(uid).is_empty() || self.containers.of_pod(uid).any(|other| other.grant().is_some()) {
+            return outcome;
+        }
         let mut allocator = self.allocator();
         for waiting in self.queue.ahead_of(&entry.container, self.now) {
             if waiting.count > allocator.free().len() {

@@ -261,8 +261,10 @@ impl Allocator<'_> {
             self.shrink(entry, &request)?
         } else {
             let best = placement::place(self.pools.layout(), &request)?;
-            let with_room =
-                self.with_room_to_grow(entry, &request).filter(|cpus| self.is_as_good(cpus, &best, &request));
+            let costs_nothing = |cpus: &CpuSet| {
+                self.is_as_good(cpus, &best, &request) && (cpus & request.spare).len() <= (&best & request.spare).len()
+            };
+            let with_room = self.with_room_to_grow(entry, &request).filter(costs_nothing);
             has_room_to_grow = with_room.is_some();
             with_room.unwrap_or(best)
         };

@@ -54,14 +54,19 @@ impl Ledger {
         if !self.homes_on() || !is_plainly_shared || !has_class || container.is_sandboxed() {
             return None;
         }
+        Some(self.needs(entry)).filter(|resident| resident.cpus > 0)
+    }
+
+    fn needs(&self, entry: &Entry) -> Resident {
+        let container = &entry.container;
         let request_millis = container.resources.millis();
         let most_millis = container.resources.limit().millis().unwrap_or(request_millis.saturating_mul(2));
-        (most_millis > 0).then(|| Resident {
+        Resident {
             cpus: usize::try_from(most_millis.div_ceil(1000)).unwrap_or(usize::MAX),
             request_millis,
             used_millis: self.meters.load(&container.id).map_or(0, |load| load.used_millis),
             near_memory: self.topology().cpus_of(&container.resources.mems),
-        })
+        }
     }
 
     /// The largest requests come first: they are the hardest to place, and moving one helps most.
@@ -73,7 +78,14 @@ impl Ledger {
         let mut members: Vec<Member> = self.entries().filter_map(member).collect();
         members.sort_by_key(|member| Reverse(member.resident.request_millis));
         let millis = members.iter().map(|member| member.resident.request_millis).fold(0, u64::saturating_add);
-        let mut homes = Homes::new(self.topology(), self.policy.shared.locality, &self.shared(), millis);
+        let (shared, reserved) = (self.shared(), self.reserved_pool());
+        let mut homes = Homes::new(self.topology(), self.policy.shared.locality, &shared, millis);
+        // Unless the reservation is strict, the reserved CPUs are a part of some homes, and so is their load.
+        if reserved.intersects(&shared) {
+            for entry in self.entries().filter(|entry| self.pool(entry) == Pool::Reserved) {
+                homes.add(&reserved, &self.needs(entry));
+            }
+        }
         for member in &members {
             homes.add(&member.home, &member.resident);
         }

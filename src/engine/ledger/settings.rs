@@ -10,6 +10,8 @@ impl Ledger {
     pub fn set_machine(&mut self, topology: Option<Topology>, limit: &CpuSet) {
         let before = self.machine().clone();
         if let Some(topology) = topology {
+            // A lent core may have gained a thread, which is not the owner's.
+            self.loans.recall_all();
             self.pools.set_topology(topology);
         }
         if self.pools.limit_machine(limit) {

@@ -8,6 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Checkpoint, SavedContainer, mixed};
 use crate::engine::ledger::{Entry, Ledger};
+use crate::engine::model::policy::Pool;
 use crate::engine::model::{CpuSet, Id, Phase};
 
 /// What the cgroups and the state file say. The runtime's report is in each entry of the ledger.
@@ -143,6 +144,10 @@ fn shared_pools(ledger: &Ledger, evidence: &Evidence<'_>) -> BTreeSet<CpuSet> {
         if entry.phase != Phase::Running || cpus_to_keep(entry, ledger, evidence).is_some() {
             continue;
         }
+        // The reserved CPUs need not overlap the shared pool, and would make that look like a set apart.
+        if ledger.pool(entry) == Pool::Reserved {
+            continue;
+        }
         if let Some(cpus) = evidence.cpuset(entry) {
             pools.insert(cpus.clone());
         } else if evidence.cpusets.is_empty() {
@@ -195,8 +200,10 @@ fn claims(entry: &Entry, ledger: &Ledger, evidence: &Evidence<'_>, pools: &BTree
 }
 
 fn looks_like_shared_pool(cpus: &CpuSet, count: usize, ledger: &Ledger, pools: &BTreeSet<CpuSet>) -> bool {
-    // A set of the wrong size can be a grant from before a resize, but not if it has a reserved CPU.
-    if cpus.len() != count && cpus.intersects(ledger.reserved()) {
+    // A set of the wrong size can be a grant from before a resize, but not if it has a reserved CPU, or is more
+    // than a shared container's home.
+    let holds_a_home = pools.iter().any(|pool| !pool.is_empty() && pool != cpus && pool.is_subset(cpus));
+    if cpus.len() != count && (cpus.intersects(ledger.reserved()) || holds_a_home) {
         return true;
     }
     // Two versions of the shared pool overlap. A set apart from the others is a grant that a resize has outlived.

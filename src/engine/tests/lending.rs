@@ -1,7 +1,7 @@
 //! Who lends to whom, and what ends a loan. The controller's own tests have the load traces.
 
 use super::model_node::{ModelNode, annotated, guaranteed, pod, policy};
-use crate::engine::model::{CgroupPath, Kind, KubeVirt, Qos};
+use crate::engine::model::{CgroupPath, Kind, KubeVirt, Qos, set};
 use crate::engine::{Event, Input};
 
 /// The owner has 4-7, `batch` is BestEffort, and the loan is in force.
@@ -107,4 +107,18 @@ fn reclaimed_time_is_what_borrowers_had_beyond_the_shared_pool() {
     let before = node.engine.ledger().reclaimed();
     node.wait(100.0);
     assert_eq!((node.engine.ledger().reclaimed() - before).as_secs_f64().round(), 300.0);
+}
+
+#[test]
+fn a_core_whose_other_thread_comes_online_is_no_longer_lent() {
+    let mut node = ModelNode::new("cores=2,threads=2", "{lending: all, reserved: {cpus: 0-1}}");
+    let whole = node.engine.ledger().topology().clone();
+    node.input(Input::Hotplug(whole.without(&set("3")))).unwrap();
+    assert_eq!(node.start(guaranteed("owner", 1000)), "2");
+    node.start(pod("batch", Qos::BestEffort, 0, 0));
+    node.wait(7.0);
+    assert_eq!(node.cpus("batch"), "0-2");
+    node.input(Input::Hotplug(whole)).unwrap();
+    node.wait(7.0);
+    assert_eq!(node.cpus("batch"), "0-1,3");
 }

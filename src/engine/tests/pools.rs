@@ -1,9 +1,9 @@
 //! The reserved pool, mixed containers, room to grow, virtual machines, pause containers and waiting in order.
 
 use super::model_node::{ModelNode, annotated, guaranteed, pod, policy};
-use crate::engine::Input;
 use crate::engine::model::{CgroupPath, Container, Kind, KubeVirt, Qos, set};
 use crate::engine::simulation::node::Cgroup;
+use crate::engine::{Event, Input};
 
 const TRUSTED: &str = "trustedNamespaces: [default]";
 
@@ -191,4 +191,43 @@ fn an_annotation_for_a_container_that_never_comes_is_reported_once() {
     node.wait(120.0);
     let told = node.told(Kind::AnnotationIgnored);
     assert!(told.len() == 1 && told[0].contains("no container named ap, only app"), "{told:?}");
+}
+
+#[test]
+fn a_pod_keeps_its_turn_from_its_init_container_to_its_app() {
+    let mut node = ModelNode::new("cores=5", "{}");
+    let app = guaranteed("first", 4000);
+    node.start(Container { id: "init".into(), name: "init".into(), ..app.clone() });
+    assert!(node.try_start(guaranteed("second", 4000)).is_err());
+    node.send(Event::Stop("init".into())).unwrap();
+    assert_eq!(node.start(app), "1-4");
+}
+
+#[test]
+fn a_restart_does_not_take_a_strict_shared_pool_for_the_grant_of_a_container_that_waits_in_it() {
+    for more in ["namespaces: [kube-system]}", "}, shared: {locality: numa}"] {
+        let mut node =
+            ModelNode::new("sockets=2,cores=4", &format!("{{onShortage: share, reserved: {{strict: true, {more}}}"));
+        node.start(guaranteed("web", 500));
+        node.start(in_namespace("kube-system", guaranteed("dns", 100)));
+        assert_eq!(node.start(guaranteed("large", 8000)), "1-7");
+        node.restart(true);
+        assert!(node.engine.ledger().exclusive().is_empty(), "{more}");
+    }
+}
+
+#[test]
+fn grow_to_does_not_take_spare_cpus_that_it_can_do_without() {
+    let mut node = ModelNode::new("sockets=2,cores=8", "{}");
+    assert_eq!(node.start(annotated(guaranteed("a", 2000), "grow-to.corepin.nri", "8")), "8-9");
+    node.start(guaranteed("filler", 5000));
+    assert_eq!(node.start(annotated(guaranteed("b", 2000), "grow-to.corepin.nri", "4")), "6-7");
+}
+
+#[test]
+fn the_load_on_the_reserved_cpus_counts_in_the_home_that_has_them() {
+    let mut node =
+        ModelNode::new("sockets=2,cores=4", "{reserved: {namespaces: [kube-system]}, shared: {locality: numa}}");
+    node.start(in_namespace("kube-system", guaranteed("dns", 900)));
+    assert_eq!(node.start(guaranteed("web", 500)), "4-7");
 }
