@@ -8,7 +8,7 @@ use corepin::internals::{
 
 use crate::SIZES;
 
-const EVENTS: usize = 2000;
+const EVENTS: usize = 1000;
 const GROWTHS: usize = 200;
 /// How many other grants come and go between a container's start and its growth.
 const GRANTS_BEFORE_GROWTH: usize = 20;
@@ -148,17 +148,24 @@ pub fn homes(topologies: &[Topology]) {
                 if event % 2 == 1 {
                     node.churn_shared();
                 }
-                let mut requests: BTreeMap<usize, f64> = BTreeMap::new();
+                // By cpuset: how many containers have it, and what they request.
+                let mut alike: BTreeMap<CpuSet, (usize, u64)> = BTreeMap::new();
                 for (id, (cpus, home, millis)) in node.shared_containers() {
-                    seen += 1;
-                    nodes += topology.nodes_of(&cpus).len();
-                    caches += topology.llcs.iter().filter(|cache| cache.intersects(&cpus)).count();
-                    let share = millis as f64 / 1000.0 / cpus.len() as f64;
-                    cpus.iter().for_each(|cpu| *requests.entry(cpu).or_default() += share);
+                    let (count, requested) = alike.entry(cpus.clone()).or_default();
+                    *count += 1;
+                    *requested += millis;
                     let Some((had, had_home, _)) = before.get(&id) else { continue };
                     moves += usize::from(*had_home != home);
                     beside_starts += usize::from(is_pinned_start);
                     rewritten += usize::from(is_pinned_start && *had != cpus);
+                }
+                let mut requests: BTreeMap<usize, f64> = BTreeMap::new();
+                for (cpus, (count, millis)) in alike {
+                    seen += count;
+                    nodes += count * topology.nodes_of(&cpus).len();
+                    caches += count * topology.llcs.iter().filter(|cache| cache.intersects(&cpus)).count();
+                    let share = millis as f64 / 1000.0 / cpus.len() as f64;
+                    cpus.iter().for_each(|cpu| *requests.entry(cpu).or_default() += share);
                 }
                 worst = requests.into_values().fold(worst, f64::max);
             }

@@ -11,10 +11,8 @@ shared_pod() {
 # best_effort NAME
 best_effort() { pod_of "$1" "containers: [{name: app, image: '$busybox_image', imagePullPolicy: Never}]" && await "$1"; }
 
-kill_corepin() {
-  local before
-  before=$(on_node pgrep -xo corepin)
-  on_node kill -9 "$before"
+crash_and_recover() {
+  on_node kill -9 "$(on_node pgrep -xo corepin)"
   expect "corepin is back after kill -9" active status .state
 }
 
@@ -28,7 +26,7 @@ homes() {
   resize db 2
   expect "a home that would be too small for its limit is changed" "1-2 4-7 4-7" cpus db near far
   delete db
-  kill_corepin
+  crash_and_recover
   at_once "nobody moves back, through an exit and a crash" "4-7 4-7" cpus near far
   at_once "status names the home" "1" status '.containers[] | select(.pod == "near") | .home.nodes'
   expect "verify agrees" "ok *" corepin verify
@@ -54,7 +52,7 @@ more_pools() {
   expect "the first grows on its own node, and the mixed pod leaves those CPUs" "4-7 0-3 0-1" cpus db mixed web
   expect "its status shows that" "4 4 0 *" size db
   on_node rm /var/lib/corepin/state.json
-  kill_corepin
+  crash_and_recover
   at_once "a crash moves nobody" "4-7 0-3 0-1" cpus db mixed web
   resize db 1
   expect "a shrink keeps a CPU that it began with" "4 0-3,5-7" cpus db mixed
