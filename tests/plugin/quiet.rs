@@ -98,7 +98,16 @@ fn the_host_is_given_back_after_a_crash_whatever_the_configuration_is_then() {
 fn unpin_all_gives_the_host_back() {
     let host = quiet_node();
     assert_eq!(host.corepin.run(&["unpin-all"]).code, 0);
-    until(AS_FOUND, || settings(&host));
+    assert_eq!(settings(&host), AS_FOUND);
+}
+
+#[test]
+fn unpin_all_fails_if_something_cannot_be_given_back() {
+    let host = quiet_node();
+    fs::remove_file(host.corepin.path(WORKQUEUES)).unwrap();
+    let failed = host.corepin.run(&["unpin-all"]);
+    assert_eq!(failed.code, 1);
+    assert_contains(&failed.stderr, "recorded in workqueues.json");
 }
 
 #[test]
@@ -158,6 +167,7 @@ fn the_released_journal_is_read_and_a_damaged_one_is_set_aside() {
     until(0, || journals(&host).len());
     assert_eq!(settings(&host), AS_FOUND);
     assert_eq!(get(&host, "state/workqueues.json.aside"), "{");
+    assert_contains(&host.corepin.told("StateSetAside"), "workqueues.json cannot be used");
 }
 
 #[test]
