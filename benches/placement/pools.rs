@@ -124,9 +124,10 @@ impl Node {
     }
 }
 
-/// Those with several NUMA nodes, and large enough for the mix of requests.
+/// Those with several NUMA nodes and known caches, and large enough for the mix of requests.
 fn large(topologies: &[Topology]) -> Vec<&Topology> {
-    topologies.iter().filter(|topology| topology.cpus_by_node().len() > 1 && topology.online.len() >= 32).collect()
+    let has_parts = |topology: &Topology| topology.cpus_by_node().len() > 1 && !topology.llcs.is_empty();
+    topologies.iter().filter(|topology| has_parts(topology) && topology.online.len() >= 32).collect()
 }
 
 pub fn homes(topologies: &[Topology]) {
