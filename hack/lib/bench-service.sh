@@ -67,9 +67,9 @@ turn() {
   delete redis "${batch[@]}"
 }
 
-# Needs `driver`, the program of benches/cost.
+# service DRIVER: the program of benches/cost.
 service() {
-  local round
+  local driver=$1 round
   kind_up "$COREPIN_IMAGE"
   quietly on_node ctr --namespace k8s.io images import - <"$(redis_archive)"
   address=$(kubectl get node "$node" -o 'jsonpath={.status.addresses[?(@.type=="InternalIP")].address}')

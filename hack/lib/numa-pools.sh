@@ -1,6 +1,7 @@
 # shellcheck shell=bash
 # The sections of hack/e2e-numa about homes, the reserved pool, mixed containers, room to grow and lending.
 # They use its helpers, and its shared pod `web`.
+# shellcheck disable=SC2154 # hack/e2e-numa has set the variables
 
 # shared_pod NAME REQUEST LIMIT [SCRIPT [ANNOTATIONS]]
 shared_pod() {
