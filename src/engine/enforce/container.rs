@@ -70,6 +70,8 @@ pub(super) struct Tracked {
     phase: Phase,
     /// The runtime is applying kubelet's new resources.
     is_resizing: bool,
+    /// corepin has lost the runtime, so it would not hear of a resize. A Synchronize replaces the whole `Tracked`.
+    may_miss_resize: bool,
     record: Known,
     /// Without what is `borrowed`.
     cgroup: Known,
@@ -94,6 +96,7 @@ impl Tracked {
             target: None,
             phase,
             is_resizing: false,
+            may_miss_resize: false,
             record: Known::reported(&container.resources),
             cgroup: Known::reported(&container.resources),
             borrowed: CpuSet::new(),
@@ -183,6 +186,10 @@ impl Tracked {
             self.cgroup.unlimited = Some(false);
         }
         self.quota_on_record_until = if keep_quota_on_record { now + QUOTA_STAYS_ON_RECORD_FOR } else { Time::ZERO };
+    }
+
+    pub fn disconnected(&mut self) {
+        self.may_miss_resize = true;
     }
 
     /// Returns whether it was being resized.
@@ -275,7 +282,7 @@ impl Tracked {
         let should_be_unlimited = matches!(self.target, Some(Target { quota: QuotaTarget::Unlimited { .. }, .. }));
         let came_back = should_be_unlimited && !unlimited && self.cgroup.unlimited == Some(true);
         self.cgroup.unlimited = Some(unlimited);
-        came_back && !runtime_is_busy && self.write_error.is_none()
+        came_back && !self.may_miss_resize && !runtime_is_busy && self.write_error.is_none()
     }
 
     /// Call it when the cgroup has been read or written. If that shows it to be right, any failure is over, and
@@ -315,7 +322,9 @@ impl Tracked {
         if self.cgroup_has_right_cpus(machine) {
             change.cpus = None;
         }
-        if self.is_resizing {
+        // A quota in the cgroup may be the only trace of a new limit, which removing it would lose.
+        let removes_quota = change.quota.is_some_and(|quota| quota.micros.is_none());
+        if self.is_resizing || (removes_quota && self.may_miss_resize) {
             change.quota = None;
         }
         (!change.is_empty()).then_some(change)

@@ -123,7 +123,7 @@ impl Enforcer {
             // When systemd changes a pod's slice, it may apply the settings of the containers in it again too.
             let files_only = self.containers.values().filter(|container| container.reach() == Reach::FilesOnly);
             let files_only = files_only.map(|container| container.subject().uid.as_str()).collect();
-            self.pod_quotas.enforce(&pass.targets.pods, pass.recheck, &files_only, cgroups);
+            self.pod_quotas.enforce(pass, &files_only, cgroups);
             self.pause_containers.enforce(&pass.targets.pause_containers, pass.recheck, &files_only, cgroups);
         }
         self.extend_loans(pass.now, cgroups);

@@ -83,6 +83,7 @@ impl Enforcer {
 
     pub fn disconnected(&mut self) {
         self.call = Call::Idle { not_before: Time::ZERO };
+        self.containers.values_mut().for_each(Tracked::disconnected);
     }
 
     /// The runtime sends one request at a time, so a new one means that it has finished with the last reply.

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::Recheck;
+use super::{Pass, Recheck};
 use crate::engine::model::{Change, Id, PodQuota, PodTarget, Quota};
 use crate::engine::node::{CgroupError, Cgroups};
 
@@ -34,26 +34,21 @@ impl PodQuotas {
     }
 
     /// systemd is not told of writes to the pods whose UIDs are in `files_only`.
-    pub fn enforce(
-        &mut self,
-        targets: &BTreeMap<Id, PodTarget>,
-        recheck: &Recheck,
-        files_only: &BTreeSet<&str>,
-        cgroups: &mut dyn Cgroups,
-    ) {
+    pub fn enforce(&mut self, pass: &Pass<'_>, files_only: &BTreeSet<&str>, cgroups: &mut dyn Cgroups) {
+        let targets = &pass.targets.pods;
         self.0.retain(|uid, pod| targets.get(uid).is_some_and(|target| pod.removed.is_some() || has_a_say(target)));
         for (uid, target) in targets {
             if !has_a_say(target) && !self.0.contains_key(uid) {
                 continue;
             }
             let pod = self.0.entry(uid.clone()).or_default();
-            let is_rechecked = match recheck {
+            let is_rechecked = match pass.recheck {
                 Recheck::Nothing => false,
                 Recheck::Pod(rechecked) => rechecked == uid,
                 Recheck::Everything => true,
             };
             if is_rechecked || pod.target.as_ref() != Some(target) {
-                pod.enforce(uid, target, files_only.contains(&**uid), cgroups);
+                pod.enforce(uid, target, pass, files_only.contains(&**uid), cgroups);
             }
         }
     }
@@ -65,7 +60,7 @@ fn has_a_say(target: &PodTarget) -> bool {
 }
 
 impl PodState {
-    fn enforce(&mut self, uid: &Id, target: &PodTarget, files_only: bool, cgroups: &mut dyn Cgroups) {
+    fn enforce(&mut self, uid: &Id, target: &PodTarget, pass: &Pass<'_>, files_only: bool, cgroups: &mut dyn Cgroups) {
         self.target = Some(target.clone());
         self.write_error = None;
         let Some(found) = cgroups.quota(&target.cgroup) else { return };
@@ -80,6 +75,8 @@ impl PodState {
 
         let should_be_unlimited = match target.quota {
             PodQuota::Unchanged => is_unlimited,
+            // The quota may come from a resize that corepin could not hear of, so the target may be outdated.
+            PodQuota::UnlimitedIfAtLeast { .. } if !is_unlimited && !pass.is_synchronized => false,
             PodQuota::UnlimitedIfAtLeast { millis } => limit.millis() >= Some(millis),
             PodQuota::Limited => false,
         };

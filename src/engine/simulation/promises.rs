@@ -176,7 +176,7 @@ impl World {
 
     /// A container that was being created can start on outdated CPUs while corepin is down. Unless the
     /// state file says whose they have become, nothing tells the two containers apart.
-    fn forgive_contested_grants(&mut self) {
+    pub fn forgive_contested_grants(&mut self) {
         let late = self.instances.values().filter(|other| other.stage != Stage::Exited && other.owns.is_none());
         let late: Vec<(CpuSet, bool)> = late
             .map(|other| {

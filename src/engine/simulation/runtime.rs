@@ -279,6 +279,7 @@ impl World {
             self.ids(|instance| instance.stage == Stage::Hooked).iter().for_each(|id| self.advance(id));
         }
         self.finish_starts_and_resizes();
+        self.forgive_contested_grants();
         let stale = self.pick(|instance| instance.stage == Stage::Exited).filter(|_| self.chance(20));
         let listed = self.instances.values().filter(|instance| match instance.stage {
             Stage::Hooked => false,

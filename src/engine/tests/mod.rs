@@ -300,3 +300,22 @@ fn no_sequence_of_events_breaks_the_invariants() {
         }
     }
 }
+
+#[test]
+fn a_limit_that_changes_while_the_runtime_is_not_connected_is_not_overwritten() {
+    for last in [Input::Reload(model_node::policy("quota: keep")), Input::UnpinAll] {
+        let mut node = model_node::ModelNode::new("cores=8", "{}");
+        let db = model_node::guaranteed("db", 2000);
+        let cgroups = [db.cgroup.clone().unwrap(), db.pod.cgroup.clone().unwrap()];
+        node.cgroups.files.entry(cgroups[1].clone()).or_default().quota = Some(200_000);
+        node.start(db);
+        node.input(Input::Disconnected).unwrap();
+        for cgroup in &cgroups {
+            assert_eq!(node.cgroups.files.get_mut(cgroup).unwrap().quota.replace(100_000), None);
+        }
+        node.input(Input::Reload(model_node::policy("onShortage: share"))).unwrap();
+        node.input(last).unwrap();
+        assert_eq!(cgroups.map(|cgroup| node.cgroups.files[&cgroup].quota), [Some(100_000); 2]);
+        assert_eq!(node.told(Kind::Repaired), [""; 0]);
+    }
+}
