@@ -222,8 +222,8 @@ fn a_pod_level_resize_that_finds_too_few_cpus_waits_if_the_request_stays() {
 fn the_pods_throttling_is_reported() {
     let mut host = Host::new(W8, "");
     host.start("pod", own(2000));
-    host.tamper("pod", "cpu.stat", "nr_throttled 0\n");
-    host.tamper("pod", "../cpu.stat", "nr_throttled 17\n");
+    host.tamper("pod", "cpu.stat", "nr_periods 20\nnr_throttled 0\n");
+    host.tamper("pod", "../cpu.stat", "nr_periods 20\nnr_throttled 17\n");
     let container = &host.corepin.status()["containers"][0];
     assert_eq!([&container["throttledPeriods"], &container["podThrottledPeriods"]], [0, 17]);
     assert_contains(&host.corepin.run(&["explain", "pod"]).stdout, "throttled by its own quota in 17 CFS periods");

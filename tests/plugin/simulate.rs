@@ -353,10 +353,11 @@ fn an_annotation_with_a_wrong_key_or_container_is_named_once() {
 #[test]
 fn a_run_that_only_starts_pods_adds_up_their_requests_in_homes_and_in_the_reserved_pool() {
     let starts = "- start: {name: dns, namespace: system, cpu: 600m, replicas: 2}\n- start: {name: db, cpu: 2}\n\
-                  - start: {name: web, cpu: 1500m, replicas: 2}\n";
-    for (locality, web) in
-        [("none", "web-0/app=0-1,4-15 web-1/app=0-1,4-15"), ("numa", "web-0/app=8-15 web-1/app=0-1,4-7")]
-    {
+                  - start: {name: web, cpu: 1500m, replicas: 3}\n";
+    for (locality, web) in [
+        ("none", "web-0/app=0-1,4-15 web-1/app=0-1,4-15 web-2/app=0-1,4-15"),
+        ("numa", "web-0/app=8-15 web-1/app=8-15 web-2/app=0-1,4-7"),
+    ] {
         let config = format!("{{reserved: {{namespaces: [system]}}, shared: {{locality: {locality}}}}}");
         let scenario = format!("shape: sockets=2,cores=4,threads=2\nconfig: {config}\nsteps:\n{starts}");
         let [short, long] =
