@@ -37,19 +37,6 @@ pub fn take_priority() {
     assert!(chrt.status.success(), "the load generator needs real-time priority: {chrt:?}");
 }
 
-/// Prints the microseconds that one request takes an idle server: the least of several batches.
-pub fn print_service_time(address: &str) {
-    const BATCH: usize = 200;
-    let (mut socket, mut await_answer) = connect(address);
-    let batch = |_| {
-        let began = Instant::now();
-        socket.write_all(&REQUEST.repeat(BATCH)).unwrap();
-        (0..BATCH).for_each(|_| await_answer());
-        began.elapsed().as_micros() / BATCH as u128
-    };
-    println!("{}", (0..20).map(batch).min().unwrap());
-}
-
 /// Requests arrive at random, `gap` apart on average.
 pub fn run(address: &str, gap: Duration, length: Duration) -> Outcome {
     let mut rng = fastrand::Rng::with_seed(1);

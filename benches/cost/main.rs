@@ -69,7 +69,7 @@ fn main() {
         Some("starts" | "rollout" | "idle") => beside_neighbours(&arguments),
         Some("recall") => lending::recall(),
         Some("lending-cost") => lending::cost(),
-        Some("service-time") => load::print_service_time(&arguments[1]),
+        Some("service-time") => service::print_time_per_request(&arguments[1], &arguments[2]),
         Some("service") => service::measure(&arguments[1..]),
         Some("service-table") => service::table(),
         _ => eprintln!("skipped: run this through hack/bench"),

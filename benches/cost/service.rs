@@ -19,6 +19,7 @@ struct Turn {
     p99: f64,
     p999: f64,
     sent_late_p99: f64,
+    service_cpus: f64,
     batch_cpus: f64,
     busy_percent: f64,
 }
@@ -27,9 +28,17 @@ fn quantile(micros: &mut [u64], permille: usize) -> f64 {
     *micros.select_nth_unstable(micros.len() * permille / 1000).1 as f64 / 1000.0
 }
 
-fn batch_seconds(counters: &[String]) -> f64 {
-    let nanos = |file| fs::read_to_string(file).unwrap().split(' ').next().unwrap().parse::<f64>().unwrap();
-    counters.iter().map(nanos).sum::<f64>() / 1e9
+/// `counter` is the `schedstat` file of a process.
+fn cpu_seconds(counter: &str) -> f64 {
+    fs::read_to_string(counter).unwrap().split(' ').next().unwrap().parse::<f64>().unwrap() / 1e9
+}
+
+/// In microseconds of the server's CPU, at a light load.
+pub fn print_time_per_request(address: &str, counter: &str) {
+    load::take_priority();
+    let before = cpu_seconds(counter);
+    let requests = load::run(address, Duration::from_millis(1), WARM_UP).latencies.len();
+    println!("{:.0}", (cpu_seconds(counter) - before) * 1e6 / requests as f64);
 }
 
 /// The machine's idle time and all its time, in ticks.
@@ -40,22 +49,25 @@ fn ticks() -> (f64, f64) {
 }
 
 pub fn measure(arguments: &[String]) {
-    let [address, request_micros, load_percent, seconds, manager, counters @ ..] = arguments else {
+    let [address, request_micros, load_percent, seconds, manager, service, batch @ ..] = arguments else {
         panic!("run this through hack/bench");
     };
-    assert!(!counters.is_empty(), "no batch process was found");
+    assert!(!batch.is_empty(), "no batch process was found");
     let load_percent: u32 = load_percent.parse().unwrap();
     let gap = Duration::from_micros(request_micros.parse().unwrap()) * 100 / load_percent;
     load::take_priority();
     load::run(address, gap, WARM_UP);
 
-    let (began, batch_before, (idle_before, all_before)) = (Instant::now(), batch_seconds(counters), ticks());
+    let batch_seconds = || batch.iter().map(|counter| cpu_seconds(counter)).sum::<f64>();
+    let (began, service_before, batch_before) = (Instant::now(), cpu_seconds(service), batch_seconds());
+    let (idle_before, all_before) = ticks();
     let mut outcome = load::run(address, gap, Duration::from_secs(seconds.parse().unwrap()));
     let (idle, all) = ticks();
     let turn = Turn {
         manager: manager.clone(),
         load_percent,
-        batch_cpus: (batch_seconds(counters) - batch_before) / began.elapsed().as_secs_f64(),
+        service_cpus: (cpu_seconds(service) - service_before) / began.elapsed().as_secs_f64(),
+        batch_cpus: (batch_seconds() - batch_before) / began.elapsed().as_secs_f64(),
         busy_percent: 100.0 - 100.0 * (idle - idle_before) / (all - all_before),
         p50: quantile(&mut outcome.latencies, 500),
         p99: quantile(&mut outcome.latencies, 990),
@@ -77,9 +89,9 @@ pub fn table() {
     rows.sort_by_key(|(load, _)| *load);
     println!("Medians of {} rounds, with the range.\n", turns.len() / rows.len());
     println!(
-        "| Load | Manager | p50, ms | p99, ms | p99.9, ms | Batch work, CPUs | Node busy, % | Sent late, p99, ms |"
+        "| Load | Manager | p50, ms | p99, ms | p99.9, ms | Redis, CPUs | Batch work, CPUs | Node busy, % | Sent late, p99, ms |"
     );
-    println!("|--:|---|--:|--:|--:|--:|--:|--:|");
+    println!("|--:|---|--:|--:|--:|--:|--:|--:|--:|");
     let mut bars = Vec::new();
     for (load, manager) in rows {
         let sorted = |figure: fn(&Turn) -> f64| {
@@ -94,10 +106,11 @@ pub fn table() {
             format!("{:.2} ({:.2}–{:.2})", median(figure), values[0], values[values.len() - 1])
         };
         println!(
-            "| {load}% | {manager} | {} | {} | {} | {} | {:.0} | {:.2} |",
+            "| {load}% | {manager} | {} | {} | {} | {:.2} | {} | {:.0} | {:.2} |",
             spread(|turn| turn.p50),
             spread(|turn| turn.p99),
             spread(|turn| turn.p999),
+            median(|turn| turn.service_cpus),
             spread(|turn| turn.batch_cpus),
             median(|turn| turn.busy_percent),
             median(|turn| turn.sent_late_p99)

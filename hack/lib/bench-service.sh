@@ -40,12 +40,28 @@ start_workloads() {
   await "${batch[@]}"
 }
 
-# The files on this machine that count the batch pods' CPU time.
-batch_counters() {
+# counters_of POD...: the files on this machine that count their processes' CPU time.
+counters_of() {
   local pod
-  for pod in "${batch[@]}"; do
+  for pod in "$@"; do
     grep -l "$(container_id "$pod")" /proc/[0-9]*/cgroup 2>/dev/null | sed 's/cgroup$/schedstat/' || true
   done
+}
+
+# run_daemons_on CPUS: kubelet, containerd and the node's other processes outside pods. PID 1 stays where it is,
+# because runc makes the pods' cgroups below that one's.
+run_daemons_on() {
+  # shellcheck disable=SC2016 # the node's shell expands it
+  on_node sh -ec 'if [ -e /sys/fs/cgroup/cgroup.controllers ]; then
+      systemctl set-property --runtime system.slice "AllowedCPUs=$0"
+      systemctl set-property --runtime kubelet.service "AllowedCPUs=$0"
+    else
+      cd /sys/fs/cgroup/cpuset && mkdir -p daemons && cat cpuset.mems >daemons/cpuset.mems && echo "$0" >daemons/cpuset.cpus
+      for pid in $(grep -vx 1 cgroup.procs); do echo "$pid" >daemons/cgroup.procs 2>/dev/null || true; done
+    fi' "$1"
+  # shellcheck disable=SC2016 # likewise
+  at_once "kubelet and containerd run on $1" "$1" \
+    on_node sh -c 'for name in kubelet containerd; do grep Cpus_allowed_list /proc/$(pgrep -xo $name)/status; done | cut -f2 | uniq' >&2
 }
 
 # Whether batch work can use the service's CPU: "shared", "BestEffort" or "nobody".
@@ -55,15 +71,23 @@ on_service_cpus() {
   if [[ ${cpus[0]} == "${cpus[1]}" ]]; then echo shared; elif [[ ${cpus[1]} != "${cpus[2]}" ]]; then echo BestEffort; else echo nobody; fi
 }
 
-# turn MANAGER EXPECTED: prints a line of measurements for each load.
-turn() {
+# measure NAME: prints a line of measurements for each load.
+measure() {
   local load counters
-  start_workloads
-  expect "$1: on the service's CPU: $2" "$2" on_service_cpus >&2
-  mapfile -t counters < <(batch_counters)
+  mapfile -t counters < <(counters_of redis "${batch[@]}")
   for load in 15 55; do
-    "$driver" service "$address:6379" "$request_micros" "$load" "${COREPIN_BENCH_SECONDS:-12}" "$1" "${counters[@]}"
+    "$driver" service "$address:6379" "$request_micros" "$load" "${COREPIN_BENCH_SECONDS:-10}" "$1" "${counters[@]}"
   done
+}
+
+# turn MANAGER EXPECTED
+turn() {
+  start_workloads
+  run_daemons_on 0
+  expect "$1: on the service's CPU: $2" "$2" on_service_cpus >&2
+  measure "$1"
+  run_daemons_on "$(</sys/devices/system/cpu/online)"
+  [[ $1 != corepin ]] || measure "corepin, daemons anywhere"
   delete redis "${batch[@]}"
 }
 
@@ -75,7 +99,7 @@ service() {
   address=$(kubectl get node "$node" -o 'jsonpath={.status.addresses[?(@.type=="InternalIP")].address}')
   start_workloads
   delete "${batch[@]}"
-  request_micros=$("$driver" service-time "$address:6379")
+  request_micros=$("$driver" service-time "$address:6379" "$(counters_of redis)")
   delete redis
 
   for ((round = 0; round < ${COREPIN_BENCH_ROUNDS:-5}; round++)); do
