@@ -72,8 +72,11 @@ impl Engine {
                 decided.refusal =
                     Some("kubelet's policy is static or unknown, so the CPUs are not corepin's to unpin".into());
             }
-            Input::UnpinAll => self.ledger.set_mode(Mode::Unpinned),
-            // All that these say has been observed.
+            Input::UnpinAll => {
+                self.is_unpinned = true;
+                self.ledger.set_mode(Mode::Unpinned);
+            }
+            // `observe` has already handled these inputs.
             Input::Hotplug(_)
             | Input::Tick
             | Input::Sample
@@ -180,6 +183,8 @@ impl Engine {
         let stands_by = self.ledger.mode() == Mode::Standby;
         if must_stand_by && !stands_by {
             self.ledger.set_mode(Mode::Standby);
+        } else if !must_stand_by && stands_by && self.is_unpinned {
+            self.ledger.set_mode(Mode::Unpinned);
         } else if !must_stand_by && stands_by {
             self.ledger.set_mode(Mode::Active);
             self.notices.push(Notice::node(Kind::TookOver, "kubelet's policy is none; corepin manages the CPUs"));

@@ -173,13 +173,6 @@ pub fn borrowers(report: &Report) -> impl Iterator<Item = &ContainerReport> {
     report.containers.iter().filter(|container| !container.borrowed.is_empty())
 }
 
-impl ContainerReport {
-    /// The exclusive CPUs of a pinned container. The report of an older daemon has them only as `cpus`.
-    pub fn grant(&self) -> &CpuSet {
-        if self.is_pinned() && self.exclusive_cpus.is_empty() { &self.cpus } else { &self.exclusive_cpus }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -50,9 +50,12 @@ pub struct Engine {
     saved: Checkpoint,
     /// Whether the runtime is connected and has listed its containers.
     is_synchronized: bool,
+    /// `unpin-all` was run, which holds until corepin restarts.
+    is_unpinned: bool,
     kubelet: Kubelet,
     /// The cgroup that holds all pods, once a container has shown where it is.
     pods_root: Option<CgroupPath>,
+    /// An audit compares every cgroup with its target, and ends what has expired.
     audit_interval: Duration,
     next_audit: Time,
     next_sample: Time,
@@ -60,13 +63,13 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// An audit compares every cgroup with its target, and ends what has expired.
     pub fn new(topology: Topology, policy: Policy, saved: Checkpoint, audit_interval: Duration) -> Self {
         Self {
             enforcer: Enforcer::new(topology.online.clone(), saved.partitioned),
             ledger: Ledger::new(topology, policy),
             machine: Machine::new(&saved),
             is_synchronized: false,
+            is_unpinned: false,
             kubelet: Kubelet::new(saved.kubelet_static),
             saved,
             pods_root: None,

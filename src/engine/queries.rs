@@ -54,7 +54,7 @@ impl Engine {
         if self.ledger.mode() != Mode::Standby {
             troubles.extend(self.enforcer.troubles(cgroups));
         } else if self.kubelet.is_static().is_none() {
-            // That trouble says that the policy is static, which nobody knows.
+            // The Standby trouble says that the policy is static. Here it is unknown, as KubeletUnknown says.
             troubles.retain(|trouble| trouble.kind != Kind::Standby);
         }
         troubles.extend(self.ledger.lending_trouble(cgroups.obstacle()));

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use super::Engine;
 use super::ledger::{Entry, Mode};
+use super::model::crio_annotations::{C_STATES, CPU_LOAD_BALANCING, IRQ_LOAD_BALANCING};
 use super::model::policy::{Interrupts, Partitions, Workqueues};
 use super::model::{Container, CpuSet, Kind, Notice};
 
@@ -89,11 +90,6 @@ impl Request {
     }
 }
 
-const IRQ_LOAD_BALANCING: &str = "irq-load-balancing.crio.io";
-const CPU_LOAD_BALANCING: &str = "cpu-load-balancing.crio.io";
-const C_STATES: &str = "cpu-c-states.crio.io";
-const GOVERNOR: &str = "cpu-freq-governor.crio.io";
-
 impl Engine {
     /// `None` until the grants are known.
     pub fn quiet_target(&self) -> Option<QuietTarget> {
@@ -128,7 +124,7 @@ impl Engine {
         Some(target)
     }
 
-    /// A notice for each annotation about quiet CPUs that has no effect on this new container.
+    /// A notice for each annotation about quiet CPUs that has no effect on this container.
     pub(super) fn ignored_quiet_annotations(&self, id: &str) -> Vec<Notice> {
         let entry = self.ledger.get(id).filter(|_| self.ledger.mode() == Mode::Active);
         let Some(Entry { container, .. }) = entry else { return Vec::new() };
@@ -147,16 +143,7 @@ impl Engine {
         let mut request = Request::default();
         // CRI-O acts on its annotations itself, and only where the runtime handler allows them.
         if !self.enforcer.quirks().handles_crio_annotations {
-            let crio = &container.annotations.crio;
-            let written = [
-                (IRQ_LOAD_BALANCING, &crio.irq_load_balancing),
-                (CPU_LOAD_BALANCING, &crio.cpu_load_balancing),
-                (C_STATES, &crio.c_states),
-                (GOVERNOR, &crio.governor),
-            ];
-            for (key, value) in written {
-                // `enable` asks for what the kernel does anyway.
-                let Some(value) = value.as_deref().filter(|value| *value != "enable") else { continue };
+            for (key, value) in container.annotations.crio.requests() {
                 let outcome = match objection {
                     Some(why) => Err(why),
                     None => request.add_crio(key, value, self.ledger.policy().partitions),

@@ -213,6 +213,11 @@ impl ContainerReport {
         self.span.is_some()
     }
 
+    /// The exclusive CPUs of a pinned container. The report of an earlier release has them only as `cpus`.
+    pub fn grant(&self) -> &CpuSet {
+        if self.is_pinned() && self.exclusive_cpus.is_empty() { &self.cpus } else { &self.exclusive_cpus }
+    }
+
     fn new(ledger: &Ledger, entry: &Entry, shared: &CpuSet) -> Self {
         let container = &entry.container;
         let (mut reasons, remedy): (Vec<String>, _) = match &entry.assignment {
@@ -267,6 +272,10 @@ impl ContainerReport {
 }
 
 impl Report {
+    pub fn is_standby(&self) -> bool {
+        self.state == "standby"
+    }
+
     /// The parts that the ledger knows.
     pub fn of(ledger: &Ledger) -> Self {
         let shared = ledger.shared();

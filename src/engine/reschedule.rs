@@ -87,7 +87,7 @@ enum Plan {
 
 /// One waiting pod.
 #[derive(Default)]
-struct Case {
+struct WaitingPod {
     since: Time,
     last_asked: Time,
     plan: Plan,
@@ -100,7 +100,7 @@ struct Case {
 pub struct Rescheduler {
     first_wait: Duration,
     /// By pod UID.
-    cases: BTreeMap<String, Case>,
+    cases: BTreeMap<String, WaitingPod>,
     /// By owner UID.
     back_offs: BTreeMap<String, BackOff>,
     /// When the latest pods were handed back, oldest first.
@@ -144,7 +144,7 @@ impl Rescheduler {
         for Waiting { container, since, last_asked, .. } in waiting {
             let pod = container.subject();
             let case = self.cases.entry(pod.uid.clone()).or_insert_with(|| {
-                let case = earlier.remove(&pod.uid).unwrap_or(Case { since: *since, ..Case::default() });
+                let case = earlier.remove(&pod.uid).unwrap_or(WaitingPod { since: *since, ..WaitingPod::default() });
                 pods.push(pod);
                 case
             });
@@ -199,11 +199,11 @@ impl Rescheduler {
     }
 
     fn plan(&mut self, pod: &Subject, since: Time, kind: PodKind, recorded: BackOff) -> Plan {
-        let mut tell = |message| self.notices.push(Notice::about(pod.clone(), Kind::NotRescheduled, message));
+        let mut notify = |message| self.notices.push(Notice::about(pod.clone(), Kind::NotRescheduled, message));
         let owner = match kind.replacing_owner() {
             Ok(owner) => owner,
             Err(why) => {
-                tell(format!("the pod stays on this node and waits for CPUs, because {why}"));
+                notify(format!("the pod stays on this node and waits for CPUs, because {why}"));
                 return Plan::Nothing;
             }
         };
@@ -211,7 +211,7 @@ impl Rescheduler {
         let rounds = known_here.rounds_at(since).max(recorded.rounds_at(since));
         if rounds > 0 {
             let wait = in_words(wait(self.first_wait, rounds));
-            tell(format!("the pod waits {wait} before it is handed back, because earlier pods of {owner} were too"));
+            notify(format!("the pod waits {wait} before it is handed back, because earlier pods of {owner} were too"));
         }
         Plan::HandBack { owner, rounds }
     }
@@ -226,7 +226,7 @@ impl Rescheduler {
     }
 }
 
-impl Case {
+impl WaitingPod {
     fn may_be_tried(&self, now: Time) -> bool {
         self.failure.as_ref().is_none_or(|(failed_at, _)| now >= *failed_at + RETRY_AFTER)
     }

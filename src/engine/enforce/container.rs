@@ -124,6 +124,10 @@ impl Tracked {
         self.target.as_ref()
     }
 
+    pub fn phase(&self) -> Phase {
+        self.phase
+    }
+
     pub fn presence(&self) -> Presence {
         self.presence
     }
@@ -149,7 +153,7 @@ impl Tracked {
         self.phase >= Phase::Starting || self.presence >= Presence::Seen
     }
 
-    pub fn minds_quota(&self) -> bool {
+    pub fn manages_quota(&self) -> bool {
         self.target.as_ref().is_some_and(|target| target.quota != QuotaTarget::Untouched)
     }
 

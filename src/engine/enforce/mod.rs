@@ -98,10 +98,14 @@ impl Enforcer {
     /// An event has named the container, which has reached `phase`.
     pub fn advance(&mut self, container: &Container, phase: Phase) {
         let id = &container.id;
-        self.containers.entry(id.clone()).or_insert_with(|| Tracked::new(container, phase)).advance(phase);
+        let tracked = self.containers.entry(id.clone()).or_insert_with(|| Tracked::new(container, phase));
+        let was_being_created = tracked.phase() == Phase::Creating;
+        tracked.advance(phase);
+        if was_being_created && phase > Phase::Creating {
+            self.carried.remove(id);
+        }
         if self.conflict.is_pending(id) && phase > Phase::Creating {
             self.conflict.creation_succeeded(id);
-            self.carried.remove(id);
         }
     }
 

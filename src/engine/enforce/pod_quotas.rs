@@ -6,7 +6,7 @@ use super::{Pass, Recheck};
 use crate::engine::model::{Change, Id, PodQuota, PodTarget, Quota};
 use crate::engine::node::{CgroupError, Cgroups};
 
-/// By pod UID. Only pods whose quota corepin has a say in are here.
+/// By pod UID. Only pods whose quota corepin may remove are here.
 #[derive(Default)]
 pub(super) struct PodQuotas(BTreeMap<Id, PodState>);
 
@@ -36,9 +36,10 @@ impl PodQuotas {
     /// systemd is not told of writes to the pods whose UIDs are in `files_only`.
     pub fn enforce(&mut self, pass: &Pass<'_>, files_only: &BTreeSet<&str>, cgroups: &mut dyn Cgroups) {
         let targets = &pass.targets.pods;
-        self.0.retain(|uid, pod| targets.get(uid).is_some_and(|target| pod.removed.is_some() || has_a_say(target)));
+        self.0
+            .retain(|uid, pod| targets.get(uid).is_some_and(|target| pod.removed.is_some() || may_be_removed(target)));
         for (uid, target) in targets {
-            if !has_a_say(target) && !self.0.contains_key(uid) {
+            if !may_be_removed(target) && !self.0.contains_key(uid) {
                 continue;
             }
             let pod = self.0.entry(uid.clone()).or_default();
@@ -55,7 +56,7 @@ impl PodQuotas {
 }
 
 /// Whether the pod's quota may have to be removed, or may have been by a process whose state file is lost.
-fn has_a_say(target: &PodTarget) -> bool {
+fn may_be_removed(target: &PodTarget) -> bool {
     matches!(target.quota, PodQuota::UnlimitedIfAtLeast { .. }) || target.assumed_millis.is_some()
 }
 

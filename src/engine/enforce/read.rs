@@ -43,7 +43,7 @@ impl Enforcer {
             }
             Err(_) => return None,
         }
-        if container.minds_quota()
+        if container.manages_quota()
             && let Some(quota) = cgroups.quota(&path)
             && container.found_quota(quota.micros.is_none(), runtime_is_busy)
         {

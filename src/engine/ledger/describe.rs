@@ -7,7 +7,7 @@ use crate::engine::model::{CpuSet, Kind, Notice};
 use crate::engine::placement::Span;
 use crate::util::text;
 
-/// Each becomes an Event.
+/// Each unknown container name becomes an Event, so their number is limited.
 const MAX_UNKNOWN_CONTAINERS: usize = 8;
 
 impl Ledger {
@@ -47,12 +47,6 @@ impl Ledger {
             faults.push("it is no partition, because other containers of its pod run on the same CPUs".into());
         }
         if faults.is_empty() { None } else { Some(faults.join("; ")) }
-    }
-
-    /// Whether other containers of its pod have the same CPUs.
-    pub(super) fn shares_grant(&self, entry: &Entry) -> bool {
-        let sharers = self.containers.pod_level(&entry.container.pod.uid).filter(|other| !other.held().is_empty());
-        entry.is_pod_level() && sharers.count() > 1
     }
 
     /// Why the container has the CPUs of `grant`.
@@ -162,8 +156,12 @@ impl Ledger {
 
     /// Why the container is shared. While corepin pins nothing, a reason of the container's own comes first.
     pub fn why_shared(&self, entry: &Entry, why: &WhyShared) -> WhyShared {
-        let own = eligibility::requested_cpus(&entry.container, &self.policy, Mode::Active).err();
-        own.filter(|_| self.mode != Mode::Active).unwrap_or_else(|| why.clone())
+        if self.mode != Mode::Active
+            && let Err(own) = eligibility::requested_cpus(&entry.container, &self.policy, Mode::Active)
+        {
+            return own;
+        }
+        why.clone()
     }
 
     /// A message for each annotation that has no effect on the container.

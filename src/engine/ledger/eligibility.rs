@@ -3,7 +3,7 @@
 use super::pod_level::shown_millis;
 use super::{Mode, WhyShared};
 use crate::engine::model::policy::{Lend, Lending, Policy, Pool};
-use crate::engine::model::{Container, CrioAnnotations, Isolation, KubeVirt, Qos, Rules};
+use crate::engine::model::{Container, Isolation, KubeVirt, Qos, Rules};
 
 const UNTRUSTED: &str = "the namespace is not in trustedNamespaces";
 
@@ -98,7 +98,7 @@ fn cannot_lend(container: &Container, policy: &Policy) -> Option<&'static str> {
 /// What the container has agreed to lend.
 pub(super) fn lend(container: &Container, policy: &Policy) -> Lend {
     let annotations = &container.annotations;
-    let wants_quiet = annotations.wake_latency.is_some() || annotations.crio != CrioAnnotations::default();
+    let wants_quiet = annotations.wake_latency.is_some() || !annotations.crio.requests().is_empty();
     let default = match policy.lending {
         Lending::Spare if !wants_quiet => Lend::Spare,
         Lending::All if !wants_quiet => Lend::All,

@@ -30,7 +30,11 @@ impl Allocator<'_> {
             let in_same_pod = other.container.pod.uid == entry.container.pod.uid;
             other.container.id == entry.container.id || (in_same_pod && other.is_pod_level() && entry.is_pod_level())
         };
-        let of_others = self.growth.spare.iter().filter(|(id, _)| !self.containers.get(id).is_none_or(is_same_grant));
+        let of_others = self
+            .growth
+            .spare
+            .iter()
+            .filter(|(id, _)| self.containers.get(id).is_some_and(|other| !is_same_grant(other)));
         of_others.map(|(_, spare)| spare).collect()
     }
 

@@ -59,7 +59,7 @@ impl Ledger {
     pub(super) fn release(&mut self, id: &str, kind: Kind, what_happened: &str) {
         let Some(entry) = self.containers.remove(id) else { return };
         let container = &entry.container;
-        self.pods.touch(&container.pod, self.now);
+        self.pods.set_last_seen(&container.pod.uid, self.now);
         let mut message = what_happened.to_owned();
         if let Some(grant) = entry.confirmed_grant() {
             if let Some(freed) = (&grant.cpus - self.containers.exclusive()).non_empty() {

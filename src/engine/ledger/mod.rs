@@ -1,6 +1,6 @@
 //! Decides who has which CPUs, and why. The result is a `Target` for each container.
 //!
-//! The ledger knows nothing of cgroups, replies or the runtime's records. It is made of parts that each guard one
+//! The ledger knows nothing of cgroups, updates or the runtime's records. It is made of parts that each guard one
 //! invariant: `Pools`, `Containers`, `Parking`, `Pods`, `Stopped`, `Queue`, `Growth` and `Loans`. `Allocator` reads
 //! them to choose CPUs. The other files hold the operations that change several parts together.
 

@@ -5,7 +5,7 @@
 //! other containers hold for themselves. The only container of an ordinary pod looks the same, and so does its
 //! largest init container, and for them the rule gives the same result as any other would.
 
-use super::{Containers, Entry, Grant};
+use super::{Containers, Entry, Grant, Ledger};
 use crate::engine::model::{Container, CpuSet, Qos, millis_of_shares};
 
 /// Whose CPU request a container shows.
@@ -70,5 +70,13 @@ impl Containers {
     pub fn held_by_own_requests(&self, uid: &str) -> CpuSet {
         let held: Vec<CpuSet> = self.of_pod(uid).filter(|entry| !entry.is_pod_level()).map(Entry::held).collect();
         held.iter().collect()
+    }
+}
+
+impl Ledger {
+    /// Whether other containers of its pod have the same CPUs.
+    pub(super) fn shares_grant(&self, entry: &Entry) -> bool {
+        let sharers = self.containers.pod_level(&entry.container.pod.uid).filter(|other| !other.held().is_empty());
+        entry.is_pod_level() && sharers.count() > 1
     }
 }

@@ -58,6 +58,13 @@ impl Pods {
         record.last_seen = now;
     }
 
+    /// Unlike `touch`, it keeps what is known of the pod, which may have a newer sandbox by now.
+    pub fn set_last_seen(&mut self, uid: &str, now: Time) {
+        if let Some(record) = self.by_uid.get_mut(uid) {
+            record.last_seen = now;
+        }
+    }
+
     pub fn contains(&self, uid: &str) -> bool {
         self.by_uid.contains_key(uid)
     }
@@ -84,7 +91,7 @@ impl Pods {
         self.by_uid.get(uid).is_some_and(|record| record.names == Names::Settled)
     }
 
-    /// Of all containers that the pod has had.
+    /// The names of all containers that the pod has had.
     pub fn container_names(&self, uid: &str) -> Vec<String> {
         self.by_uid.get(uid).map(|record| record.requesters.keys().cloned().collect()).unwrap_or_default()
     }

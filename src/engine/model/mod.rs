@@ -4,7 +4,7 @@ mod annotations;
 mod cgroup_path;
 mod change;
 mod cpuset;
-mod crio_annotations;
+pub mod crio_annotations;
 mod device;
 mod isolation;
 mod notice;

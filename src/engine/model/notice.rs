@@ -123,7 +123,7 @@ impl Kind {
         !matches!(self, Pinned | Shared | Stopped | Resized | ConfigApplied | MachineChanged | TookOver | HomeChanged)
     }
 
-    /// Happens to every container, so it is history but no Event.
+    /// Too frequent for an Event, so it goes only to the log and the history.
     pub fn is_routine(self) -> bool {
         matches!(self, Self::Shared | Self::Stopped | Self::HomeChanged)
     }

@@ -165,7 +165,7 @@ impl Container {
 
     /// False if no resize and no change of the policy could ever give it exclusive CPUs.
     pub fn may_be_pinned(&self) -> bool {
-        self.pod.qos == Some(Qos::Guaranteed) || self.annotations.pool.is_some_and(|pool| pool != Pool::Reserved)
+        self.pod.qos == Some(Qos::Guaranteed) || matches!(self.annotations.pool, Some(Pool::Exclusive | Pool::Mixed))
     }
 }
 

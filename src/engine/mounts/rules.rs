@@ -50,7 +50,7 @@ pub fn requests(container: &Container, policy: &Policy) -> Vec<Source> {
     sources
 }
 
-/// Its pod has other containers too.
+/// The label is on the pod, so the container's name is checked too.
 pub fn is_virt_handler(container: &Container) -> bool {
     container.pod.kubevirt == Some(KubeVirt::Handler) && container.name == "virt-handler"
 }

@@ -3,7 +3,7 @@
 
 use super::{Layout, Request};
 use crate::engine::model::CpuSet;
-use crate::engine::model::policy::{CoreKind, Smt};
+use crate::engine::model::policy::Smt;
 
 /// Compared field by field, in the order of the ranking. Lower is better.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -29,13 +29,8 @@ impl Alignment {
         let domains: Vec<usize> =
             (0..layout.domains.len()).filter(|&domain| layout.domains[domain].cpus.intersects(cpus)).collect();
         let near = topology.cpus_of(request.near_nodes);
-        let kinds = topology.kinds.len();
-        let kind = match (topology.kinds.iter().position(|kind| cpus.is_subset(kind)), request.rules.core_kind) {
-            (None, _) => kinds,
-            (Some(kind), CoreKind::Performance) => kind,
-            (Some(kind), CoreKind::Efficiency) => kinds - 1 - kind,
-            (Some(_), CoreKind::Any) => 0,
-        };
+        let only_kind = topology.kinds.iter().position(|kind| cpus.is_subset(kind));
+        let kind = super::rank::kind_rank(only_kind, topology.kinds.len(), request.rules.core_kind);
         let split_cores = span.split_cores as isize;
         Self {
             parked_taken: (&(cpus - request.current) & request.parked).len(),

@@ -99,7 +99,7 @@ fn in_proportion(
         Smt::Pack if request.count.div_ceil(layout.threads) >= shares.len() => layout.threads,
         Smt::Pack | Smt::Spread => 1,
     };
-    deal(&mut shares, request.count.checked_sub(keep.len())?, step)?;
+    apportion(&mut shares, request.count.checked_sub(keep.len())?, step)?;
 
     let mut cpus = keep.clone();
     for share in shares.iter().filter(|share| share.count > 0) {
@@ -112,7 +112,7 @@ fn in_proportion(
 
 /// Hands out `left` CPUs, `step` at a time, always to the node that has the fewest for each of its devices.
 /// A grant that grows therefore ends in the same proportions as one that was created at that size.
-fn deal(shares: &mut [Share<'_>], mut left: usize, step: usize) -> Option<()> {
+fn apportion(shares: &mut [Share<'_>], mut left: usize, step: usize) -> Option<()> {
     while left > 0 {
         let neediest = shares.iter_mut().filter(|share| share.count < share.room).min_by(|a, b| {
             let by_cpus_per_device = (a.count * b.devices).cmp(&(b.count * a.devices));

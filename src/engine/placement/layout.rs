@@ -203,12 +203,13 @@ impl Layout {
 pub(super) fn fewest(mut sizes: Vec<usize>, need: usize) -> usize {
     sizes.sort_unstable_by(|a, b| b.cmp(a));
     let mut total = 0;
-    let short = |size: &&usize| {
-        let was_short = total < need;
-        total += **size;
-        was_short
-    };
-    sizes.iter().take_while(short).count()
+    for (count, size) in sizes.iter().enumerate() {
+        if total >= need {
+            return count;
+        }
+        total += size;
+    }
+    sizes.len()
 }
 
 fn nearest_memory(topology: &Topology, from: usize) -> Option<usize> {

@@ -16,13 +16,25 @@ pub struct Charge {
 #[derive(Clone, Debug, Default)]
 pub struct MemoryRoom(BTreeMap<(usize, u64), u128>);
 
-/// For each need, its bytes and what each domain has left.
-pub(super) struct DomainRoom(Vec<(u64, Vec<u64>)>);
+pub(super) struct DomainRoom {
+    /// For each need, its bytes and what each domain has left.
+    needs: Vec<(u64, Vec<u64>)>,
+    /// By domain. One without memory uses another's.
+    memory_nodes: Vec<Option<usize>>,
+}
 
 impl DomainRoom {
     pub fn fits(&self, domains: &[usize]) -> bool {
-        let sum = |left: &[u64]| domains.iter().map(|&domain| left[domain]).fold(0, u64::saturating_add);
-        self.0.iter().all(|(bytes, left)| sum(left) >= *bytes)
+        let has_the_same_memory = |one: usize, other: usize| self.memory_nodes[one] == self.memory_nodes[other];
+        self.needs.iter().all(|(bytes, left)| {
+            let mut sum: u64 = 0;
+            for (position, &domain) in domains.iter().enumerate() {
+                if !domains[..position].iter().any(|&earlier| has_the_same_memory(earlier, domain)) {
+                    sum = sum.saturating_add(left[domain]);
+                }
+            }
+            sum >= *bytes
+        })
     }
 }
 
@@ -58,7 +70,10 @@ impl MemoryRoom {
             let of = |node: usize| self.left(&layout.topology.nodes[node], need.page_bytes);
             layout.domains.iter().map(|domain| domain.memory_node.map_or(u64::MAX, of)).collect()
         };
-        DomainRoom(needs.iter().map(|need| (need.bytes, left(need))).collect())
+        DomainRoom {
+            needs: needs.iter().map(|need| (need.bytes, left(need))).collect(),
+            memory_nodes: layout.domains.iter().map(|domain| domain.memory_node).collect(),
+        }
     }
 
     /// Counts `needs` against the nodes of `cpus`, and what does not fit there against the nearest others.
@@ -66,22 +81,22 @@ impl MemoryRoom {
     pub fn charge(&self, layout: &Layout, cpus: &CpuSet, needs: &[MemoryNeed]) -> (Vec<Charge>, NodeSet) {
         let topology = &layout.topology;
         let touched = layout.domains.iter().filter(|domain| domain.cpus.intersects(cpus));
-        let home: NodeSet = touched.filter_map(|domain| domain.memory_node).collect();
+        let local: NodeSet = touched.filter_map(|domain| domain.memory_node).collect();
         let mut order: Vec<usize> = (0..topology.nodes.len()).collect();
-        order.retain(|&node| !home.is_empty() && topology.nodes[node].has_memory == Some(true));
+        order.retain(|&node| !local.is_empty() && topology.nodes[node].has_memory == Some(true));
         order.sort_by_cached_key(|&to| {
             // At equal distance, memory beside CPUs goes before persistent and device memory.
-            let distance = home.iter().map(|from| topology.distance(from, to)).min();
-            (!home.contains(to), distance, topology.nodes[to].cpus.is_empty())
+            let distance = local.iter().map(|from| topology.distance(from, to)).min();
+            (!local.contains(to), distance, topology.nodes[to].cpus.is_empty())
         });
 
         let mut charges = Vec::new();
-        let mut nodes: NodeSet = home.iter().map(|node| topology.nodes[node].id).collect();
+        let mut nodes: NodeSet = local.iter().map(|node| topology.nodes[node].id).collect();
         for need in needs {
             let mut left: Vec<u64> = order.iter().map(|&n| self.left(&topology.nodes[n], need.page_bytes)).collect();
             let mut rest = need.bytes;
-            let even = need.bytes.div_ceil(home.len().max(1) as u64);
-            let even_shares = (0..home.len()).map(|position| (position, even));
+            let even = need.bytes.div_ceil(local.len().max(1) as u64);
+            let even_shares = (0..local.len()).map(|position| (position, even));
             for (position, most) in even_shares.chain((0..order.len()).map(|position| (position, u64::MAX))) {
                 let bytes = rest.min(most).min(left[position]);
                 if bytes > 0 {
@@ -92,14 +107,14 @@ impl MemoryRoom {
                     rest -= bytes;
                 }
             }
-            if rest > 0 && !home.is_empty() {
+            if rest > 0 && !local.is_empty() {
                 // Nothing holds it all, and a binding that is too tight kills the container.
                 nodes = topology.memory_nodes();
             }
         }
         let only_movable =
             topology.nodes.iter().filter(|node| nodes.contains(node.id)).all(Node::has_only_movable_memory);
-        if only_movable && let Some(normal) = home.first().and_then(|node| nearest_normal_memory(topology, node)) {
+        if only_movable && let Some(normal) = local.first().and_then(|node| nearest_normal_memory(topology, node)) {
             nodes.insert(topology.nodes[normal].id);
         }
         (charges, nodes)

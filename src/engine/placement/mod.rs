@@ -95,8 +95,8 @@ pub fn place(layout: &Layout, request: &Request<'_>) -> Result<CpuSet, Shortage>
     let near = topology.cpus_of(request.near_nodes);
     let mut too_spread = false;
     for pool in pools(layout, request, &pool, keep) {
-        let is_mixed = pool.intersects(&topology.isolated) && !pool.is_subset(&topology.isolated);
-        if is_mixed && too_spread && request.rules.numa == Numa::Restricted {
+        let mixes_isolcpus = pool.intersects(&topology.isolated) && !pool.is_subset(&topology.isolated);
+        if mixes_isolcpus && too_spread && request.rules.numa == Numa::Restricted {
             // The request has been found to need more nodes than on an empty machine. Mixing in isolcpus, on which
             // the kernel does not balance load, would only hide that.
             break;
@@ -160,7 +160,10 @@ fn within(layout: &Layout, request: &Request<'_>, pool: &CpuSet, keep: &CpuSet, 
         return Some(packed);
     }
     let fewest = spread(layout, &packed);
-    let mut node_counts = (fewest..=most_nodes.min(layout.domains.len())).take_while(|_| fewest > 1);
+    if fewest <= 1 {
+        return Some(packed);
+    }
+    let mut node_counts = fewest..=most_nodes.min(layout.domains.len());
     node_counts.find_map(|nodes| evenly(layout, request, pool, keep, &search, nodes)).or(Some(packed))
 }
 

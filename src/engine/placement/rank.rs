@@ -164,7 +164,7 @@ impl<'a> Search<'a> {
                 let rank = Rank {
                     memory_short,
                     distance,
-                    kind: self.kind_rank(kind),
+                    kind: kind_rank(kind, self.layout.topology.kinds.len(), self.request.rules.core_kind),
                     caches: caches.len(),
                     off_core,
                     not_preferred,
@@ -258,14 +258,14 @@ impl<'a> Search<'a> {
         let spare_taken = self.count.saturating_sub(stock.free - stock.spare).max(spare_in_whole_cores);
         (off_core, self.count.saturating_sub(stock.preferred), spare_taken, fit)
     }
+}
 
-    fn kind_rank(&self, kind: Option<usize>) -> usize {
-        let kinds = self.layout.topology.kinds.len();
-        match (kind, self.request.rules.core_kind) {
-            (None, _) => kinds,
-            (Some(kind), CoreKind::Performance) => kind,
-            (Some(kind), CoreKind::Efficiency) => kinds - 1 - kind,
-            (Some(_), CoreKind::Any) => 0,
-        }
+/// Lower is better. `kind` is a position in the machine's kinds of core, or `None` for CPUs of several kinds.
+pub(super) fn kind_rank(kind: Option<usize>, kinds: usize, wanted: CoreKind) -> usize {
+    match (kind, wanted) {
+        (None, _) => kinds,
+        (Some(kind), CoreKind::Performance) => kind,
+        (Some(kind), CoreKind::Efficiency) => kinds - 1 - kind,
+        (Some(_), CoreKind::Any) => 0,
     }
 }

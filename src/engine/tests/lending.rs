@@ -42,6 +42,17 @@ fn an_owner_can_opt_in_and_always_out() {
 }
 
 #[test]
+fn a_pod_that_asks_for_quiet_cpus_does_not_lend_by_default() {
+    for (value, cpus) in [("disable", "0-1"), ("enable", "0-3")] {
+        let mut node = ModelNode::new("cores=2,threads=2", "lending: all");
+        node.start(annotated(guaranteed("owner", 2000), "irq-load-balancing.crio.io", value));
+        node.start(pod("batch", Qos::BestEffort, 0, 0));
+        node.wait(7.0);
+        assert_eq!(node.cpus("batch"), cpus);
+    }
+}
+
+#[test]
 fn half_a_core_and_a_virtual_machine_are_not_lent() {
     let mut node = ModelNode::new("cores=4,threads=2", "{lending: all, kubevirt: true}");
     assert_eq!(node.start(guaranteed("owner", 3000)), "1-3");

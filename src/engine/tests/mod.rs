@@ -319,3 +319,25 @@ fn a_limit_that_changes_while_the_runtime_is_not_connected_is_not_overwritten() 
         assert_eq!(node.told(Kind::Repaired), [""; 0]);
     }
 }
+
+#[test]
+fn unpin_all_outlasts_a_time_on_standby() {
+    let mut node = Node::small();
+    node.input(Input::UnpinAll).unwrap();
+    for (runs_static, mode) in [(true, Mode::Standby), (false, Mode::Unpinned)] {
+        let settings = KubeletSettings { runs_static: Some(runs_static), ..KubeletSettings::default() };
+        node.input(Input::Kubelet(settings)).unwrap();
+        assert_eq!(node.engine.ledger().mode(), mode);
+    }
+}
+
+#[test]
+fn a_late_exit_in_a_pods_old_sandbox_does_not_bring_that_sandbox_back() {
+    let mut node = Node::small();
+    node.start(container("old", "db", 1000));
+    let mut new = Container { name: "sidecar".into(), ..container("new", "db", 1000) };
+    new.pod.sandbox = "second".into();
+    node.start(new);
+    node.send(Event::Stop("old".into())).unwrap();
+    assert_eq!(node.engine.ledger().pods().map(|pod| &*pod.sandbox).collect::<Vec<_>>(), ["second"]);
+}

@@ -35,7 +35,7 @@ pub(super) struct Loans {
     exclusive: CpuSet,
     paused_until: Time,
     sampled_at: Time,
-    /// The time that lent CPUs had left over from their owners, since the last audit.
+    /// The CPU time that owners left idle on lent CPUs since the last audit.
     on_offer: Duration,
     reclaimed: Duration,
 }

@@ -218,7 +218,11 @@ fn memory_and_huge_pages_steer_the_choice_and_widen_the_binding() {
     assert_eq!(Case { memory: need(ORDINARY, 8), room, ..Case::default() }.on(&machine, "1-7", 1), "2");
 
     machine.nodes[0].has_memory = Some(false);
-    assert_eq!(MemoryRoom::default().charge(&Layout::new(machine), &set("0"), &need(ORDINARY, 1)).1, set("1"));
+    let layout = Layout::new(machine);
+    assert_eq!(MemoryRoom::default().charge(&layout, &set("0"), &need(ORDINARY, 1)).1, set("1"));
+    // Nodes 0 and 1 have the same 16 GiB.
+    let room = MemoryRoom::default().by_domain(&layout, &need(ORDINARY, 30));
+    assert_eq!([room.fits(&[0, 1]), room.fits(&[1, 3])], [false, true]);
 }
 
 #[test]
