@@ -15,20 +15,19 @@ mod status;
 mod top;
 mod topology;
 mod uninstall;
+mod unpin_all;
 mod verify;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::path::Path;
 use std::process::ExitCode;
-use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::daemon::{self, Goal};
 use crate::edge::admin::{self, AdminError};
-use crate::edge::host::journal;
 use crate::edge::nri;
 use crate::engine::report::Report;
 use crate::util::query::Question;
@@ -137,10 +136,19 @@ impl Output {
     }
 }
 
-/// Strips colour for pipes and under `NO_COLOR`.
+/// A reader that has gone, as in `| head`, neither stops the command nor changes its exit code.
 fn print(text: &str) -> Result<()> {
+    match print_update(text) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        outcome => Ok(outcome?),
+    }
+}
+
+/// For `--watch`, which ends when its reader has gone. It strips colour for pipes and under `NO_COLOR`.
+fn print_update(text: &str) -> io::Result<()> {
     let mut stdout = anstream::stdout().lock();
-    Ok(stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush())?)
+    stdout.write_all(text.as_bytes())?;
+    stdout.flush()
 }
 
 fn note(message: &str) {
@@ -199,7 +207,7 @@ fn run(command: Command) -> Result<bool> {
         Command::Simulate(args) => simulate::run(&args)?,
         Command::Topology(args) => topology::run(&args)?,
         Command::Config(command) => config::run(command)?,
-        Command::UnpinAll(options) => unpin_all(options)?,
+        Command::UnpinAll(options) => unpin_all::run(options)?,
         Command::Uninstall(args) => uninstall::run(args)?,
         Command::Idle => uninstall::idle(),
         Command::Kubectl { arguments } => return fleet::run(arguments.into_iter()),
@@ -210,29 +218,4 @@ fn run(command: Command) -> Result<bool> {
         }
     }
     Ok(true)
-}
-
-fn unpin_all(options: daemon::Options) -> Result<()> {
-    let (containers, stale) = match admin::ask(&options.paths.state.state_dir, Question::UnpinAll) {
-        Err(AdminError::NotRunning(_)) => {
-            let http_listen = Some(crate::edge::http::Listen::Off);
-            let quiet =
-                daemon::Options { http_listen, node_name: None, log_level: tracing::Level::ERROR.into(), ..options };
-            (daemon::run(quiet, Goal::UnpinAll)?, 0)
-        }
-        answer => {
-            let report: Report = serde_json::from_str(&answer?)?;
-            journal::await_given_back(&options.paths.state.state_dir, Duration::from_secs(10))
-                .map_err(|why| anyhow!("{why}; corepin status says why"))?;
-            (report.containers.len(), if report.enforcement == "direct" { 0 } else { report.stale_records })
-        }
-    };
-    print(&format!("Unpinned: {} may use all CPUs.\n", text::count(containers, "container")))?;
-    if stale > 0 {
-        print(&format!(
-            "The runtime's record of {stale} of them catches up when any container starts or stops here.\n\
-             Let that happen before uninstalling, or a later resize puts the old cpuset back.\n"
-        ))?;
-    }
-    Ok(())
 }

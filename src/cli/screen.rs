@@ -28,7 +28,7 @@ pub fn redraw(text: &str) -> anyhow::Result<()> {
     let lines = height().unwrap_or(usize::MAX).saturating_sub(1);
     // Past anstream, which would strip it under NO_COLOR.
     std::io::Write::write_all(&mut std::io::stdout(), b"\x1b[H\x1b[2J")?;
-    super::print(&text.split_inclusive('\n').take(lines).collect::<String>())
+    Ok(super::print_update(&text.split_inclusive('\n').take(lines).collect::<String>())?)
 }
 
 /// The columns that `text` takes, styles aside.

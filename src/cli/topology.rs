@@ -72,7 +72,9 @@ fn draw(topology: &Topology, width: usize) -> String {
     for (label, cpus) in
         [("online", &topology.online), ("offline", &topology.offline), ("isolated", &topology.isolated)]
     {
-        cpus.clone().non_empty().into_iter().for_each(|cpus| line(label, cpus.to_string()));
+        if !cpus.is_empty() {
+            line(label, cpus.to_string());
+        }
     }
     for (rank, kind) in topology.kinds.iter().enumerate() {
         line(if rank == 0 { "fastest" } else { "slower" }, kind.to_string());

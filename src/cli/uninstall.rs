@@ -5,11 +5,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 
+use super::unpin_all::for_unpinning;
 use crate::daemon::{self, Goal, OnStandby, Options, Paths};
 use crate::edge::host::journal;
-use crate::edge::http::Listen;
-use crate::edge::sysfs::Sysfs;
-use crate::edge::{config, store};
+use crate::edge::store;
 
 /// What corepin keeps in the state directory. The backups of `corepin migrate` are the operator's, and stay.
 const OWN_FILES: [&str; 9] = [
@@ -46,24 +45,6 @@ pub fn run(args: Args) -> Result<()> {
     let mut command = std::process::Command::new("/proc/self/exe");
     command.arg0("corepin").args(std::env::args_os().skip(1)).arg("--files-only");
     Err(command.exec()).context("cannot execute corepin again; run corepin uninstall --files-only")
-}
-
-/// It still asks kubelet for its policy, but writes nothing to the API server.
-fn for_unpinning(mut options: Options) -> Options {
-    options.http_listen = Some(Listen::Off);
-    options.log_level = tracing::Level::ERROR.into();
-    options.no_events = true;
-    options.publish_topology = false;
-    options.fleet.publish_cpumap = false;
-    options.fleet.node_condition = false;
-    options.fleet.startup_taint = None;
-    // A configuration that keeps corepin from starting must not keep it from leaving.
-    let online = Sysfs::new(&options.paths.sys.sysfs).online();
-    options
-        .paths
-        .config
-        .take_if(|file| config::read(file).and_then(|text| config::parse(&text, online.as_ref())).is_err());
-    options
 }
 
 fn delete_files(paths: &Paths) -> Result<()> {

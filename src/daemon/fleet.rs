@@ -45,7 +45,7 @@ impl Fleet {
 
 impl Daemon {
     /// Runs at each poll, so it takes no time from a reply and covers a burst of events at once.
-    pub(super) fn tell_cluster(&mut self) {
+    pub(super) fn publish_to_cluster(&mut self) {
         self.reschedule();
         let (Some(kube), Some(readiness)) = (&self.reporters.kube, self.readiness()) else { return };
         kube.show_readiness(readiness);
@@ -58,7 +58,7 @@ impl Daemon {
     }
 
     /// Has the Node and the CpuMap say that corepin has stopped, since nothing else would.
-    pub(super) fn tell_cluster_of_stop(&self, timeout: Duration) {
+    pub(super) fn publish_stop_to_cluster(&self, timeout: Duration) {
         let Some(kube) = self.reporters.kube.as_ref().filter(|_| self.fleet.has_reported) else { return };
         kube.show_readiness(Readiness::Stopped);
         if self.options.fleet.publish_cpumap {

@@ -15,7 +15,7 @@ use super::signals::Signals;
 use crate::edge::admin;
 use crate::edge::store::lock::{Lock, Outcome};
 
-/// Long enough for a predecessor that was told to stop.
+/// Long enough for a predecessor that was told to stop, unless it has to wait for a slow disk or for systemd.
 const LOCK_WAIT: Duration = Duration::from_secs(3);
 const LOCK_RETRY: Duration = Duration::from_millis(50);
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);

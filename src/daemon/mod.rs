@@ -1,4 +1,4 @@
-//! The one task that owns the engine. It only moves data: inputs from the edges in, and outputs back to them.
+//! The one task that owns the engine. It carries inputs from the edges in, and outputs back to them.
 
 mod fleet;
 mod host;
@@ -7,13 +7,13 @@ mod kubelet;
 mod mounts;
 mod options;
 mod publish;
+mod queries;
 mod quiet;
 mod reporters;
 mod runtime;
 mod settings;
 mod signals;
 mod start;
-mod views;
 
 use std::time::{Duration, Instant};
 
@@ -164,7 +164,7 @@ impl Daemon {
             self.http.listen();
             self.reload();
             self.review_troubles();
-            self.tell_cluster();
+            self.publish_to_cluster();
         }
         if self.engine.next_audit().is_some_and(|due| now >= due) {
             // A write that names an offline CPU fails.

@@ -8,7 +8,7 @@ use tracing::level_filters::LevelFilter;
 
 use super::fleet::FleetOptions;
 use super::mounts::MountOptions;
-use super::views::ViewOptions;
+use super::queries::ViewOptions;
 use crate::edge::http::Listen;
 use crate::edge::kube::KubeletUrl;
 use crate::edge::kubelet::KubeletFiles;

@@ -1,4 +1,4 @@
-//! What the daemon lets out other than replies and notices: troubles, answers, and work for the slow edges.
+//! What the daemon lets out other than replies and notices: troubles, and work for the slow edges.
 
 use std::time::Duration;
 
@@ -8,7 +8,6 @@ use crate::edge::store::State;
 use crate::engine::Input;
 use crate::engine::ledger::Mode;
 use crate::engine::model::{Kind, Notice};
-use crate::util::query::Question;
 
 /// For each kind of slow work. systemd takes some milliseconds for each of what may be hundreds of units.
 const WAIT_AT_EXIT: Duration = Duration::from_secs(3);
@@ -85,27 +84,5 @@ impl Daemon {
         self.quiet.finish(WAIT_AT_EXIT);
         self.mounts.finish(WAIT_AT_EXIT);
         self.reporters.finish(WAIT_AT_EXIT);
-    }
-
-    pub(super) fn answer(&mut self, question: Question) -> Result<String, String> {
-        match question {
-            // That the daemon gets round to answering is the whole test.
-            Question::Alive => Ok("ok\n".into()),
-            Question::Ready if self.engine.is_synchronized() => Ok("ok\n".into()),
-            Question::Ready => {
-                Err(self.down.clone().unwrap_or_else(|| "waiting for the runtime to synchronize".into()))
-            }
-            Question::Metrics => Ok(self.metrics()),
-            Question::Status => self.status(),
-            Question::UnpinAll if !self.engine.is_synchronized() => {
-                Err("corepin is not connected to the runtime; see corepin status".into())
-            }
-            Question::UnpinAll => {
-                self.handle(Input::UnpinAll)?;
-                self.publish();
-                self.engine.check_unpinned(self.clock.now(), &self.cgroups)?;
-                self.status()
-            }
-        }
     }
 }

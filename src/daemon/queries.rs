@@ -1,4 +1,4 @@
-//! The answers to `status` and to a scrape of the metrics.
+//! The answers to the admin socket and to HTTP: probes, `status`, `unpin-all` and scrapes of the metrics.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -11,6 +11,7 @@ use super::{Daemon, Paths};
 use crate::edge::cgroup::CgroupFs;
 use crate::edge::kube::Kube;
 use crate::edge::metrics::{ContainerMetrics, EdgeCounts};
+use crate::engine::Input;
 use crate::engine::report::Report;
 use crate::util::query::{Query, Question};
 use crate::util::text;
@@ -78,7 +79,29 @@ impl Daemon {
         self.reporters.scraper = Some(scraper);
     }
 
-    pub(super) fn metrics(&mut self) -> String {
+    fn answer(&mut self, question: Question) -> Result<String, String> {
+        match question {
+            // That the daemon gets round to answering is the whole test.
+            Question::Alive => Ok("ok\n".into()),
+            Question::Ready if self.engine.is_synchronized() => Ok("ok\n".into()),
+            Question::Ready => {
+                Err(self.down.clone().unwrap_or_else(|| "waiting for the runtime to synchronize".into()))
+            }
+            Question::Metrics => Ok(self.metrics()),
+            Question::Status => self.status(),
+            Question::UnpinAll if !self.engine.is_synchronized() => {
+                Err("corepin is not connected to the runtime; see corepin status".into())
+            }
+            Question::UnpinAll => {
+                self.handle(Input::UnpinAll)?;
+                self.publish();
+                self.engine.check_unpinned(self.clock.now(), &self.cgroups)?;
+                self.status()
+            }
+        }
+    }
+
+    fn metrics(&mut self) -> String {
         let report = self.report_for_metrics();
         self.node_metrics(&report)
     }
@@ -97,7 +120,7 @@ impl Daemon {
         self.reporters.metrics.render(report, &edges)
     }
 
-    pub(super) fn status(&mut self) -> Result<String, String> {
+    fn status(&mut self) -> Result<String, String> {
         self.review_troubles();
         serde_json::to_string(&self.report()).map_err(|error| error.to_string())
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant, SystemTime};
 
 use super::Options;
-use super::views::Scraper;
+use super::queries::Scraper;
 use crate::edge::kube::Kube;
 use crate::edge::log::{self, Log};
 use crate::edge::metrics::Metrics;

@@ -69,7 +69,8 @@ impl Settings {
         }
     }
 
-    /// Reads the file and, if it is new, has `apply` put it in force. Returns whether that happened.
+    /// Reads the file and, if it is new, has `apply` put it in force. Returns true if that happened, or if a rejected
+    /// file is back to the text in force.
     /// A rejected file is tried again each time, because the grants in its way may have gone.
     pub fn reload(&mut self, online: &CpuSet, apply: impl FnOnce(Policy) -> Result<(), String>) -> bool {
         let Some(path) = &self.path else { return false };
@@ -91,9 +92,11 @@ impl Settings {
             self.absent_since = None;
         }
         self.problem = parsed.and_then(|policy| apply(policy.ok_or_else(empty)?).map_err(Problem::new)).err();
-        match self.problem {
-            Some(_) => self.rejected = text.ok(),
-            None => (self.good, self.rejected) = (text.ok(), None),
+        if self.problem.is_some() {
+            self.rejected = text.ok();
+        } else {
+            self.good = text.ok();
+            self.rejected = None;
         }
         self.problem.is_none()
     }

@@ -30,7 +30,7 @@ use crate::engine::model::policy::Partitions;
 use crate::util::query::Asker;
 
 const DEFAULT_HTTP: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(std::net::Ipv4Addr::LOCALHOST), 9742);
-/// At exit. It is less than a successor waits for the locks.
+/// At exit. It is short, because a successor may be waiting for the locks.
 const WAIT_FOR_API_SERVER: Duration = Duration::from_secs(2);
 
 /// Returns the number of containers at the end.
@@ -118,7 +118,7 @@ pub fn run(options: Options, goal: Goal) -> Result<usize> {
     drop(runtime);
     daemon.finish();
     if !matches!(exit, Ok(Exit::Again)) {
-        daemon.tell_cluster_of_stop(WAIT_FOR_API_SERVER);
+        daemon.publish_stop_to_cluster(WAIT_FOR_API_SERVER);
     }
     log_writer.finish();
     match exit? {

@@ -17,7 +17,7 @@ use crate::util::files;
 use crate::util::worker::{Job, Worker};
 
 /// The most that a reply waits for files, a quarter of the runtime's deadline. On a tmpfs they take microseconds.
-const PATIENCE: Duration = Duration::from_millis(500);
+const MAX_REPLY_WAIT: Duration = Duration::from_millis(500);
 /// In the order in which they are written: who sees `exclusive` change finds the others changed already.
 const LISTS: [&str; 3] = ["numa-nodes", "shared", "exclusive"];
 /// The list of every second CPU of 8192 is shorter.
@@ -52,7 +52,7 @@ pub struct MountedFiles {
 
 impl MountedFiles {
     pub fn new(root: PathBuf) -> Self {
-        // With nothing left by an earlier process, nothing is as good as written.
+        // If no earlier process left files, empty contents need no write and no thread.
         let posted = (!root.join(Source::CPU_FILES).exists()).then(Contents::default);
         Self { root, worker: None, posted, outcomes: Outcomes::default(), is_stalled: false }
     }
@@ -76,7 +76,7 @@ impl MountedFiles {
     /// Waits briefly for what was posted. A file system that hangs is waited for only once.
     pub fn wait(&mut self) {
         if !self.is_stalled {
-            self.finish(PATIENCE);
+            self.finish(MAX_REPLY_WAIT);
             self.is_stalled = self.is_busy();
         }
     }
@@ -120,7 +120,7 @@ impl MountedFiles {
 struct Writer {
     root: PathBuf,
     outcomes: Outcomes,
-    /// The lists that the last run left.
+    /// The files that the last run left.
     files: Vec<PathBuf>,
 }
 
@@ -196,18 +196,18 @@ impl Writer {
         Ok(())
     }
 
-    fn write_state(&self, has_cpu_manager: bool) -> io::Result<()> {
+    fn write_state(&mut self, has_cpu_manager: bool) -> io::Result<()> {
         // The file itself is mounted, so it has to be changed in place. Both texts have one length for that.
         let text = if has_cpu_manager { "{\"policyName\":\"static\"}\n" } else { "{\"policyName\":\"none\"  }\n" };
         let file = self.root.join(Source::CpuManagerState.path());
-        if holds(&file, text) {
-            Ok(())
-        } else if file.exists() {
-            File::options().write(true).open(&file)?.write_all(text.as_bytes())
-        } else {
+        if !file.exists() {
             DirBuilder::new().recursive(true).mode(0o700).create(&self.root)?;
-            self.replace(&file, text)
+            self.replace(&file, text)?;
+        } else if !holds(&file, text) {
+            File::options().write(true).open(&file)?.write_all(text.as_bytes())?;
         }
+        self.files.push(file);
+        Ok(())
     }
 
     /// A reader sees the old text or the new. The unfinished file is outside every mounted directory.

@@ -299,3 +299,14 @@ fn exit_codes_tell_usage_from_an_absent_daemon() {
         [0, 2, 3, 1]
     );
 }
+
+#[test]
+fn a_finding_sets_the_exit_code_without_a_reader_and_sends_no_escape_to_one() {
+    let corepin = Corepin::new();
+    let mut doctor = corepin.command(&["doctor", "--socket", "missing/\x1b[2Jnri.sock"]);
+    let shown = String::from_utf8(doctor.env("CLICOLOR_FORCE", "1").output().unwrap().stdout).unwrap();
+    assert_contains(&shown, r"missing/\u{1b}[2Jnri.sock");
+    assert!(!shown.contains("\x1b[2J"));
+    let closed = std::io::pipe().unwrap().1;
+    assert_eq!(doctor.stdout(closed).status().unwrap().code(), Some(1));
+}

@@ -42,6 +42,8 @@ fn only_virt_handler_in_a_trusted_namespace_sees_a_cpu_manager() {
     let file = start(&mut host, "real/virt-handler", handler(), "rslave").unwrap();
     assert_eq!(policy(&file), "static");
     assert_eq!(policy(&host.corepin.path("kubelet/cpu_manager_state")), "none");
+    fs::remove_file(&file).unwrap();
+    until(true, || file.exists());
 
     assert_eq!(start(&mut host, "real/virt-launcher", handler(), "rslave"), None);
     assert_eq!(start(&mut host, "unlabelled/virt-handler", burstable(10).in_namespace("kubevirt"), "rslave"), None);

@@ -368,3 +368,9 @@ fn a_run_that_only_starts_pods_adds_up_their_requests_in_homes_and_in_the_reserv
         assert_eq!(short[..], long[..3]);
     }
 }
+
+#[test]
+fn an_annotation_that_ends_in_a_line_break_counts_as_it_does_on_a_node() {
+    let metadata = "metadata:\n  name: db\n  annotations:\n    pool.corepin.nri: |\n      shared\n";
+    assert_eq!(result(&format!("apiVersion: v1\nkind: Pod\n{metadata}spec: {TWO_CPUS}\n")), "db/app=0-15");
+}

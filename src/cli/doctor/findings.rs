@@ -3,6 +3,7 @@
 use serde::Serialize;
 
 use crate::cli::screen::{BAD, BOLD, DIM, GOOD, WARN, paint, wrap};
+use crate::util::text;
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -47,8 +48,9 @@ impl Findings {
                 Level::Warn => paint(WARN, "warn"),
                 Level::Fail => paint(BAD, "FAIL"),
             };
-            let remedy = finding.remedy.as_ref().map(|remedy| wrap(&format!("{:18}-> ", ""), remedy, width));
-            wrap(&format!("{level}  {}", paint(BOLD, format!("{:12}", finding.check))), &finding.message, width)
+            let paragraph = |label: &str, words: &str| wrap(label, &text::bounded(words, 4096), width);
+            let remedy = finding.remedy.as_ref().map(|remedy| paragraph(&format!("{:18}-> ", ""), remedy));
+            paragraph(&format!("{level}  {}", paint(BOLD, format!("{:12}", finding.check))), &finding.message)
                 + &remedy.unwrap_or_default()
         };
         self.findings.iter().map(line).collect()

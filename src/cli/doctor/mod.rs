@@ -65,7 +65,7 @@ pub fn run(args: &Args) -> Result<bool> {
 
 fn check_runtime(found: &mut Findings, socket: &Path) -> Option<Peer> {
     let peer = match std::fs::metadata(socket) {
-        Ok(metadata) if metadata.file_type().is_socket() => introduce(socket),
+        Ok(metadata) if metadata.file_type().is_socket() => ask_runtime_version(socket),
         Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => Err(error.to_string()),
         _ => {
             found.add(Level::Fail, "nri", format!("there is no socket at {}", socket.display()), nri::HOW_TO_ENABLE);
@@ -73,9 +73,13 @@ fn check_runtime(found: &mut Findings, socket: &Path) -> Option<Peer> {
         }
     };
     let remedy = "run this as root, and check that the runtime is up and takes external plugins";
-    let peer = peer
-        .map_err(|why| found.add(Level::Fail, "nri", format!("{} does not answer: {why}", socket.display()), remedy))
-        .ok()?;
+    let peer = match peer {
+        Ok(peer) => peer,
+        Err(why) => {
+            found.add(Level::Fail, "nri", format!("{} does not answer: {why}", socket.display()), remedy);
+            return None;
+        }
+    };
     found.ok("nri", format!("enabled at {}", socket.display()));
     match peer.known_fault() {
         Some(fault) => found.add(
@@ -99,7 +103,7 @@ fn check_runtime(found: &mut Findings, socket: &Path) -> Option<Peer> {
 }
 
 /// Learns the runtime's version from Configure, and declines there: the runtime neither synchronizes nor sends events.
-fn introduce(socket: &Path) -> Result<Peer, String> {
+fn ask_runtime_version(socket: &Path) -> Result<Peer, String> {
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(|error| error.to_string())?;
     runtime.block_on(async {

@@ -107,7 +107,7 @@ fn names_of(report: &Report, wanted: impl Fn(&ContainerReport) -> bool) -> Vec<S
 
 /// kubelet's policy is either static or unknown, and the two have different remedies.
 fn why_on_standby(report: &Report) -> Option<String> {
-    if report.state != "standby" {
+    if !report.is_standby() {
         return None;
     }
     let trouble = |kind: &str| report.troubles.iter().find(|trouble| trouble.kind == kind);

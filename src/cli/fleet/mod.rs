@@ -28,7 +28,8 @@ pub const PROGRAM: &str = "kubectl-corepin";
     version,
     max_term_width = 100,
     after_help = "NODE can be left out in a cluster where corepin runs on only one.
-status and explain need only the right to read CpuMaps. The others run in corepin's pod, through kubectl exec."
+status and explain need only the right to read CpuMaps. uninstall changes the release with your rights.
+The others run in corepin's pod, through kubectl exec."
 )]
 struct Plugin {
     #[command(flatten)]
@@ -61,6 +62,7 @@ enum Command {
 
 #[derive(clap::Args)]
 struct OnNode {
+    #[arg(value_parser = parse_name)]
     node: Option<String>,
     /// For the command of the same name in corepin's pod; "-- --help" lists them
     #[arg(last = true, value_name = "FLAGS")]

@@ -51,8 +51,11 @@ pub fn only_one(mut pods: Vec<PluginPod>, command: &str, node: Option<&str>) -> 
         let on_node = node.map(|node| format!(" on {}", text::name(node))).unwrap_or_default();
         bail!("no corepin pod is running{on_node}; see kubectl get pods -A -l app.kubernetes.io/name=corepin -o wide");
     };
-    if !pods.is_empty() {
+    if pods.iter().any(|other| other.node != pod.node) {
         bail!("corepin runs on several nodes; name one: kubectl corepin {command} NODE");
+    }
+    if !pods.is_empty() {
+        bail!("several corepin pods run on {}; choose one with -n NAMESPACE", text::name(&pod.node));
     }
     Ok(pod)
 }

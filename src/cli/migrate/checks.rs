@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::plan::Survey;
+use super::survey::Survey;
 use crate::cli::doctor::findings::{Findings, Level};
 use crate::daemon::Paths;
 use crate::edge::kubelet::checkpoints::{self, CPU_MANAGER};

@@ -1,19 +1,22 @@
 //! `corepin migrate`: moves a node from kubelet's static policy to corepin, while its containers keep running.
 
+mod by_hand;
 mod checks;
 mod containers;
 mod files;
 mod plan;
 mod progress;
 mod steps;
+mod survey;
 
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use plan::{Plan, Step, Survey};
+use plan::{Plan, Step};
 use progress::Progress;
 use serde::Serialize;
 use steps::Migration;
+use survey::Survey;
 
 use super::Output;
 use super::doctor::findings::{Findings, Level};

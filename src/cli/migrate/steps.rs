@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, anyhow, bail, ensure};
 use nix::sys::signal::{SigSet, Signal};
 
+use super::by_hand::quoted;
 use super::checks::{CHANGE_THE_SOURCE, SOURCE_OF_FILES};
 use super::containers;
 use super::files::{apply, back_up, copy, remove_state};
@@ -155,7 +156,7 @@ impl<'a> Migration<'a> {
         let mut found = containers::compare(&self.progress.containers, &now);
         found.add(Level::Note, "next", SOURCE_OF_FILES, CHANGE_THE_SOURCE);
         say(&format!("\n{}", found.draw(screen::width())));
-        say(&format!("\ncorepin manages this node. kubelet's old files are in {}\n", self.plan().backup_dir.display()));
+        say(&format!("\ncorepin manages this node. kubelet's old files are in {}\n", quoted(&self.plan().backup_dir)));
         self.progress.finish(self.state_dir())?;
         Ok(!found.has_failed())
     }
@@ -210,7 +211,7 @@ impl<'a> Migration<'a> {
             if path.exists() && fs::read_to_string(path).ok() != *new_text {
                 let kept = plan.backup_of(path).with_added_extension("changed");
                 copy(path, &kept)?;
-                say(&format!("Somebody has changed {}; that version is kept as {}\n", path.display(), kept.display()));
+                say(&format!("Somebody has changed {}; that version is kept as {}\n", quoted(path), quoted(&kept)));
             }
             copy(&plan.backup_of(path), path)?;
         }

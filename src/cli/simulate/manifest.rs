@@ -64,6 +64,14 @@ pub fn word(value: &Value) -> Option<String> {
     }
 }
 
+/// As a runtime would hand it over. Whatever quotes it escapes it.
+fn annotation_value(value: &Value) -> String {
+    match value {
+        Value::String(text) => text.clone(),
+        _ => word(value).unwrap_or_default(),
+    }
+}
+
 /// Most unknown keys do not matter here, but a misspelling of one of `keys` would change the result.
 pub fn check_spelling(object: &Value, keys: &[&str]) -> Result<(), String> {
     match keys.iter().find_map(|key| Some((yaml::misspelling(object, key)?, key))) {
@@ -95,7 +103,7 @@ impl PodSpec {
             namespace: namespace.into(),
             name: workload.into(),
             workload: workload.into(),
-            annotations: annotations.map(|(key, value)| (text::name(key), word(value).unwrap_or_default())).collect(),
+            annotations: annotations.map(|(key, value)| (text::name(key), annotation_value(value))).collect(),
             qos,
             millis: pod_cpu.request.or(requested_cpu).unwrap_or(0),
             containers: containers.into_iter().map(|container| container.in_pod(pod_cpu, pod_memory)).collect(),

@@ -79,12 +79,11 @@ pub fn run(args: &Args) -> Result<()> {
 
     let every_step = args.every_step || step_count <= MAX_WHOLE_STEPS_UNASKED;
     let simulation = steps::play(Node::new(machine, policy), &script.actions, every_step)?;
-    let shown = args.output.show(&simulation, |simulation| simulation.draw(screen::width()));
-    // Before the result of printing, since a closed pipe counts as success.
+    args.output.show(&simulation, |simulation| simulation.draw(screen::width()))?;
     if args.fail_on_refusal && !simulation.summary.refused.is_empty() {
         bail!("{}, and --fail-on-refusal is set", text::count(simulation.summary.refused.len(), "refusal"));
     }
-    shown
+    Ok(())
 }
 
 fn machine(args: &Args, script: &Script) -> Result<Topology> {

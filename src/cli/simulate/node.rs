@@ -251,7 +251,9 @@ impl Node {
     fn run(&mut self, mut container: Container) -> Option<Container> {
         self.serial.set(self.serial.get() + 1);
         container.id = format!("simulated-{}", self.serial.get()).into();
-        self.send(Event::Create(container.clone())).then_some(())?;
+        if !self.send(Event::Create(container.clone())) {
+            return None;
+        }
         self.send(Event::PostStart(container.clone()));
         Some(container)
     }

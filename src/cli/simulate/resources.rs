@@ -78,7 +78,7 @@ impl Amount {
     fn as_written(resources: &Value, name: &str) -> Result<Self, String> {
         let (request, limit) = (read_quantity(resources, "requests", name)?, read_quantity(resources, "limits", name)?);
         let amount = Self { request, limit };
-        if amount.is_upside_down() {
+        if amount.request_exceeds_limit() {
             return Err(format!("requests.{name} is above limits.{name}; lower the one or raise the other"));
         }
         Ok(amount)
@@ -104,13 +104,13 @@ impl Amount {
         if resources["limits"].as_object().is_some_and(|limits| !limits.is_empty()) {
             amount.request = amount.request.or(of_containers).or(amount.limit);
         }
-        if amount.is_upside_down() || amount.request.is_some_and(|request| Some(request) < of_containers) {
+        if amount.request_exceeds_limit() || amount.request.is_some_and(|request| Some(request) < of_containers) {
             return Err(format!("its containers request more {name} than the pod has; raise the pod's"));
         }
         Ok(amount)
     }
 
-    fn is_upside_down(self) -> bool {
+    fn request_exceeds_limit(self) -> bool {
         self.limit.is_some() && self.request > self.limit
     }
 
@@ -141,7 +141,7 @@ impl LimitRange {
     }
 
     fn admit(&self, amount: Amount) -> Result<(), String> {
-        let fault = if amount.is_upside_down() {
+        let fault = if amount.request_exceeds_limit() {
             "request is above the default limit"
         } else if amount.request < self.min {
             "request is below the min"

@@ -28,7 +28,7 @@ pub fn running(report: &Report, keys: &Keys, all: bool, width: usize) -> String 
 
 fn row(container: &ContainerReport, report: &Report, keys: &Keys, width: usize) -> Row {
     let pool = match container.pool.as_str() {
-        _ if report.state == "standby" => "kubelet",
+        _ if report.is_standby() => "kubelet",
         "exclusive" => "pinned",
         other => other,
     };

@@ -51,7 +51,7 @@ pub fn fetch(state: &StateDir) -> Result<Report> {
 
 /// On standby kubelet sets the containers' CPUs, so only their cgroups know them.
 pub fn read_kubelets_cpus(report: &mut Report, cgroups: &CgroupFs) {
-    if report.state != "standby" {
+    if !report.is_standby() {
         return;
     }
     for container in &mut report.containers {
@@ -88,7 +88,7 @@ pub(super) fn show(args: &Args, interval: Duration, fetch: impl Fn() -> Result<R
         if essence != shown {
             match text {
                 Some(text) if redraws => screen::redraw(&text)?,
-                Some(text) => super::print(&(text + "\n"))?,
+                Some(text) => super::print_update(&(text + "\n"))?,
                 None => super::note(&essence),
             }
             shown = essence;
@@ -118,7 +118,7 @@ pub(super) fn draw(report: &Report, all: bool, width: usize) -> String {
     let keys = Keys::new([report]);
     let mut sections = vec![troubles(report, width)];
     // On standby the pools are not in force.
-    if report.state != "standby" {
+    if !report.is_standby() {
         sections.extend([map::draw(report, &keys, width), pools::draw(report, all, width)]);
     }
     sections.extend([containers::waiting(report, all, width), containers::running(report, &keys, all, width)]);
@@ -167,7 +167,9 @@ fn troubles(report: &Report, width: usize) -> String {
         line(BAD, &trouble.kind, trouble.message.clone());
     }
     for container in &report.containers {
-        container.degraded.iter().for_each(|why| line(WARN, "Degraded", format!("{}: {why}", container.subject)));
+        if let Some(why) = &container.degraded {
+            line(WARN, "Degraded", format!("{}: {why}", container.subject));
+        }
     }
     for item in report.history.iter().rev().filter(|item| is_news(item, report.time)).take(WARNINGS_LISTED) {
         let who = item.subject.as_ref().map(|subject| format!("{subject}: ")).unwrap_or_default();

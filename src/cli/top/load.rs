@@ -94,13 +94,13 @@ impl Load {
         sort_largest_first(&mut others, |container| container.used_cpus);
         sort_largest_first(&mut homes, |home| home.busy);
         // On standby the pools are not in force.
-        let pools = load::pools(report).into_iter().filter(|_| report.state != "standby");
+        let pools = if report.is_standby() { Vec::new() } else { load::pools(report).into() };
         Self {
             node: report.node.clone(),
             state: report.state.clone(),
             time: report.time,
             interval_seconds: rounded(interval.as_secs_f64()),
-            pools: pools.map(|pool| PoolLoad::new(&pool, gained, interval)).collect(),
+            pools: pools.into_iter().map(|pool| PoolLoad::new(&pool, gained, interval)).collect(),
             homes,
             containers: pinned.into_iter().chain(others).collect(),
             refused: report.waiting.clone(),

@@ -97,9 +97,9 @@ pub fn run(args: &Args) -> Result<()> {
         let load = reading.load_since(&earlier);
         earlier = reading;
         match args.output.output {
-            Format::Json => super::print(&(serde_json::to_string(&load)? + "\n"))?,
+            Format::Json => super::print_update(&(serde_json::to_string(&load)? + "\n"))?,
             Format::Text if is_screen => screen::redraw(&draw_to_fit(&load, args))?,
-            Format::Text => super::print(&(draw_whole(&load, args) + "\n"))?,
+            Format::Text => super::print_update(&(draw_whole(&load, args) + "\n"))?,
         }
     }
 }

@@ -78,14 +78,6 @@ fn cpus_by_container(report: &Report) -> BTreeMap<&str, &CpuSet> {
     report.containers.iter().map(|container| (container.id.as_str(), &container.cpus)).collect()
 }
 
-/// The report of an earlier release has only `cpus`.
-fn grant(container: &ContainerReport) -> CpuSet {
-    match container.pool.as_str() {
-        "exclusive" => container.cpus.clone(),
-        _ => container.exclusive_cpus.clone(),
-    }
-}
-
 fn compare(report: &Report, args: &Args) -> Result<Verdict> {
     if matches!(report.state.as_str(), "standby" | "connecting") {
         bail!("corepin's state is \"{}\", so it has no ledger to verify; corepin status says why", report.state);
@@ -98,7 +90,7 @@ fn compare(report: &Report, args: &Args) -> Result<Verdict> {
         let is_inside = |process: &mut Process| cgroup.as_ref().is_some_and(|cgroup| process.is_in(cgroup));
         let inside: Vec<_> = processes.extract_if(.., is_inside).collect();
         if container.state == "running" {
-            verdict.exclusive |= &grant(container);
+            verdict.exclusive |= container.grant();
             verdict.check(container, cgroup, &inside, &report.pools.machine, &mut cgroups);
         }
     }
@@ -160,7 +152,7 @@ impl Verdict {
             ));
         }
         // Borrowed CPUs and a mixed container's shared ones come and go, and no thread has to follow them.
-        let own = grant(container).non_empty().unwrap_or_else(|| wanted - &container.borrowed);
+        let own = container.grant().clone().non_empty().unwrap_or_else(|| wanted - &container.borrowed);
         let housekeeping = housekeeping_cpus(&cgroup, cgroups);
         match affinity::of_container(inside, &(&effective & &own), container.is_pinned(), housekeeping.as_ref()) {
             Some(Narrow::Mismatch(what)) => self.mismatches.push(format!("{who}: {what}")),

@@ -81,7 +81,7 @@ impl Quiet {
             return Self::default();
         }
         let sources = Sources::find(report, others, proc_root, sysfs);
-        let containers = pinned.iter().map(|c| Pinned::new(c.subject.to_string(), super::grant(c), &sources, sysfs));
+        let containers = pinned.iter().map(|c| Pinned::new(c.subject.to_string(), c.grant().clone(), &sources, sysfs));
         Self { containers: containers.collect(), unknown: sources.unknown }
     }
 

@@ -13,7 +13,7 @@ fn listed(dir: &Path, file: &str) -> Option<CpuSet> {
 }
 
 impl CgroupFs {
-    /// `cpuset.cpus` is only a wish. An ancestor's cpuset or a partition elsewhere can narrow it to this.
+    /// `cpuset.cpus` is what was requested. An ancestor's cpuset or a partition elsewhere can narrow it to this.
     pub fn effective_cpus(&self, cgroup: &CgroupPath) -> Option<CpuSet> {
         let file = if self.unified { "cpuset.cpus.effective" } else { "cpuset.effective_cpus" };
         let dir = self.cpuset_root.join(cgroup.as_str());

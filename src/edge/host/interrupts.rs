@@ -176,7 +176,7 @@ fn inherited(default: &Changed<CpuSet>, affinity: &CpuSet, steer: &Steer) -> Opt
 }
 
 /// The kernel refuses to move a per-CPU or managed interrupt with EPERM, or in older releases EIO, and may
-/// make its file read-only. Other errors can pass: ENOSPC (no free vector), EBUSY (a move is under way).
+/// make its file read-only. Other errors are temporary: ENOSPC (no free vector), EBUSY (a move is under way).
 fn is_immovable(file: &Path, error: &io::Error) -> bool {
     match error.raw_os_error().map(Errno::from_raw) {
         Some(Errno::EPERM | Errno::EIO) => true,

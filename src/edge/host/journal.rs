@@ -102,11 +102,13 @@ impl Journals {
         let boot_id = files::read_value(&self.proc_root.join("sys/kernel/random/boot_id")).unwrap_or_default();
         let entries = Self::read(&path, &boot_id).unwrap_or_else(|why| {
             let aside = path.with_extension("json.aside");
-            let _ = fs::rename(&path, &aside);
+            let fate = match fs::rename(&path, &aside) {
+                Ok(()) => format!("is now {}", aside.display()),
+                Err(error) => format!("cannot be set aside either ({error})"),
+            };
             self.set_aside.push(format!(
-                "{} cannot be used ({why}) and is now {}; what it recorded stays changed until you restore it or reboot",
-                path.display(),
-                aside.display()
+                "{} cannot be used ({why}) and {fate}; what it recorded stays changed until you restore it or reboot",
+                path.display()
             ));
             T::default()
         });

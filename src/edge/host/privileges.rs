@@ -19,13 +19,17 @@ impl Privileges {
     pub fn reduce(partitions: bool, paths: &[(&Path, AccessFlags)]) -> Self {
         let held = caps::read(None, CapSet::Permitted).unwrap_or_default();
         let mut kept = CapsHashSet::new();
-        kept.extend(partitions.then_some(Capability::CAP_SYS_ADMIN));
+        if partitions {
+            kept.insert(Capability::CAP_SYS_ADMIN);
+        }
         // Root owns every file that corepin normally uses, and then needs no capability for them.
         let _ = caps::clear(None, CapSet::Effective);
         let denied = |(path, access): &(&Path, AccessFlags)| {
             faccessat(AT_FDCWD, *path, *access, nix::fcntl::AtFlags::AT_EACCESS) == Err(Errno::EACCES)
         };
-        kept.extend(paths.iter().any(denied).then_some(Capability::CAP_DAC_OVERRIDE));
+        if paths.iter().any(denied) {
+            kept.insert(Capability::CAP_DAC_OVERRIDE);
+        }
         kept.retain(|capability| held.contains(capability));
 
         // CAP_SYS_ADMIN stays in the bounding set, so that partitions can be turned on by a reload.

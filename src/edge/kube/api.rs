@@ -17,8 +17,9 @@ use crate::engine::model::Time;
 use crate::util::text;
 
 pub const NODES: &str = "/api/v1/nodes";
-/// No node watches, so it looks this often whether someone else has changed or deleted what it wrote.
+/// corepin uses no watches, so it reads its objects again this often, to find changes that others made.
 pub const RECHECK_INTERVAL: Duration = Duration::from_secs(900);
+pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 const LONGEST_RETRY: Duration = Duration::from_secs(60);
 
@@ -28,8 +29,12 @@ pub fn is_name(name: &str) -> bool {
     name.len() <= 253 && name.starts_with(|first: char| first.is_ascii_alphanumeric()) && name.bytes().all(is_allowed)
 }
 
+pub async fn with_timeout<T>(request: impl Future<Output = kube::Result<T>>) -> anyhow::Result<T> {
+    Ok(tokio::time::timeout(REQUEST_TIMEOUT, request).await??)
+}
+
 pub async fn send(client: &Client, request: hyper::Request<Vec<u8>>) -> Result<Value> {
-    Ok(serde_json::from_str(&super::with_timeout(client.request_text(request)).await?)?)
+    Ok(serde_json::from_str(&with_timeout(client.request_text(request)).await?)?)
 }
 
 /// `None` if the object does not exist.
@@ -101,5 +106,28 @@ impl Retries {
             troubles.insert(self.action, format!("cannot {}: {}; {}", self.action, describe(&error), self.remedy));
         }
         Some(LONGEST_RETRY.min(FIRST_RETRY * 2u32.saturating_pow(self.failures - 1)))
+    }
+}
+
+/// Logs a failure once, and again only after a success.
+pub struct FailureLog {
+    action: &'static str,
+    failing: bool,
+}
+
+impl FailureLog {
+    pub fn new(action: &'static str) -> Self {
+        Self { action, failing: false }
+    }
+
+    pub fn check<T>(&mut self, outcome: anyhow::Result<T>) -> Option<T> {
+        if let Err(error) = &outcome
+            && !self.failing
+        {
+            let error = text::bounded(&format!("{error:#}"), 400);
+            tracing::warn!(error, "cannot {}; pinning is not affected", self.action);
+        }
+        self.failing = outcome.is_err();
+        outcome.ok()
     }
 }

@@ -178,7 +178,7 @@ async fn get(config: Config, path: &str) -> Result<(StatusCode, Value)> {
         let body = Limited::new(response.into_body(), MAX_BODY_BYTES).collect().await.map_err(|why| anyhow!(why))?;
         Ok((status, serde_json::from_slice(&body.to_bytes()).unwrap_or_default()))
     };
-    tokio::time::timeout(super::REQUEST_TIMEOUT, exchange).await.map_err(|_| anyhow!("no answer in time"))?
+    tokio::time::timeout(super::api::REQUEST_TIMEOUT, exchange).await.map_err(|_| anyhow!("no answer in time"))?
 }
 
 fn describe(error: &anyhow::Error) -> String {

@@ -11,7 +11,7 @@ use kube::{Api, Client};
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
-use super::{FailureLog, api};
+use super::api::{self, FailureLog};
 use crate::engine::model::{Notice, Time};
 use crate::util::text;
 
@@ -111,7 +111,7 @@ async fn send(client: &Client, event: &Event, failures: &mut FailureLog) -> bool
     let events = Api::<Event>::namespaced(client.clone(), event.metadata.namespace.as_deref().unwrap_or_default());
     let mut pauses = RETRY_PAUSES.into_iter();
     loop {
-        let outcome = super::with_timeout(events.create(&PostParams::default(), event)).await;
+        let outcome = api::with_timeout(events.create(&PostParams::default(), event)).await;
         let is_final = outcome.as_ref().is_err_and(is_rejection);
         if failures.check(outcome).is_some() {
             return true;
@@ -123,7 +123,7 @@ async fn send(client: &Client, event: &Event, failures: &mut FailureLog) -> bool
     }
 }
 
-/// An answer that a retry would get too, as from a namespace that is being deleted. 429 and 5xx pass.
+/// An answer that a retry would get too, as from a namespace that is being deleted. 429 and 5xx are temporary.
 fn is_rejection(error: &anyhow::Error) -> bool {
     matches!(error.downcast_ref(), Some(kube::Error::Api(status)) if status.code < 429)
 }

@@ -19,7 +19,7 @@ pub use configz::{Configz, KubeletUrl, Poller};
 use cpumap::CpuMap;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
-use node::Signals;
+use node::NodeWriter;
 pub use node::{CONDITION, Readiness, TaintKey};
 use pods::Pods;
 use serde_json::{Value, json};
@@ -31,7 +31,6 @@ use crate::engine::model::{Notice, Time};
 use crate::engine::reschedule::{Outcome, Task};
 
 const QUEUED_EVENTS: usize = 256;
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Settings {
     pub node: String,
@@ -75,11 +74,11 @@ impl Inbox {
     async fn write(self, settings: &Settings) {
         let (client, node) = (&connect(settings.kubeconfig.as_deref(), &self.troubles).await, &*settings.node);
         let startup_taint = settings.startup_taint.as_ref();
-        let signals = Signals { client, node, startup_taint, sets_condition: settings.sets_condition };
+        let node_writer = NodeWriter { client, node, startup_taint, sets_condition: settings.sets_condition };
         tokio::join!(
             events::send_all(client, node, self.events, &self.dropped),
             topology::publish(client, node, self.topology),
-            signals.keep_current(self.readiness, &self.troubles),
+            node_writer.keep_current(self.readiness, &self.troubles),
             cpumap::keep_current(client, node, self.cpumap, &self.troubles),
             Pods::new(client, node, settings.sends_events).serve(self.tasks, self.outcomes),
         );
@@ -210,32 +209,5 @@ async fn connect(kubeconfig: Option<&Path>, troubles: &Troubles) -> Client {
             }
             Err(error) => tokio::time::sleep(retries.after(Err(error)).unwrap_or_default()).await,
         }
-    }
-}
-
-async fn with_timeout<T>(request: impl Future<Output = kube::Result<T>>) -> anyhow::Result<T> {
-    Ok(tokio::time::timeout(REQUEST_TIMEOUT, request).await??)
-}
-
-/// Logs a failure once, and again only after a success.
-struct FailureLog {
-    action: &'static str,
-    failing: bool,
-}
-
-impl FailureLog {
-    fn new(action: &'static str) -> Self {
-        Self { action, failing: false }
-    }
-
-    fn check<T>(&mut self, outcome: anyhow::Result<T>) -> Option<T> {
-        if let Err(error) = &outcome
-            && !self.failing
-        {
-            let error = crate::util::text::bounded(&format!("{error:#}"), 400);
-            tracing::warn!(error, "cannot {}; pinning is not affected", self.action);
-        }
-        self.failing = outcome.is_err();
-        outcome.ok()
     }
 }

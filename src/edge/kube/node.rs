@@ -58,14 +58,14 @@ impl FromStr for TaintKey {
     }
 }
 
-pub struct Signals<'a> {
+pub struct NodeWriter<'a> {
     pub client: &'a Client,
     pub node: &'a str,
     pub startup_taint: Option<&'a TaintKey>,
     pub sets_condition: bool,
 }
 
-impl Signals<'_> {
+impl NodeWriter<'_> {
     /// Returns once corepin has stopped and the Node says so.
     pub async fn keep_current(&self, mut latest: watch::Receiver<Option<Readiness>>, troubles: &Troubles) {
         let mut retries = troubles.retries_of("update the Node", "check corepin's rights to its Node");

@@ -8,7 +8,7 @@ use kube::core::Request;
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
-use super::{FailureLog, api};
+use super::api::{self, FailureLog};
 use crate::engine::model::{Kind, Subject, Time};
 use crate::engine::reschedule::{BackOff, Outcome, Owner, PodKind, Task};
 use crate::util::text;

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use tokio::sync::watch;
 use xxhash_rust::xxh64::xxh64;
 
-use super::{FailureLog, api};
+use super::api::{self, FailureLog};
 use crate::engine::ledger::Ledger;
 use crate::engine::model::ORDINARY;
 use crate::engine::placement::MemoryRoom;
@@ -86,7 +86,12 @@ pub async fn publish(client: &Client, node: &str, mut latest: watch::Receiver<Wa
     let mut failures = FailureLog::new("write the NodeResourceTopology (is its CRD installed?)");
     let mut owner_failures = FailureLog::new("read the Node, to name it as the NodeResourceTopology's owner");
     let mut owner = None;
-    while latest.changed().await.is_ok() {
+    loop {
+        // Without a change it is written again now and then, in case someone has deleted it.
+        let changed = tokio::time::timeout(api::spread(api::RECHECK_INTERVAL, node), latest.changed()).await;
+        if let Ok(Err(_)) = changed {
+            return;
+        }
         let wanted = latest.borrow_and_update().clone();
         let outcome = match wanted {
             Wanted::Undecided => Ok(()),

@@ -65,9 +65,10 @@ pub fn configuration(text: &str) -> Result<Edit, yaml::Problem> {
     let switches: Vec<&Switch> = SWITCHES.iter().filter(|switch| switch.is_needed_in(config)).collect();
     let mut edited = text.to_owned();
     for switch in &switches {
-        match (switch.new_value(), config.as_object_mut()) {
-            (Some(value), _) => config[switch.key] = value.into(),
-            (None, keys) => drop(keys.map(|keys| keys.remove(switch.key))),
+        if let Some(value) = switch.new_value() {
+            config[switch.key] = value.into();
+        } else if let Some(keys) = config.as_object_mut() {
+            keys.remove(switch.key);
         }
         edited = edit_key(&edited, switch);
     }

@@ -14,8 +14,8 @@ use crate::util::yaml::Problem;
 /// kubelet makes these anew at each start. The last is in `/var/lib/kubelet` whatever its root directory is.
 const MADE_AT_START: [&str; 3] = [CPU_MANAGER, "pod-resources/kubelet.sock", "device-plugins/kubelet.sock"];
 
-/// Changes when the file does. `None` for a missing file.
-type Stamp = Option<[i64; 4]>;
+/// Changes when the file or its permissions do. `None` for a missing file.
+type Stamp = Option<[i64; 5]>;
 
 pub struct KubeletFiles {
     root: PathBuf,
@@ -120,7 +120,7 @@ impl KubeletFiles {
 }
 
 fn stamp(path: &Path) -> Stamp {
-    fs::metadata(path).ok().map(|m| [m.ino() as i64, m.size() as i64, m.mtime(), m.mtime_nsec()])
+    fs::metadata(path).ok().map(|m| [m.ino() as i64, m.size() as i64, m.mtime(), m.mtime_nsec(), m.mode().into()])
 }
 
 fn start_stamps(root: &Path) -> [Stamp; 3] {

@@ -13,7 +13,8 @@ pub struct Group {
 
 /// Tells such a file from YAML by its first line that is no comment.
 pub fn is_flag_file(text: &str) -> bool {
-    let first_line = text.split(['\n', '\r']).map(str::trim).find(|line| !line.is_empty() && !line.starts_with('#'));
+    let first_line =
+        text.split(['\n', '\r']).map(str::trim).find(|line| !line.is_empty() && !line.starts_with(['#', ';']));
     let word = first_line.and_then(|line| line.split_whitespace().next()).unwrap_or_default();
     let is_flag = word.starts_with("--") && !word.starts_with("---");
     is_flag || assignment(word).is_some() || matches!(word, "export" | "[Service]" | "[Unit]")
@@ -61,6 +62,7 @@ pub fn words(text: &str) -> Result<Vec<String>, String> {
 }
 
 /// Each line's words as a shell splits them: with quotes, `#` comments and `\` to continue a line.
+/// systemd's comments can also begin with `;`.
 fn lines(text: &str) -> Result<Vec<Vec<String>>, String> {
     let (mut lines, mut line, mut word) = (Vec::new(), Vec::new(), String::new());
     let mut quote = None;
@@ -72,7 +74,9 @@ fn lines(text: &str) -> Result<Vec<Vec<String>>, String> {
             _ if quote == Some(c) => quote = None,
             _ if quote.is_some() => word.push(c),
             '"' | '\'' => quote = Some(c),
-            '#' if word.is_empty() => while chars.next_if(|c| *c != '\n').is_some() {},
+            '#' | ';' if word.is_empty() && (c == '#' || line.is_empty()) => {
+                while chars.next_if(|c| *c != '\n').is_some() {}
+            }
             _ if c.is_whitespace() => {
                 if !word.is_empty() {
                     line.push(mem::take(&mut word));

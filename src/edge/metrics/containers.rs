@@ -25,7 +25,7 @@ impl ContainerMetrics {
         register_containers(&mut registry, report, &sample);
         register_loans(&mut registry, report);
         // On standby the pools are not in force.
-        if report.state != "standby" {
+        if !report.is_standby() {
             self.register_pools(&mut registry, report, &sample);
         }
         self.last = sample;

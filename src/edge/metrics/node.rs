@@ -23,7 +23,7 @@ fn register_health(registry: &mut Registry, report: &Report) {
     counts(registry, "build_info", "Always 1", vec![(label("version", &report.version), 1)]);
     for (name, help, value) in [
         ("connected", "1 while registered and synchronized with the runtime", report.synchronized.into()),
-        ("standby", "1 while corepin stands by for kubelet", (report.state == "standby").into()),
+        ("standby", "1 while corepin stands by for kubelet", report.is_standby().into()),
         ("config_rejected", "1 while the configuration file is not in force", troubles[&Kind::ConfigRejected.name()]),
         ("stale_records", "Containers whose record in the runtime lags behind", report.stale_records),
     ] {

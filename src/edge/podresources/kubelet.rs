@@ -30,11 +30,11 @@ const MAX_ANSWER_BYTES: usize = 16 << 20;
 pub struct Kubelet {
     socket: PathBuf,
     /// The lock is fair, and is held for the whole of a call.
-    line: Mutex<Line>,
+    line: Mutex<Connection>,
     trouble: Trouble,
 }
 
-struct Line {
+struct Connection {
     /// It connects when it is used, also after kubelet has restarted.
     client: Grpc<Channel>,
     next_call: Instant,
@@ -47,7 +47,7 @@ impl Kubelet {
         let path = socket.to_str().context("the path of --kubelet-dir is not valid UTF-8")?;
         let channel = Endpoint::from_shared(format!("unix://{path}"))?.connect_lazy();
         let client = Grpc::new(channel).max_decoding_message_size(MAX_ANSWER_BYTES);
-        let line = Mutex::new(Line { client, next_call: Instant::now(), latest: BTreeMap::new() });
+        let line = Mutex::new(Connection { client, next_call: Instant::now(), latest: BTreeMap::new() });
         Ok(Self { socket, line, trouble })
     }
 

@@ -1,4 +1,4 @@
-//! Which NUMA nodes a container's devices hang on. A few small reads, so it fits in a reply.
+//! Which NUMA nodes a container's devices are attached to. It is read while the runtime waits.
 
 use std::cell::LazyCell;
 use std::collections::BTreeMap;

@@ -153,7 +153,7 @@ impl Sender {
         } else {
             return Ok(());
         };
-        Err(format!("{cause}; a daemon-reload undoes cgroup writes until the next audit"))
+        Err(format!("{cause}; a daemon-reload undoes cgroup writes until the next audit, and no loan begins"))
     }
 
     /// Connects for each batch, because systemd sends a direct peer every signal that it emits.

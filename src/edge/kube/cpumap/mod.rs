@@ -97,7 +97,7 @@ struct Loans {
 impl CpuMap {
     pub fn of(mut report: Report) -> Self {
         let warnings = warnings(&report);
-        // That the CpuMap cannot be written is never true of one that has been.
+        // The trouble about writing the CpuMap is left out, since it is over once this write succeeds.
         report.troubles.retain(|trouble| !publish::is_own_failure(trouble));
         let kinds: Vec<&str> = report.troubles.iter().map(|trouble| trouble.kind.as_str()).collect();
         let summary = Summary {

@@ -75,7 +75,8 @@ impl Writer<'_> {
             None => self.read().await?,
         };
         let delay = self.pace.delay(Instant::now(), &object["status"], status);
-        if delay.is_none_or(|delay| !delay.is_zero() && status["state"] != STOPPED) {
+        let is_due = delay.is_some_and(|delay| delay.is_zero() || status["state"] == STOPPED);
+        if !is_due {
             self.object = Some(object);
             return Ok(delay);
         }
