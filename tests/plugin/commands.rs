@@ -302,8 +302,8 @@ fn exit_codes_tell_usage_from_an_absent_daemon() {
 
 #[test]
 fn a_finding_sets_the_exit_code_without_a_reader_and_sends_no_escape_to_one() {
-    let corepin = Corepin::new();
-    let mut doctor = corepin.command(&["doctor", "--socket", "missing/\x1b[2Jnri.sock"]);
+    let host = Host::before_corepin(CONTAINERD, W8, "");
+    let mut doctor = host.corepin.command(&["doctor", "--socket", "missing/\x1b[2Jnri.sock"]);
     let shown = String::from_utf8(doctor.env("CLICOLOR_FORCE", "1").output().unwrap().stdout).unwrap();
     assert_contains(&shown, r"missing/\u{1b}[2Jnri.sock");
     assert!(!shown.contains("\x1b[2J"));
