@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::runtime::Instance;
+use super::runtime::{Instance, Stage};
 use super::world::World;
 use crate::engine::ledger::{Entry, Ledger};
 use crate::engine::model::policy::{Choice, Lend, Lending, Partitions, Policy, Pool, SharedLocality};
@@ -64,6 +64,12 @@ impl World {
         let used: Vec<_> = busy.map(|one| (one.cgroup().clone(), time * self.runs_on(one).len() as u32)).collect();
         for (cgroup, used) in used {
             self.cgroups.usage.entry(cgroup).or_default().used += used;
+        }
+        // One that was kept off a part of its grant could not show how busy it is.
+        let is_confined =
+            |one: &Instance| self.grant_of(&one.spec.id).is_some_and(|grant| !grant.is_subset(&self.runs_on(one)));
+        for id in self.ids(|one| one.stage == Stage::Running && one.busy_since.is_some() && is_confined(one)) {
+            self.instance(&id).busy_since = Some(self.now);
         }
     }
 
