@@ -1,7 +1,8 @@
 //! The engine against a model runtime that has the faults of containerd and CRI-O.
 //!
-//! Each seed is one node's life. `COREPIN_SIMULATION_SEED` replays one with a trace, and
-//! `COREPIN_SIMULATION_EVENTS` sets how many events to run in all.
+//! Each seed is one node's life. `COREPIN_SIMULATION_SEED` replays one with a trace.
+//! `COREPIN_SIMULATION_EVENTS` sets how many events to run in all, and
+//! `COREPIN_SIMULATION_FIRST_SEED` where to begin, so that a long run can be split.
 
 mod kubelet;
 pub(super) mod node;
@@ -27,7 +28,8 @@ fn the_promises_hold_under_faults() {
     let goal = variable("COREPIN_SIMULATION_EVENTS").unwrap_or(60_000);
     let (mut events, mut pinned_starts, mut failures) = (0, 0, 0);
     let mut seen = std::collections::BTreeMap::new();
-    for seed in replay.unwrap_or(0).. {
+    let first_seed = replay.or(variable("COREPIN_SIMULATION_FIRST_SEED")).unwrap_or(0);
+    for seed in first_seed.. {
         let mut world = World::new(seed, replay.is_some());
         let life = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
             for step in 1..=STEPS_PER_SEED {
