@@ -58,8 +58,12 @@ impl Ledger {
 
     /// Mends the grants that have the wrong size, or CPUs that went offline or were reserved.
     pub(super) fn refit_grants(&mut self) {
-        for id in self.containers.ids(|entry| entry.grant().is_some_and(|grant| !self.fits(entry, grant))) {
-            self.refit_grant(&id);
+        // A pod-level grant is what the pod's other grants leave over, so it comes after them.
+        for pod_level in [false, true] {
+            let is_unfit = |entry: &Entry| entry.grant().is_some_and(|grant| !self.fits(entry, grant));
+            for id in self.containers.ids(|entry| entry.is_pod_level() == pod_level && is_unfit(entry)) {
+                self.refit_grant(&id);
+            }
         }
         // A grant can stay on reserved CPUs, but not on CPUs that are gone.
         if let Some(gone) = (self.exclusive() - self.machine()).non_empty() {

@@ -21,8 +21,9 @@ pub(super) fn exclusive_part(
 
     let unshared = cpuset - &cpus_of_others(cpuset, entry, ledger, evidence);
     let at_creation = entry.container.cpus_variable.clone();
+    // This comes last, because a reservation by count may have been on other CPUs in the last run.
     let without_reserved = &unshared - ledger.reserved();
-    let fitting = [Some(unshared), Some(without_reserved), at_creation].into_iter().flatten().find(fits);
+    let fitting = [Some(unshared), at_creation, Some(without_reserved)].into_iter().flatten().find(fits);
     // A grant of another size is from before a resize, or was never complete.
     fitting.or(saved.filter(|cpus| cpus.is_subset(cpuset)))
 }

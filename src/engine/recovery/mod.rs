@@ -19,7 +19,7 @@ pub use requested::found_late;
 pub use survey::{Survey, survey};
 
 use super::ledger::{Ledger, MAX_CONTAINERS, Mode, Park};
-use super::model::{Id, Kind, Notice, Pod, Time};
+use super::model::{CpuSet, Id, Kind, Notice, Phase, Pod, Time};
 
 impl Survey {
     /// The first step of recovery. It ends the ledger's containers that are no longer live, which parks their CPUs.
@@ -36,6 +36,7 @@ impl Survey {
         let known: BTreeSet<Id> = ledger.entries().map(|entry| entry.container.id.clone()).collect();
         self.restore_parking(ledger, saved, now);
 
+        let shared_cpusets = self.shared_cpusets();
         let mut cpusets = BTreeMap::new();
         for (listed, cgroup) in self.containers {
             let id = listed.container.id.clone();
@@ -44,6 +45,7 @@ impl Survey {
                 cgroup: cgroup.as_ref(),
                 report_may_be_stale: self.quirks.reports_go_stale,
                 was_known: known.contains(&id),
+                shared_cpusets: &shared_cpusets,
             };
             let is_new = sources.saved.is_none() && !sources.was_known;
             ledger.restore(requested::existing(listed.container, listed.phase, &sources, ledger), is_new);
@@ -66,6 +68,18 @@ impl Survey {
 
     fn live_ids(&self) -> BTreeSet<Id> {
         self.containers.iter().map(|(listed, _)| listed.container.id.clone()).collect()
+    }
+
+    /// The different cpusets of the running containers that cannot be pinned.
+    fn shared_cpusets(&self) -> Vec<CpuSet> {
+        let mut cpusets = BTreeSet::new();
+        for (listed, cgroup) in &self.containers {
+            let cpus = cgroup.as_ref().map_or(&listed.container.resources.cpus, |cgroup| &cgroup.cpus);
+            if listed.phase == Phase::Running && !listed.container.may_be_pinned() && !cpus.is_empty() {
+                cpusets.insert(cpus);
+            }
+        }
+        cpusets.into_iter().cloned().collect()
     }
 
     /// Keeps the parked CPUs of the pods that still exist.

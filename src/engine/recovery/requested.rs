@@ -3,7 +3,7 @@
 use super::SavedContainer;
 use crate::engine::enforce::CgroupValues;
 use crate::engine::ledger::{Existing, Ledger, Reason};
-use crate::engine::model::{Container, MAX_SHARES, Phase, Qos, Quota, Resources, Weight, shares_of_millis};
+use crate::engine::model::{Container, CpuSet, MAX_SHARES, Phase, Qos, Quota, Resources, Weight, shares_of_millis};
 
 /// What is known of a container besides the runtime's report.
 #[derive(Default)]
@@ -14,6 +14,8 @@ pub(super) struct Sources<'a> {
     pub report_may_be_stale: bool,
     /// The ledger had this container, and saw no need to save it.
     pub was_known: bool,
+    /// What the containers that cannot be pinned run on.
+    pub shared_cpusets: &'a [CpuSet],
 }
 
 /// For a container that is first heard of in an event after its creation.
@@ -103,7 +105,8 @@ fn requested_quota(container: &Container, reported: &Resources, sources: &Source
     let is_mixed = container.asks_to_be_mixed();
     let is_grant = *in_cgroup == reported.cpus && !in_cgroup.intersects(ledger.reserved()) && !is_mixed;
     let is_larger = (request + 1..=container.pod.millis).contains(&(in_cgroup.len() as u64 * 1000));
-    if is_grant && is_larger && shares == reported.shares && shares != MAX_SHARES {
+    let is_shared_pool = sources.shared_cpusets.iter().any(|shared| shared.is_subset(in_cgroup));
+    if is_grant && is_larger && !is_shared_pool && shares == reported.shares && shares != MAX_SHARES {
         return Quota::of_millis(container.pod.millis, reported.limit().period).micros;
     }
     // Otherwise the limit equals the request. Shares stop counting at 256 CPUs, but the cpuset does not.

@@ -341,3 +341,46 @@ fn a_late_exit_in_a_pods_old_sandbox_does_not_bring_that_sandbox_back() {
     node.send(Event::Stop("old".into())).unwrap();
     assert_eq!(node.engine.ledger().pods().map(|pod| &*pod.sandbox).collect::<Vec<_>>(), ["second"]);
 }
+
+fn running(container: Container) -> ListedContainer {
+    ListedContainer { container, phase: Phase::Running, created_at: 0 }
+}
+
+#[test]
+fn a_container_that_makes_up_for_a_lost_cpu_does_not_take_its_pod_past_its_request() {
+    let machine = Shape { sockets: 2, cores: 5, ..Shape::default() }.build();
+    let mut node = Node::new(machine.clone(), Policy::default());
+    let mut containers = Vec::new();
+    // The app's device is on another node than the pod-level grant, so it does not take CPUs from that.
+    for (id, millis, device_node) in [("app", 3000, 0), ("agent", 4000, 1)] {
+        let mut container = Container { name: id.into(), ..container(id, "db", millis) };
+        container.pod.millis = 4000;
+        container.locality = Locality::on([device_node]);
+        container.resources.cpus = node.start(container.clone());
+        containers.push(running(container));
+    }
+    let grants = |node: &Node| ["app", "agent"].map(|id| node.ledger().get(id).unwrap().held().to_string());
+    assert_eq!(grants(&node), ["1-3", "5"]);
+
+    let saved = node.engine.checkpoint();
+    node.engine = Engine::new(machine.without(&set("3")), Policy::default(), saved, Duration::from_secs(10));
+    node.send(Event::Synchronize(Listing { pods: Vec::new(), containers })).unwrap();
+    assert_eq!(grants(&node), ["1-2,4", "5"]);
+}
+
+#[test]
+fn without_the_state_file_a_shared_pool_is_not_taken_for_a_pod_level_grant() {
+    // `db` has lost its quota and runs on as many CPUs as its pod requests. Only its neighbour tells why.
+    for (neighbours_cpus, due) in [("2-6", 2), ("2-3", 2), ("0-1,7", 5)] {
+        let mut db = container("db", "db", 2000);
+        db.pod.millis = 5000;
+        db.resources = Resources { quota: None, quota_removed: true, cpus: set("2-6"), ..db.resources };
+        let mut web = container("web", "web", 500);
+        web.pod.qos = Some(Qos::Burstable);
+        web.resources.cpus = set(neighbours_cpus);
+        let mut node = Node::small();
+        node.send(Event::Synchronize(Listing { pods: Vec::new(), containers: vec![running(db), running(web)] }))
+            .unwrap();
+        assert_eq!(node.ledger().exclusive().len(), due, "beside a container on {neighbours_cpus}");
+    }
+}

@@ -80,6 +80,17 @@ fn before_linux_6_2_a_mixed_container_shares_only_the_reserved_cpus() {
 }
 
 #[test]
+fn without_the_state_file_a_mixed_container_does_not_swap_its_cpu_with_the_reserved_one() {
+    let mut node = ModelNode::new("cores=8", &format!("{TRUSTED}\nreserved: {{cpus: 1}}"));
+    node.cgroups.is_old_kernel = true;
+    assert_eq!(node.start(mixed("m", 1000)), "0-1");
+    node.input(Input::Reload(policy(TRUSTED))).unwrap();
+    assert_eq!(node.cpus("m"), "0-1");
+    node.restart(false);
+    assert_eq!(*node.engine.ledger().exclusive(), set("0"));
+}
+
+#[test]
 fn a_mixed_container_that_loses_its_trust_gets_its_limit_back() {
     let mut node = ModelNode::new("cores=8", TRUSTED);
     node.start(mixed("m", 2500));
