@@ -27,7 +27,7 @@ impl Ledger {
             return None;
         }
         let topology = self.topology();
-        let wanted = topology.nodes_of(&topology.cpus_of(&entry.container.locality.common_nodes));
+        let wanted = topology.nodes_of(&topology.cpus_of(&entry.container.locality.common_nodes)).non_empty()?;
         let threads = topology.cores.iter().map(|core| core.len()).max().unwrap_or(1);
         let has = topology.nodes_of(&grant.cpus);
         if !has.intersects(&wanted) || grant.cpus.len() < wanted.len() * threads {

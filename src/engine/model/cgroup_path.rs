@@ -49,7 +49,7 @@ impl CgroupPath {
 
     /// For a pod's cgroup: whether kubelet has put it into its system partition (`systemPartition`, KEP-5894).
     pub fn is_in_system_partition(&self) -> bool {
-        self.pod_class().is_some() && self.class_and_group().is_some_and(|(_, group)| last_word(group) == SYSTEM)
+        self.class_and_group().is_some_and(|(_, group)| last_word(group) == SYSTEM) && self.pod_class().is_some()
     }
 
     /// For the cgroup that holds all pods: where kubelet makes its system partition, if it has one.

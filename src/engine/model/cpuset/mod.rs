@@ -29,6 +29,17 @@ fn set_bits(words: &mut Vec<u64>, low: usize, high: usize) {
     }
 }
 
+/// The positions of the bits that are set, in order.
+fn ids_in(words: impl Iterator<Item = u64>) -> impl Iterator<Item = usize> {
+    words.enumerate().flat_map(|(index, mut rest)| {
+        std::iter::from_fn(move || {
+            let bit = (rest != 0).then(|| rest.trailing_zeros() as usize)?;
+            rest &= rest - 1;
+            Some(index * 64 + bit)
+        })
+    })
+}
+
 impl CpuSet {
     pub fn new() -> Self {
         Self::default()
@@ -64,14 +75,21 @@ impl CpuSet {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = usize> + '_ {
-        self.0.iter().enumerate().flat_map(|(index, &word)| {
-            let mut rest = word;
-            std::iter::from_fn(move || {
-                let bit = (rest != 0).then(|| rest.trailing_zeros() as usize)?;
-                rest &= rest - 1;
-                Some(index * 64 + bit)
-            })
-        })
+        ids_in(self.0.iter().copied())
+    }
+
+    /// The first and the last id of each run of consecutive ids.
+    fn ranges(&self) -> impl Iterator<Item = (usize, usize)> + '_ {
+        let firsts = self.0.iter().enumerate().map(|(index, word)| {
+            let previous = index.checked_sub(1).map_or(0, |index| self.word(index));
+            let has_id_below = word << 1 | previous >> 63;
+            word & !has_id_below
+        });
+        let lasts = self.0.iter().enumerate().map(|(index, word)| {
+            let has_id_above = word >> 1 | self.word(index + 1) << 63;
+            word & !has_id_above
+        });
+        ids_in(firsts).zip(ids_in(lasts))
     }
 
     pub fn is_subset(&self, other: &Self) -> bool {
@@ -173,6 +191,9 @@ mod tests {
             assert_eq!(x.is_subset(&y), a.is_subset(&b));
             assert_eq!(x.intersects(&y), !a.is_disjoint(&b));
             assert_eq!(x.iter().collect::<BTreeSet<_>>(), a);
+            let ids = Vec::from_iter(a.iter().copied());
+            let runs = ids.chunk_by(|id, next| id + 1 == *next).map(|run| (run[0], run[run.len() - 1]));
+            assert_eq!(x.ranges().collect::<Vec<_>>(), runs.collect::<Vec<_>>());
             assert_eq!(set(&x.to_string()), x);
         }
     }

@@ -74,10 +74,8 @@ impl FromStr for CpuSet {
 
 impl fmt::Display for CpuSet {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let ids: Vec<usize> = self.iter().collect();
         let mut separator = "";
-        for range in ids.chunk_by(|id, next| id + 1 == *next) {
-            let (low, high) = (range[0], range[range.len() - 1]);
+        for (low, high) in self.ranges() {
             write!(f, "{separator}{low}")?;
             if high > low {
                 write!(f, "-{high}")?;
