@@ -28,6 +28,10 @@ fn container(id: &str, pod: &str, millis: u64) -> Container {
     Container { id: id.into(), name: "app".into(), pod, resources, ..Container::default() }
 }
 
+fn running(container: Container) -> ListedContainer {
+    ListedContainer { container, phase: Phase::Running, created_at: 0 }
+}
+
 impl Node {
     fn new(topology: Topology, policy: Policy) -> Self {
         let engine = Engine::new(topology, policy, Checkpoint::default(), Duration::from_secs(10));
@@ -155,11 +159,7 @@ fn a_resize_that_is_never_confirmed_is_undone() {
 #[test]
 fn past_the_container_limit_pins_are_refused_and_shared_containers_confined() {
     let mut node = Node::small();
-    let found = |index: usize| ListedContainer {
-        container: container(&format!("c{index}"), &format!("p{index}"), 100),
-        phase: Phase::Running,
-        created_at: 0,
-    };
+    let found = |index: usize| running(container(&format!("c{index}"), &format!("p{index}"), 100));
     node.send(Event::Synchronize(Listing { pods: Vec::new(), containers: (0..MAX_CONTAINERS).map(found).collect() }))
         .unwrap();
     assert!(node.send(Event::Create(container("x", "x", 1000))).unwrap_err().contains("corepin's limit"));
@@ -340,10 +340,6 @@ fn a_late_exit_in_a_pods_old_sandbox_does_not_bring_that_sandbox_back() {
     node.start(new);
     node.send(Event::Stop("old".into())).unwrap();
     assert_eq!(node.engine.ledger().pods().map(|pod| &*pod.sandbox).collect::<Vec<_>>(), ["second"]);
-}
-
-fn running(container: Container) -> ListedContainer {
-    ListedContainer { container, phase: Phase::Running, created_at: 0 }
 }
 
 #[test]

@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use super::running;
 use crate::engine::model::policy::Policy;
 use crate::engine::model::{
-    Annotations, CgroupPath, Container, CpuSet, Kind, Notice, Phase, Pod, Qos, Resources, Shape, Time, shares_of_millis,
+    Annotations, CgroupPath, Container, CpuSet, Kind, Notice, Pod, Qos, Resources, Shape, Time, shares_of_millis,
 };
 use crate::engine::simulation::node::{Cgroup, ModelCgroups};
-use crate::engine::{Checkpoint, Engine, Event, Input, ListedContainer, Listing, Reply, Unreachable};
+use crate::engine::{Checkpoint, Engine, Event, Input, Listing, Reply, Unreachable};
 
 const STEP: Duration = Duration::from_millis(100);
 
@@ -129,12 +130,7 @@ impl ModelNode {
         let saved = if keeps_state { self.engine.checkpoint() } else { Checkpoint::default() };
         let ledger = self.engine.ledger();
         self.engine = Engine::new(ledger.topology().clone(), ledger.policy().clone(), saved, Duration::from_secs(10));
-        let listed = |container: &Container| ListedContainer {
-            container: container.clone(),
-            phase: Phase::Running,
-            created_at: 0,
-        };
-        let containers = self.containers.values().map(listed).collect();
+        let containers = self.containers.values().cloned().map(running).collect();
         self.send(Event::Synchronize(Listing { pods: Vec::new(), containers })).unwrap();
     }
 
