@@ -28,7 +28,7 @@ homes() {
   expect "a home that would be too small for its limit is changed" "1-2 4-7 4-7" cpus db near far
   delete db
   crash_and_recover
-  at_once "nobody moves back, through an exit and a crash" "4-7 4-7" cpus near far
+  stays "nobody moves back, through an exit and a crash" "4-7 4-7" cpus near far
   at_once "status names the home" "1" status '.containers[] | select(.pod == "near") | .home.nodes'
   expect "verify agrees" "ok *" corepin verify
   configure 'version: 1'
@@ -54,7 +54,7 @@ more_pools() {
   expect "its status shows that" "4 4 0 *" size db
   on_node rm /var/lib/corepin/state.json
   crash_and_recover
-  at_once "a crash moves nobody" "4-7 0-3 0-1" cpus db mixed web
+  stays "a crash moves nobody" "4-7 0-3 0-1" cpus db mixed web
   resize db 1
   expect "a shrink keeps a CPU that it began with" "4 0-3,5-7" cpus db mixed
   resize mixed 1500m
@@ -80,7 +80,11 @@ lending() {
   on_node rm "$root/busy"
   expect "and lends it again" "0-3,6-7" cpus batch
   on_node systemctl restart kubelet
-  expect "kubelet restarts during a loan" "ok" on_node sh -c 'systemctl is-active --quiet kubelet && echo ok'
+  local process
+  process=$(on_node systemctl show --property MainPID --value kubelet)
+  # A kubelet that cannot set up its cgroups exits only after some seconds, and is then started again.
+  watch_for=30 stays "kubelet restarts during a loan, and keeps running" "${process/#0/none}" \
+    on_node systemctl show --property MainPID --value kubelet
   guaranteed db 2
   at_once "and starts a pinned pod, on whose CPUs nobody is" "2-3 0-1*" cpus db batch
   configure 'lending: none'

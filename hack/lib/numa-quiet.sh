@@ -7,6 +7,7 @@ install_noise() {
 #!/bin/bash
 # What the kernel and irqbalance say of CPUs 2-3, which are the mask c.
 movable=$(find /proc/irq -name smp_affinity -perm -u+w)
+[[ -n $movable ]] || exit 1
 on_pinned() { for file in $movable; do read -r mask <"$file" && ((0x$mask & 0xc)) && echo "$file"; done; }
 case $1 in
   settings)
@@ -28,7 +29,7 @@ SCRIPT
 }
 
 noise() { on_node noise "$1"; }
-journals() { on_node sh -c 'cd /var/lib/corepin; ls interrupts.json irqbalance.json workqueues.json wake-latency.json 2>/dev/null' | xargs; }
+journals() { lines_with '^(interrupts|irqbalance|workqueues|wake-latency)\.json$' on_node ls /var/lib/corepin | xargs; }
 noise_kinds() { corepin verify -o json | jq -r '[.ok, .quiet.unknown[], .quiet.containers[].noise[].kind] | join(" ")'; }
 kill_corepin() { on_node sh -c "kill -9 \$(pgrep -xo corepin)"; }
 # random_device bind|unbind: its driver asks for interrupts, or frees them.
@@ -64,7 +65,7 @@ quiet_through_a_crash() {
   guaranteed db 2 '' 'wake-latency.corepin.nri: "20"'
   expect "interrupts and workqueues leave CPUs 2-3, which wake within 20 us" "$steered" noise settings
   at_once "all of which is journalled" "interrupts.json wake-latency.json workqueues.json" journals
-  at_once "verify names only what steering cannot move" "" grep -Eo ' (interrupts|newInterrupts|workqueues)' <<<"$(noise_kinds)"
+  at_once "verify names only what steering cannot move" "" lines_with ' (interrupts|newInterrupts|workqueues)' noise_kinds
   corepin verify
 
   on_node systemctl stop kubelet

@@ -2,31 +2,15 @@
 # Pods and checks for the end-to-end tests. The caller defines `on_node COMMAND...`.
 # shellcheck source=hack/lib/node-image.sh
 source "$(dirname "${BASH_SOURCE[0]}")/node-image.sh"
+# shellcheck source=hack/lib/checks.sh
+source "$repo/hack/lib/checks.sh"
 
 chart=$repo/deploy/helm/corepin
 PATH=$repo/deploy:$PATH
 # Over WebSockets, `kubectl exec` now and then logs a race of its own into a check's output.
 export KUBECTL_REMOTE_COMMAND_WEBSOCKETS=false
-# Seconds that a check may wait for its value.
-patience=90
-passed=0
 # More fields for every pod's spec, each with a trailing comma.
 pod_fields=
-
-# expect DESCRIPTION PATTERN COMMAND...: until its output matches the glob.
-expect() {
-  local deadline=$((SECONDS + patience)) seen
-  # shellcheck disable=SC2053 # the pattern is meant as one
-  until seen=$("${@:3}" 2>&1) || true; [[ $seen == $2 ]]; do
-    ((SECONDS < deadline)) || die "$1: wanted \"$2\", and saw: $seen"
-    sleep "${retry_pause:-0.5}"
-  done
-  passed=$((passed + 1))
-  printf 'ok %4ss  %s\n' "$SECONDS" "$1"
-}
-
-# at_once DESCRIPTION PATTERN COMMAND...: as expect, but the first look has to match.
-at_once() { patience=0 expect "$@"; }
 
 # container NAME CPU [SCRIPT [FIELDS]]: its first act is to log where it may run.
 container() {
