@@ -26,5 +26,5 @@ pub mod internals {
     pub use crate::engine::model::policy::{Numa, Placement, Policy, SharedLocality};
     pub use crate::engine::model::{Annotations, Container, Pod, Qos, Resources};
     pub use crate::engine::model::{CpuSet, Shape, Topology};
-    pub use crate::engine::placement::{Layout, MemoryRoom, Request, place};
+    pub use crate::engine::placement::{Layout, MemoryRoom, Request, RestOfPod, place};
 }

@@ -196,12 +196,12 @@ pub fn main() -> ExitCode {
 /// Returns false for a finding that has already been printed.
 fn run(command: Command) -> Result<bool> {
     match command {
+        Command::Status(args) => return status::run(&args),
         Command::Verify(args) => return verify::run(&args),
         Command::Doctor(args) => return doctor::run(&args),
         Command::Migrate(args) => return migrate::run(&args),
         Command::Top(args) => top::run(&args)?,
         Command::Run(options) => drop(daemon::run(options, Goal::Serve)?),
-        Command::Status(args) => status::run(&args)?,
         Command::Probe(args) => probe::run(&args)?,
         Command::Explain(args) => explain::run(&args)?,
         Command::Simulate(args) => simulate::run(&args)?,

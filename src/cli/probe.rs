@@ -2,11 +2,13 @@
 //!
 //! `live` and `ready` go through the admin socket, because another program may have taken the HTTP port.
 
+use std::path::PathBuf;
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::daemon::StateDir;
+use crate::daemon::{StateDir, SysfsRoot};
+use crate::edge::sysfs::Sysfs;
 use crate::engine::model::CpuSet;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -24,10 +26,20 @@ pub struct Args {
     probe: Probe,
     #[command(flatten)]
     state: StateDir,
+    /// With pinned, also check that this configuration is valid for this machine
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    #[command(flatten)]
+    sys: SysfsRoot,
 }
 
 pub fn run(args: &Args) -> Result<()> {
     if args.probe == Probe::Pinned {
+        if let Some(file) = &args.config {
+            // corepin would go on pinning by its last good configuration, and so hide this.
+            let online = Sysfs::new(&args.sys.sysfs).topology()?.online;
+            super::config::load(file, Some(&online)).context("corepin rejects its configuration on this node")?;
+        }
         return check_pinned();
     }
     let report = super::fetch_report(&args.state)?;

@@ -105,7 +105,7 @@ impl Daemon {
             messages.push("refused pods are not handed back: onShortage: reschedule needs --node-name".to_owned());
         }
         if let Some(why) = self.fleet.rescheduler.trouble() {
-            messages.push(format!("cannot hand a refused pod back: {why}; check corepin's rights to pods"));
+            messages.push(format!("cannot hand a refused pod back: {why}"));
         }
         messages.extend(self.reporters.kube.iter().flat_map(Kube::troubles));
         (!messages.is_empty()).then(|| messages.join(". "))

@@ -8,9 +8,17 @@ use crate::engine::model::{Kind, Notice};
 impl Daemon {
     /// Tells the engine if the online CPUs or kubelet's settings have changed.
     pub(super) fn follow_host(&mut self) {
+        self.follow_kubelet();
+        self.follow_hotplug();
+    }
+
+    pub(super) fn follow_kubelet(&mut self) {
         if let Some(settings) = self.kubelet.poll() {
             let _ = self.handle(Input::Kubelet(settings));
         }
+    }
+
+    pub(super) fn follow_hotplug(&mut self) {
         let known = &self.engine.ledger().topology().online;
         if self.sysfs.online().is_some_and(|online| online != *known)
             && let Ok(topology) = self.sysfs.topology()

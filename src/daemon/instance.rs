@@ -2,12 +2,13 @@
 //!
 //! They are files, and files get deleted. A thread looks at them every second and puts back what is gone.
 
+use std::io::Write;
 use std::os::unix::net::UnixListener;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, ensure};
 use tokio::sync::mpsc;
 
 use super::Paths;
@@ -15,9 +16,9 @@ use super::signals::Signals;
 use crate::edge::admin;
 use crate::edge::store::lock::{Lock, Outcome};
 
-/// Long enough for a predecessor that was told to stop, unless it has to wait for a slow disk or for systemd.
-const LOCK_WAIT: Duration = Duration::from_secs(3);
-const LOCK_RETRY: Duration = Duration::from_millis(50);
+/// After this long, the holder of the lock is more than a predecessor that is on its way out.
+const SHORT_WAIT: Duration = Duration::from_secs(3);
+const LOCK_RETRY: Duration = Duration::from_millis(10);
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct Instance {
@@ -27,23 +28,23 @@ pub struct Instance {
 }
 
 impl Instance {
-    /// Takes both locks. Returns `None` if SIGTERM or SIGINT comes while it waits for them.
-    pub fn lock(paths: &Paths, signals: &Signals) -> Result<Option<Self>> {
+    /// Takes both locks, however long that takes if it `may_wait`. Returns `None` if SIGTERM or SIGINT comes first.
+    pub fn lock(paths: &Paths, signals: &Signals, may_wait: bool) -> Result<Option<Self>> {
         let state_dir = paths.state.state_dir.clone();
         let mut state_lock = Lock::on_state_dir(&state_dir);
         let mut socket_lock = Lock::beside_socket(&paths.socket);
-        let deadline = Instant::now() + LOCK_WAIT;
+        let mut short_wait_ends = Some(Instant::now() + SHORT_WAIT);
         for lock in [&mut socket_lock, &mut state_lock] {
             while lock.take() == Outcome::HeldByAnother {
                 if signals.take_stop() {
                     return Ok(None);
                 }
-                if Instant::now() >= deadline {
-                    bail!(
-                        "another corepin is already running and holds the lock on {}; stop it first, since two would \
-                         fail every container",
-                        lock.path().display()
-                    );
+                if short_wait_ends.take_if(|end| Instant::now() >= *end).is_some() {
+                    let cause =
+                        format!("another corepin is already running and holds the lock on {}", lock.path().display());
+                    ensure!(may_wait, "{cause}; stop it first, since two would fail every container");
+                    // The log is not set up yet.
+                    let _ = writeln!(io::stderr(), "{cause}; this one waits, and takes over when that one ends");
                 }
                 thread::sleep(LOCK_RETRY);
             }

@@ -113,7 +113,7 @@ impl Daemon {
         mut queries: mpsc::Receiver<Query>,
         signals: SignalStream,
     ) -> std::io::Result<Exit> {
-        self.settings.start_watching();
+        self.settings.start_watching()?;
         self.follow_host();
         if self.goal == Goal::UnpinAll
             && let Err(why) = self.handle(Input::UnpinAll)

@@ -12,6 +12,7 @@ use crate::edge::podresources::{self, PodResources};
 use crate::engine::Engine;
 use crate::engine::model::{Kind, Mount, Notice};
 use crate::engine::mounts::{Planner, Setup, Source};
+use crate::engine::report::Report;
 
 #[derive(Clone, Debug, Args)]
 pub struct MountOptions {
@@ -70,6 +71,11 @@ impl Mounts {
 
     pub fn publish(&mut self, engine: &Engine) {
         self.write_files(engine);
+        self.publish_cpu_ids(engine);
+    }
+
+    /// Call it before a reply too: network plugins ask as soon as a container has been created.
+    pub fn publish_cpu_ids(&self, engine: &Engine) {
         if let Some(podresources) = &self.podresources
             && let Some(cpu_ids) = engine.cpu_ids()
         {
@@ -80,6 +86,14 @@ impl Mounts {
     fn write_files(&mut self, engine: &Engine) {
         if let Some(contents) = self.planner.contents(engine) {
             self.files.post(contents);
+        }
+    }
+
+    pub fn add_to_report(&self, engine: &Engine, report: &mut Report) {
+        for container in &mut report.containers {
+            if let Some(entry) = engine.ledger().get(&container.id) {
+                container.missing_mounts = self.planner.missing(engine, &entry.container);
+            }
         }
     }
 

@@ -108,7 +108,7 @@ impl Daemon {
 
     fn report_for_metrics(&mut self) -> Report {
         self.review_troubles();
-        Report { troubles: self.reporters.trouble_items(), ..self.engine.status(self.clock.now(), &self.cgroups) }
+        Report { troubles: self.reporters.trouble_items(), ..self.engine_report() }
     }
 
     fn node_metrics(&self, report: &Report) -> String {
@@ -125,6 +125,12 @@ impl Daemon {
         serde_json::to_string(&self.report()).map_err(|error| error.to_string())
     }
 
+    fn engine_report(&self) -> Report {
+        let mut report = self.engine.status(self.clock.now(), &self.cgroups);
+        self.mounts.add_to_report(&self.engine, &mut report);
+        report
+    }
+
     pub(super) fn report(&self) -> Report {
         Report {
             node: self.options.node_name.clone().unwrap_or_else(hostname),
@@ -134,7 +140,7 @@ impl Daemon {
             cgroup_root: printable(&self.options.paths.cgroup_root),
             troubles: self.reporters.trouble_items(),
             history: self.reporters.history_items(),
-            ..self.engine.status(self.clock.now(), &self.cgroups)
+            ..self.engine_report()
         }
     }
 }

@@ -27,8 +27,8 @@ pub struct Reporters {
     history_store: HistoryStore,
     history_is_saved: bool,
     next_history_save: Instant,
-    /// The present troubles, and since when.
-    troubles: BTreeMap<Kind, (Time, Notice)>,
+    /// The present troubles, by their kind and message, and since when.
+    troubles: BTreeMap<(Kind, String), Time>,
 }
 
 impl Reporters {
@@ -99,28 +99,26 @@ impl Reporters {
 
     /// Takes the troubles that the node has now, and reports those that have begun, changed or ended.
     pub fn set_troubles(&mut self, now: Time, mut troubles: Vec<Notice>) {
-        // The node has one trouble of each kind, and the state file matters more than the history.
+        // The history is lost for the same reason as the state file, which matters more.
         if !troubles.iter().any(|trouble| trouble.kind == Kind::StateUnavailable) {
             troubles.extend(self.history_store.trouble().map(|why| Notice::node(Kind::StateUnavailable, why)));
         }
-        let mut before = std::mem::take(&mut self.troubles);
+        let before = std::mem::take(&mut self.troubles);
         for trouble in troubles {
-            let since = match before.remove(&trouble.kind) {
-                Some((since, known)) if known == trouble => since,
-                _ => {
-                    self.notify(now, &trouble);
-                    now
-                }
-            };
-            self.troubles.insert(trouble.kind, (since, trouble));
+            let key = (trouble.kind, trouble.message.clone());
+            if !before.contains_key(&key) && !self.troubles.contains_key(&key) {
+                self.notify(now, &trouble);
+            }
+            let since = before.get(&key).copied().unwrap_or(now);
+            self.troubles.insert(key, since);
         }
-        for kind in before.keys() {
+        for (kind, _) in before.keys().filter(|(kind, _)| self.troubles.keys().all(|(present, _)| present != kind)) {
             tracing::info!(kind = kind.name(), "the trouble is over");
         }
     }
 
     pub fn trouble_items(&self) -> Vec<Item> {
-        self.troubles.values().map(|(since, trouble)| Item::new(*since, trouble)).collect()
+        self.troubles.iter().map(|((kind, message), since)| Item::new(*since, &Notice::node(*kind, message))).collect()
     }
 
     pub fn history_items(&self) -> Vec<Item> {

@@ -21,8 +21,11 @@ impl Daemon {
 
     fn on_call(&mut self, Call { method, received, event, answer }: Call) {
         // A cpuset that names an offline CPU fails the container, so this cannot wait for the next poll.
-        // Nor can a kubelet that has just started with its static policy.
-        self.follow_host();
+        // Nor can a kubelet that has just started with its static policy, if CPUs are about to be granted.
+        if matches!(event, Event::Synchronize(_) | Event::Create(_) | Event::Resize(..)) {
+            self.follow_kubelet();
+        }
+        self.follow_hotplug();
         let is_synchronize = matches!(event, Event::Synchronize(_));
         let _ = answer.send(self.answer_event(event).map_err(|refusal| format!("corepin: {refusal}")));
         self.reporters.metrics.replied(method, received.elapsed());
@@ -45,6 +48,7 @@ impl Daemon {
             self.mounts.resize(&self.engine, &id);
         }
         let mounts = created.map(|id| self.mounts.create(&self.engine, &id)).unwrap_or_default();
+        self.mounts.publish_cpu_ids(&self.engine);
         Ok(Answer { reply, mounts })
     }
 

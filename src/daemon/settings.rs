@@ -9,6 +9,7 @@ use crate::edge::config::{self, Watch};
 use crate::edge::store::State;
 use crate::engine::model::CpuSet;
 use crate::engine::model::policy::Policy;
+use crate::util::background::Background;
 use crate::util::yaml::Problem;
 
 /// Editors remove or truncate a file for a moment while they save it.
@@ -18,12 +19,18 @@ const ABSENCE_TOLERATED: Duration = Duration::from_secs(2);
 pub struct Settings {
     pub path: Option<PathBuf>,
     watch: Option<Watch>,
+    reader: Option<Background<File>>,
     /// The text in force.
     pub good: Option<String>,
     /// The text that was turned down, if the file could be read.
     pub rejected: Option<String>,
     problem: Option<Problem>,
     absent_since: Option<Instant>,
+}
+
+struct File {
+    text: Result<String, Problem>,
+    exists: bool,
 }
 
 fn empty() -> Problem {
@@ -58,8 +65,12 @@ impl Settings {
         }
     }
 
-    pub fn start_watching(&mut self) {
-        self.watch = self.path.as_deref().map(Watch::new);
+    pub fn start_watching(&mut self) -> std::io::Result<()> {
+        let Some(path) = self.path.clone() else { return Ok(()) };
+        self.watch = Some(Watch::new(&path));
+        let read = move || File { text: config::read(&path), exists: path.exists() };
+        self.reader = Some(Background::spawn("config", read)?);
+        Ok(())
     }
 
     pub async fn changed(&mut self) {
@@ -73,8 +84,7 @@ impl Settings {
     /// file is back to the text in force.
     /// A rejected file is tried again each time, because the grants in its way may have gone.
     pub fn reload(&mut self, online: &CpuSet, apply: impl FnOnce(Policy) -> Result<(), String>) -> bool {
-        let Some(path) = &self.path else { return false };
-        let text = config::read(path);
+        let Some(File { text, exists }) = self.reader.as_mut().and_then(Background::read) else { return false };
         if self.watch.as_mut().is_some_and(Watch::is_unsettled) {
             return false;
         }
@@ -84,7 +94,7 @@ impl Settings {
             return self.problem.take().is_some();
         }
         let parsed = text.clone().and_then(|text| config::parse(&text, Some(online)));
-        if matches!(parsed, Ok(None)) || !path.exists() {
+        if matches!(parsed, Ok(None)) || !exists {
             if self.absent_since.get_or_insert_with(Instant::now).elapsed() < ABSENCE_TOLERATED {
                 return false;
             }

@@ -41,7 +41,9 @@ pub fn run(options: Options, goal: Goal) -> Result<usize> {
     let signals = Signals::block()?;
     let sysfs = Sysfs::new(&paths.sys.sysfs);
     let topology = sysfs.topology()?;
-    let Some(instance) = Instance::lock(paths, &signals)? else {
+    // A runtime that launches corepin does not start until it has registered.
+    let may_wait = goal == Goal::Serve && !nri::launched_by_runtime();
+    let Some(instance) = Instance::lock(paths, &signals, may_wait)? else {
         ensure!(goal == Goal::Serve, UNPIN_INTERRUPTED);
         return Ok(0);
     };
@@ -80,7 +82,7 @@ pub fn run(options: Options, goal: Goal) -> Result<usize> {
         engine: Engine::new(topology, policy, loaded.state.checkpoint.clone(), options.audit_interval),
         devices: DeviceFiles::new(&sysfs, &paths.proc.proc_root),
         cgroups: CgroupFs::new(&paths.cgroup_root).with_systemd(&paths.systemd_socket),
-        kubelet: KubeletSources::new(kubelet_files, configz, options.node_name.is_some()),
+        kubelet: KubeletSources::new(kubelet_files, configz, options.node_name.is_some())?,
         store: Store::start(&loaded)?,
         reporters: Reporters::new(log, kube, &options),
         clock: Clock { started_at: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(), started: Instant::now() },

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use crate::engine::model::{Kind, Notice};
+use crate::engine::model::{Id, Kind, Notice};
 use crate::engine::mounts::{Contents, CpuLists, Source};
 use crate::util::files;
 use crate::util::worker::{Job, Worker};
@@ -64,7 +64,7 @@ impl MountedFiles {
             return;
         }
         if self.worker.is_none() {
-            let writer = Writer { root: self.root.clone(), outcomes: self.outcomes.clone(), files: Vec::new() };
+            let writer = Writer { root: self.root.clone(), outcomes: self.outcomes.clone(), written: None };
             self.worker = Worker::spawn("mounts", writer).ok();
         }
         if let Some(worker) = &self.worker {
@@ -120,24 +120,28 @@ impl MountedFiles {
 struct Writer {
     root: PathBuf,
     outcomes: Outcomes,
-    /// The files that the last run left.
-    files: Vec<PathBuf>,
+    /// What the last run wrote, if all went well. The next one then writes only what differs.
+    written: Option<Contents>,
 }
 
 impl Job<Contents> for Writer {
     fn run(&mut self, contents: &Contents) -> Result<(), String> {
         // This labels what the thread creates from now on. It fails where there is no SELinux, and no need.
         let _ = fs::write("/proc/thread-self/attr/fscreate", SELINUX_LABEL);
-        let mut outcomes = BTreeMap::new();
-        self.files.clear();
+        // The same contents come again only when a file has been lost.
+        let before = self.written.take().filter(|before| before != contents);
+        let mut outcomes = if before.is_some() { self.outcomes.lock().clone() } else { BTreeMap::new() };
+        outcomes.retain(|source, _| matches!(source, Source::CpuFiles(id) if contents.cpu_files.contains_key(id)));
         // Removals come first, as they make room.
-        for (source, error) in self.remove_others(contents) {
+        for (source, error) in self.remove_others(contents, before.as_ref()) {
             outcomes.insert(source, Err(format!("cannot clear up {}: {error}", self.root.display())));
         }
         let mut written = Vec::new();
         for (id, lists) in &contents.cpu_files {
-            let source = Source::CpuFiles(id.clone());
-            written.push((self.write_lists(&source, lists), source));
+            if before.as_ref().and_then(|before| before.cpu_files.get(id)) != Some(lists) {
+                let source = Source::CpuFiles(id.clone());
+                written.push((self.write_lists(&source, lists), source));
+            }
         }
         if contents.pod_resources {
             written.push((self.make_dir(&Source::PodResources).map(drop), Source::PodResources));
@@ -151,24 +155,37 @@ impl Job<Contents> for Writer {
         }
         let first_error = outcomes.values().find_map(|outcome| outcome.clone().err());
         *self.outcomes.lock() = outcomes;
+        self.written = first_error.is_none().then(|| contents.clone());
         first_error.map_or(Ok(()), Err)
     }
 
     fn needs_rerun(&self) -> bool {
-        self.files.iter().any(|file| !file.exists())
+        let Some(written) = &self.written else { return false };
+        let lacks_a_list = |id: &Id| {
+            let dir = self.root.join(Source::CpuFiles(id.clone()).path());
+            LISTS.iter().any(|name| !dir.join(name).exists())
+        };
+        let lacks_state = written.has_cpu_manager.is_some() && !self.root.join(Source::CpuManagerState.path()).exists();
+        lacks_state || written.cpu_files.keys().any(lacks_a_list)
     }
 }
 
 impl Writer {
     /// Removes the directories of containers that are gone. Returns those that would not go.
-    fn remove_others(&self, contents: &Contents) -> Vec<(Source, io::Error)> {
+    fn remove_others(&self, contents: &Contents, before: Option<&Contents>) -> Vec<(Source, io::Error)> {
+        let dir = self.root.join(Source::CPU_FILES);
+        let present: Vec<Id> = match before {
+            Some(before) => before.cpu_files.keys().cloned().collect(),
+            None => {
+                let entries = fs::read_dir(&dir).into_iter().flatten().flatten();
+                entries.map(|entry| entry.file_name().to_string_lossy().into()).collect()
+            }
+        };
         let mut failures = Vec::new();
-        for entry in fs::read_dir(self.root.join(Source::CPU_FILES)).into_iter().flatten().flatten() {
-            let id = entry.file_name().to_string_lossy().into_owned();
-            if !contents.cpu_files.contains_key(id.as_str())
-                && let Err(error) = fs::remove_dir_all(entry.path())
-            {
-                failures.push((Source::CpuFiles(id.into()), error));
+        for id in present.into_iter().filter(|id| !contents.cpu_files.contains_key(id)) {
+            match fs::remove_dir_all(dir.join(&*id)) {
+                Err(error) if error.kind() != io::ErrorKind::NotFound => failures.push((Source::CpuFiles(id), error)),
+                _ => {}
             }
         }
         failures
@@ -184,19 +201,18 @@ impl Writer {
         Ok(dir)
     }
 
-    fn write_lists(&mut self, source: &Source, lists: &CpuLists) -> io::Result<()> {
+    fn write_lists(&self, source: &Source, lists: &CpuLists) -> io::Result<()> {
         let dir = self.make_dir(source)?;
         for (name, list) in LISTS.into_iter().zip([&lists.numa_nodes, &lists.shared, &lists.exclusive]) {
             let (file, text) = (dir.join(name), format!("{list}\n"));
             if !holds(&file, &text) {
                 self.replace(&file, &text)?;
             }
-            self.files.push(file);
         }
         Ok(())
     }
 
-    fn write_state(&mut self, has_cpu_manager: bool) -> io::Result<()> {
+    fn write_state(&self, has_cpu_manager: bool) -> io::Result<()> {
         // The file itself is mounted, so it has to be changed in place. Both texts have one length for that.
         let text = if has_cpu_manager { "{\"policyName\":\"static\"}\n" } else { "{\"policyName\":\"none\"  }\n" };
         let file = self.root.join(Source::CpuManagerState.path());
@@ -206,7 +222,6 @@ impl Writer {
         } else if !holds(&file, text) {
             File::options().write(true).open(&file)?.write_all(text.as_bytes())?;
         }
-        self.files.push(file);
         Ok(())
     }
 

@@ -20,6 +20,10 @@ pub(super) struct Decided {
     pub refusal: Option<String>,
     /// The adjustment for a container that the ledger has no room for.
     pub untracked: Option<Change>,
+    /// The listed containers that the ledger has no room for.
+    pub past_the_limit: Vec<Container>,
+    /// A container is about to run on further exclusive CPUs, and not every cgroup has been read for this input.
+    pub must_check_neighbours: bool,
     pub pinning: Option<Pinning>,
     pub audited: bool,
     /// A sample after which every target is as it was.
@@ -33,6 +37,8 @@ impl Engine {
             recheck: recheck(&input, &observed),
             refusal: None,
             untracked: None,
+            past_the_limit: Vec::new(),
+            must_check_neighbours: false,
             pinning: None,
             audited: observed.is_audit,
             is_idle: false,
@@ -86,8 +92,12 @@ impl Engine {
             | Input::CallReturned { .. } => {}
         }
 
+        if let Some(uid) = &observed.new_sandbox {
+            self.ledger.mark_sandboxed(uid);
+        }
+        let has_read_all_cgroups = observed.has_read_all_cgroups || observed.survey.is_some();
         if let Some(survey) = observed.survey {
-            self.recover(now, survey);
+            decided.past_the_limit = self.recover(now, survey);
         }
         if observed.is_audit {
             self.ledger.expire();
@@ -96,6 +106,7 @@ impl Engine {
             self.ledger.meter(readings);
         }
         self.ledger.rebalance();
+        decided.must_check_neighbours = self.ledger.take_started_container_grew() && !has_read_all_cgroups;
         decided
     }
 
@@ -191,13 +202,16 @@ impl Engine {
         }
     }
 
-    fn recover(&mut self, now: Time, survey: Survey) {
+    /// Returns the containers that the ledger has no room for.
+    fn recover(&mut self, now: Time, survey: Survey) -> Vec<Container> {
         survey.stop_exited(&mut self.ledger);
         // After a reconnection the ledger itself is a better record than any file.
         let saved = self.checkpoint();
         self.saved = Checkpoint::default();
-        self.notices.extend(survey.rebuild(&mut self.ledger, &saved, now));
         self.next_audit = now + AUDIT_SOON.min(self.audit_interval);
+        let left_out = survey.rebuild(&mut self.ledger, &saved, now);
+        self.past_the_limit = left_out.len();
+        left_out
     }
 }
 

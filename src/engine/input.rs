@@ -1,7 +1,9 @@
 //! What goes into the engine, and what comes out.
 
 use super::model::policy::Policy;
-use super::model::{Change, Container, CpuSet, Id, NodeSet, Notice, Phase, Pod, Quirks, Resources, Topology};
+use super::model::{
+    Change, Container, CpuSet, Id, NodeSet, Notice, Phase, Pod, Quirks, Requester, Resources, Topology,
+};
 use super::placement::Span;
 
 #[expect(clippy::large_enum_variant, reason = "nearly every input is an event, and only one exists at a time")]
@@ -142,10 +144,18 @@ pub struct Reply {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Adjustment {
     pub change: Change,
-    /// The NUMA nodes of its exclusive CPUs, if it has any.
-    pub pinned_nodes: Option<NodeSet>,
+    /// What its environment is to say, if it is pinned.
+    pub environment: Option<Environment>,
+    /// To be noted on the container, where it outlives the state file.
+    pub requester: Option<Requester>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Environment {
+    pub exclusive: CpuSet,
+    pub nodes: NodeSet,
     /// For a mixed container: those of its CPUs that are not exclusive.
-    pub shared_cpus: Option<CpuSet>,
+    pub shared: Option<CpuSet>,
 }
 
 #[derive(Debug)]

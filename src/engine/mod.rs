@@ -23,6 +23,7 @@ pub mod quiet;
 mod recovery;
 pub mod report;
 pub mod reschedule;
+mod sandboxes;
 #[cfg(test)]
 mod simulation;
 #[cfg(test)]
@@ -32,13 +33,15 @@ use std::time::Duration;
 
 use decide::Decided;
 use enforce::{Actions, Enforcer, Pass};
-pub use input::{Adjustment, Event, Input, KubeletSettings, ListedContainer, Listing, Output, Pinning, Reply};
+pub use input::{
+    Adjustment, Environment, Event, Input, KubeletSettings, ListedContainer, Listing, Output, Pinning, Reply,
+};
 pub use input::{KubeletConfig, KubeletReserved, Reading};
 pub use kubelet::Kubelet;
 use ledger::{Ledger, Mode};
 use machine::Machine;
 use model::policy::{Enforcement, Policy};
-use model::{CgroupPath, Notice, Time, Topology};
+use model::{CgroupPath, Change, Notice, Time, Topology};
 pub use node::{CgroupError, Cgroups, Devices, Unreachable};
 pub use recovery::{Checkpoint, SavedContainer};
 
@@ -59,6 +62,8 @@ pub struct Engine {
     audit_interval: Duration,
     next_audit: Time,
     next_sample: Time,
+    /// How many containers of the last Synchronize the ledger had no room for.
+    past_the_limit: usize,
     notices: Vec<Notice>,
 }
 
@@ -76,6 +81,7 @@ impl Engine {
             audit_interval,
             next_audit: Time::ZERO,
             next_sample: Time::ZERO,
+            past_the_limit: 0,
             notices: Vec::new(),
         }
     }
@@ -96,6 +102,10 @@ impl Engine {
         if decided.is_idle {
             return Actions::default();
         }
+        if decided.must_check_neighbours && !self.enforcer.read_all(now, cgroups).is_empty() {
+            // Some have exited, which the audit will tell the ledger.
+            self.audit_by(now);
+        }
         let pass = Pass {
             now,
             targets: &self.ledger.targets(),
@@ -105,7 +115,10 @@ impl Engine {
             pods_root: self.pods_root.as_ref(),
             is_synchronized: self.is_synchronized,
         };
-        let actions = self.enforcer.enforce(&pass, cgroups);
+        let mut actions = self.enforcer.enforce(&pass, cgroups);
+        if self.ledger.mode() == Mode::Active {
+            enforce::confine_untracked(&decided.past_the_limit, &self.ledger.reserved_pool(), &mut actions, cgroups);
+        }
         if let Some(time) = actions.follow_up {
             self.audit_by(time);
         }
@@ -125,18 +138,22 @@ impl Engine {
         self.next_audit = self.next_audit.min(time);
     }
 
+    fn adjustment(&self, change: Change) -> Adjustment {
+        let entry = self.ledger.get(&change.id).filter(|entry| entry.container.may_be_pinned());
+        let environment = entry.and_then(|entry| {
+            let exclusive = entry.grant()?.cpus.clone();
+            let shared = self.ledger.shared_cpus(entry, &self.ledger.shared()).non_empty();
+            Some(Environment { nodes: self.ledger.topology().nodes_of(&exclusive), exclusive, shared })
+        });
+        Adjustment { change, environment, requester: entry.map(|entry| entry.requester) }
+    }
+
     fn report(&mut self, decided: Decided, actions: Actions) -> Output {
         let mut reply = Reply { adjustment: None, updates: actions.updates };
-        let mut pinned_cpus = None;
-        if let Some(change) = actions.adjustment.or(decided.untracked) {
-            pinned_cpus = self.ledger.get(&change.id).and_then(|entry| entry.grant()).map(|grant| grant.cpus.clone());
-            let pinned_nodes = pinned_cpus.as_ref().map(|cpus| self.ledger.topology().nodes_of(cpus));
-            let shared_cpus =
-                change.cpus.as_ref().zip(pinned_cpus.as_ref()).and_then(|(all, own)| (all - own).non_empty());
-            reply.adjustment = Some(Adjustment { change, pinned_nodes, shared_cpus });
-        }
+        reply.adjustment = actions.adjustment.or(decided.untracked).map(|change| self.adjustment(change));
         if let Some(id) = decided.reply_kind.created() {
-            self.ledger.answer_creation(id, pinned_cpus);
+            let environment = reply.adjustment.as_ref().and_then(|adjustment| adjustment.environment.as_ref());
+            self.ledger.answer_creation(id, environment.map(|environment| environment.exclusive.clone()));
         }
         let mut notices = std::mem::take(&mut self.notices);
         notices.extend(self.ledger.take_notices());

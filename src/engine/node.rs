@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use super::model::{CgroupPath, Change, CpuSet, Device, Locality, Partition, PodsCpuset, Quota, Usage, Weight};
+use super::model::{
+    CgroupPath, Change, CpuSet, Device, Locality, NodeSet, Partition, PodsCpuset, Quota, Usage, Weight,
+};
 
 #[derive(Debug, PartialEq)]
 pub enum CgroupError {
@@ -21,26 +23,31 @@ pub trait Cgroups {
     }
 
     /// False only if it is known to be missing.
-    fn exists(&mut self, cgroup: &CgroupPath) -> bool {
+    fn exists(&self, cgroup: &CgroupPath) -> bool {
         self.cpus(cgroup) != Err(CgroupError::Missing)
     }
 
     /// Whether any process is in it or below it, if that can be told.
-    fn is_populated(&mut self, _cgroup: &CgroupPath) -> Option<bool> {
+    fn is_populated(&self, _cgroup: &CgroupPath) -> Option<bool> {
         None
     }
 
+    /// Whether it has child cgroups with cpusets that the kernel does not adjust by itself, as on cgroup v1.
+    fn has_children_to_move(&self, _cgroup: &CgroupPath) -> bool {
+        false
+    }
+
     /// The configured cpuset; empty where there is none.
-    fn cpus(&mut self, cgroup: &CgroupPath) -> Result<CpuSet, CgroupError>;
+    fn cpus(&self, cgroup: &CgroupPath) -> Result<CpuSet, CgroupError>;
 
     /// What limits the CPUs of `root`, the cgroup that holds all pods.
-    fn pods_cpuset(&mut self, root: &CgroupPath) -> PodsCpuset {
+    fn pods_cpuset(&self, root: &CgroupPath) -> PodsCpuset {
         PodsCpuset { configured: self.cpus(root).unwrap_or_default(), ..PodsCpuset::default() }
     }
 
-    fn quota(&mut self, cgroup: &CgroupPath) -> Option<Quota>;
+    fn quota(&self, cgroup: &CgroupPath) -> Option<Quota>;
 
-    fn weight(&mut self, cgroup: &CgroupPath) -> Option<Weight>;
+    fn weight(&self, cgroup: &CgroupPath) -> Option<Weight>;
 
     /// Its CPU counters, if they can be read.
     fn usage(&self, _cgroup: &CgroupPath) -> Option<Usage> {
@@ -75,6 +82,11 @@ pub trait Devices {
     /// Finds the NUMA nodes that a container's devices are attached to.
     fn locate(&self, devices: &[Device]) -> Locality;
 
+    /// The NUMA nodes with a GPU or another accelerator, if that can be told.
+    fn accelerator_nodes(&self) -> Option<NodeSet> {
+        None
+    }
+
     /// What a NUMA node has set aside as huge pages right now, by page size, if that can be told.
     fn hugepage_bytes(&self, _node: usize) -> Option<BTreeMap<u64, u64>> {
         None
@@ -89,15 +101,15 @@ impl Cgroups for Unreachable {
         Some("there are no cgroups")
     }
 
-    fn cpus(&mut self, _: &CgroupPath) -> Result<CpuSet, CgroupError> {
+    fn cpus(&self, _: &CgroupPath) -> Result<CpuSet, CgroupError> {
         Err(CgroupError::Missing)
     }
 
-    fn quota(&mut self, _: &CgroupPath) -> Option<Quota> {
+    fn quota(&self, _: &CgroupPath) -> Option<Quota> {
         None
     }
 
-    fn weight(&mut self, _: &CgroupPath) -> Option<Weight> {
+    fn weight(&self, _: &CgroupPath) -> Option<Weight> {
         None
     }
 

@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 
 use super::enforce::Exit;
 use super::ledger::{Entry, Mode, Readings};
-use super::model::{CgroupPath, Container, CpuSet, Id, Phase, Pod, Resources, Time, Topology, Weight};
+use super::model::{CgroupPath, Container, CpuSet, Id, Isolation, Phase, Pod, Resources, Time, Topology};
 use super::recovery::{self, Survey};
-use super::{Cgroups, Devices, Engine, Event, Input, KubeletSettings, ListedContainer, Listing};
+use super::{Cgroups, Devices, Engine, Event, Input, KubeletSettings, ListedContainer, Listing, sandboxes};
 
 /// What the node shows that no event has said.
 #[derive(Default)]
@@ -25,6 +25,9 @@ pub(super) struct Observed {
     /// The counters of the containers that lend, when a sample is due.
     pub owner_usage: Option<Readings>,
     pub exits: Vec<Exit>,
+    pub has_read_all_cgroups: bool,
+    /// The UID of a pod that has turned out to run in a sandbox.
+    pub new_sandbox: Option<Id>,
     /// By UID: pods without a live container whose cgroup is gone.
     pub deleted_pods: BTreeSet<Id>,
     /// Resizes that will not be confirmed, each with whether the runtime has applied it.
@@ -90,11 +93,12 @@ impl Engine {
                 for entry in self.ledger.entries().filter(|entry| !entry.held().is_empty()) {
                     observed.exits.extend(self.enforcer.find_exited(&entry.container.id, cgroups));
                 }
-                observed.deleted_pods = self.deleted_pods(cgroups);
+                observed.deleted_pods = self.deleted_pods(&observed.exits, cgroups);
             }
             Scope::All => {
                 observed.exits = self.enforcer.read_all(now, cgroups);
-                observed.deleted_pods = self.deleted_pods(cgroups);
+                observed.has_read_all_cgroups = true;
+                observed.deleted_pods = self.deleted_pods(&observed.exits, cgroups);
             }
         }
         if let Input::Event(Event::PostStart(container) | Event::PostResize(container)) = input {
@@ -113,7 +117,7 @@ impl Engine {
         if matches!(input, Input::Sample) && !observed.is_audit {
             return Scope::Nothing;
         }
-        if observed.is_audit || self.ledger.has_unmet_requests() {
+        if observed.is_audit {
             return Scope::All;
         }
         let event = match input {
@@ -121,15 +125,7 @@ impl Engine {
             Input::Reload(_) | Input::Hotplug(_) | Input::UnpinAll | Input::CallReturned { .. } => return Scope::All,
             _ => return Scope::Nothing,
         };
-        let Some(container) = event.container() else {
-            // When a container ends, the pod-level grant of its pod can grow.
-            let ended = if let Event::Stop(id) | Event::Remove(id) = event { self.ledger.get(id) } else { None };
-            return if ended.is_some_and(|entry| self.ledger.has_pod_level_sibling(entry)) {
-                Scope::All
-            } else {
-                Scope::Nothing
-            };
-        };
+        let Some(container) = event.container() else { return Scope::Nothing };
         let entry = self.ledger.get(&container.id);
         let is_pinned = match entry {
             Some(entry) => entry.grant().is_some(),
@@ -162,6 +158,12 @@ impl Engine {
             for pod in &mut listing.pods {
                 pod.isolation = self.ledger.policy().sandbox_handlers.isolation(&pod.handler);
             }
+            let detected = sandboxes::mark_listed(&mut listing.containers, &self.checkpoint(), cgroups);
+            for listed in listing.containers.iter().filter(|listed| detected.contains(&listed.container.pod.uid)) {
+                if self.ledger.mode() == Mode::Active {
+                    self.enforcer.release_from_own_cgroup(&listed.container, cgroups);
+                }
+            }
             self.is_synchronized = true;
             observed.survey =
                 Some(recovery::survey(std::mem::take(listing), &self.saved, &self.ledger, &mut self.enforcer, cgroups));
@@ -177,6 +179,7 @@ impl Engine {
         // A container that is first heard of in a resize is taken to be running.
         self.enforcer.advance(container, phase.or(known_phase).unwrap_or(Phase::Running));
         match event {
+            Event::Start(container) => observed.new_sandbox = self.detect_sandbox(container, cgroups),
             Event::PostResize(container) => self.enforcer.resize_confirmed(&container.id, &container.resources),
             Event::Resize(container, _) => {
                 // kubelet sends one resize at a time, so the one before will not be confirmed any more.
@@ -190,19 +193,35 @@ impl Engine {
         }
     }
 
+    /// Returns the UID of the container's pod if that turns out to run in a sandbox.
+    fn detect_sandbox(&mut self, started: &Container, cgroups: &mut dyn Cgroups) -> Option<Id> {
+        let container = self.ledger.get(&started.id).map_or(started, |entry| &entry.container);
+        let members = || self.ledger.entries_of_pod(&container.pod.uid).map(|entry| &entry.container);
+        let siblings = || members().filter(|other| other.id != container.id);
+        if self.ledger.mode() != Mode::Active || !sandboxes::starts_in_sandbox(container, siblings(), cgroups) {
+            return None;
+        }
+        for member in siblings().chain([container]) {
+            self.enforcer.release_from_own_cgroup(member, cgroups);
+        }
+        Some(container.pod.uid.clone())
+    }
+
     /// Looks up what the runtime does not say of a container that is new, and learns where the pods' cgroups are.
     fn look_up_new_container(&mut self, container: &mut Container, cgroups: &mut dyn Cgroups, devices: &dyn Devices) {
         container.pod.isolation = self.ledger.policy().sandbox_handlers.isolation(&container.pod.handler);
-        if container.may_be_pinned() {
-            let weight = container.pod.cgroup.as_ref().and_then(|cgroup| cgroups.weight(cgroup));
-            container.pod.weight = weight;
-            // The kernel's default is also the weight of a cgroup that kubelet has not sized.
-            if weight.is_some_and(Weight::is_default) && container.pod.has_size(container.pod.millis) != Some(true) {
-                container.pod.weight = None;
-            }
+        // A restart is looked at afresh, since an instance that has exited has an empty cgroup too.
+        let is_detected = |entry: &Entry| {
+            entry.container.pod.isolation == Isolation::Detected && entry.container.name != container.name
+        };
+        if !container.is_sandboxed() && self.ledger.entries_of_pod(&container.pod.uid).any(is_detected) {
+            container.pod.isolation = Isolation::Detected;
         }
-        // It is done for a shared container too, because a resize or a reload can pin it later.
-        if container.may_be_pinned() && !container.devices.is_empty() {
+        if container.may_be_pinned() {
+            container.pod.weight = container.pod.cgroup.as_ref().and_then(|cgroup| cgroups.weight(cgroup));
+        }
+        // It is done for a shared container too, because a resize or a reload can pin it or give it a home.
+        if !container.devices.is_empty() {
             container.locality = devices.locate(&container.devices);
         }
         if let Some((_, root)) = container.pod.cgroup.as_ref().and_then(CgroupPath::pod_class) {
@@ -238,14 +257,20 @@ impl Engine {
     }
 
     /// containerd sends no event for a pod that is older than its own last restart, and goes on listing a stopped
-    /// pod for a while. But kubelet removes a pod's cgroup before it lets the pod go.
-    fn deleted_pods(&self, cgroups: &mut dyn Cgroups) -> BTreeSet<Id> {
-        let mut is_deleted = |pod: &Pod| {
+    /// pod for a while. But its pause container exits, and kubelet removes its cgroup before it lets the pod go.
+    fn deleted_pods(&self, exits: &[Exit], cgroups: &mut dyn Cgroups) -> BTreeSet<Id> {
+        let is_deleted = |pod: &Pod| {
+            if self.enforcer.pause_container_has_exited(&pod.uid, cgroups) {
+                return true;
+            }
             let Some(cgroup) = &pod.cgroup else { return false };
             // Without its parent, it is all cgroups that are out of reach.
             !cgroups.exists(cgroup) && cgroup.parent().is_some_and(|parent| cgroups.exists(&parent))
         };
-        self.ledger.empty_pods().filter(|pod| is_deleted(pod)).map(|pod| pod.uid.clone()).collect()
+        let has_exited = |entry: &Entry| exits.iter().any(|exit| exit.id == entry.container.id);
+        let pods_of_exited = exits.iter().filter_map(|exit| Some(&self.ledger.get(&exit.id)?.container.pod));
+        let emptied = pods_of_exited.filter(|pod| self.ledger.entries_of_pod(&pod.uid).all(has_exited));
+        self.ledger.empty_pods().chain(emptied).filter(|pod| is_deleted(pod)).map(|pod| pod.uid.clone()).collect()
     }
 }
 
@@ -260,7 +285,7 @@ fn resize_was_applied(entry: &Entry, reported: Option<&Resources>, cgroups: &mut
         return quota.is_none() || quota == new.quota;
     }
     match cgroup.and_then(|cgroup| cgroups.weight(cgroup)) {
-        Some(weight) => weight.fits(new.shares) && !weight.fits(old.shares),
+        Some(weight) => weight.fits_container(new.shares) && !weight.fits_container(old.shares),
         None => reported.is_some_and(|reported| reported.shares == new.shares),
     }
 }

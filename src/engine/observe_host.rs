@@ -7,7 +7,7 @@ use super::recovery::Survey;
 use super::{Cgroups, Devices, Engine, Event, Input};
 
 impl Engine {
-    /// The new topology, after CPU hotplug or a change in the huge pages.
+    /// The new topology, after CPU hotplug or a change in the huge pages or accelerators.
     pub(super) fn observe_topology(
         &self,
         input: &Input,
@@ -25,7 +25,11 @@ impl Engine {
         // Huge pages are often allocated after boot, and no event says so. This reads one number for each pool.
         let known = self.ledger.topology();
         let mut changed: Option<Topology> = None;
+        let accelerators = if known.nodes.len() > 1 { devices.accelerator_nodes() } else { None };
         for (position, node) in known.nodes.iter().enumerate() {
+            if accelerators.as_ref().is_some_and(|nodes| nodes.contains(node.id) != node.has_accelerator) {
+                changed.get_or_insert_with(|| known.clone()).nodes[position].has_accelerator = !node.has_accelerator;
+            }
             if let Some(pages) = devices.hugepage_bytes(node.id).filter(|pages| *pages != node.hugepage_bytes) {
                 changed.get_or_insert_with(|| known.clone()).nodes[position].hugepage_bytes = pages;
             }

@@ -1,8 +1,8 @@
 //! What can be asked of the engine between two inputs. None of it changes anything.
 
 use super::enforce::Method;
-use super::ledger::{Ledger, Mode};
-use super::model::{Kind, Notice, Time};
+use super::ledger::{Ledger, MAX_CONTAINERS, Mode};
+use super::model::{CgroupPath, CpuSet, Kind, Notice, Time};
 use super::report::Report;
 use super::{Cgroups, Checkpoint, Engine};
 use crate::util::text;
@@ -57,6 +57,14 @@ impl Engine {
             // The Standby trouble says that the policy is static. Here it is unknown, as KubeletUnknown says.
             troubles.retain(|trouble| trouble.kind != Kind::Standby);
         }
+        if self.past_the_limit > 0 {
+            let (count, cpus) = (text::count(self.past_the_limit, "container"), self.ledger.reserved_pool());
+            let message = format!(
+                "the runtime listed {count} past the limit of {MAX_CONTAINERS}, which run on the reserved CPUs {cpus}; \
+                 run fewer, and restart corepin"
+            );
+            troubles.push(Notice::node(Kind::TooManyContainers, message));
+        }
         troubles.extend(self.ledger.lending_trouble(cgroups.obstacle()));
         let reserved = &self.ledger.policy().reserved;
         troubles.extend(self.kubelet.trouble(reserved.cpus.is_some() || reserved.count.is_some()));
@@ -78,6 +86,22 @@ impl Engine {
         }
     }
 
+    /// A write can fail, and the runtime can undo one. So a loan is shown only as far as the cgroups have it.
+    fn keep_real_loans(&self, report: &mut Report, cgroups: &dyn Cgroups) {
+        let mut lent = CpuSet::new();
+        for container in report.containers.iter_mut().filter(|container| !container.borrowed.is_empty()) {
+            let cgroup = container.cgroup.as_deref().and_then(CgroupPath::parse);
+            let found = cgroup.and_then(|cgroup| cgroups.cpus(&cgroup).ok()).unwrap_or_default();
+            container.cpus = &container.cpus - &(&container.borrowed - &found);
+            container.borrowed = &container.borrowed & &found;
+            lent |= &container.borrowed;
+        }
+        for container in &mut report.containers {
+            container.lent = &container.lent & &lent;
+        }
+        report.pools.lent = lent;
+    }
+
     /// The parts of `corepin status` that the engine knows.
     pub fn status(&self, now: Time, cgroups: &dyn Cgroups) -> Report {
         let state = match self.ledger.mode() {
@@ -96,6 +120,7 @@ impl Engine {
             let ignored = self.ignored_quiet_annotations(&container.id);
             container.ignored_annotations.extend(ignored.into_iter().map(|notice| notice.message));
         }
+        self.keep_real_loans(&mut report, cgroups);
         Report {
             state: state.into(),
             synchronized: self.is_synchronized,

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use crate::engine::enforce::workload_cgroup;
-use crate::engine::ledger::{Assignment, Entry, Ledger, Mode, Waiting};
+use crate::engine::ledger::{Assignment, Entry, Ledger, Mode, Waiting, WhyShared};
 use crate::engine::model::policy::{Lend, Pool};
 use crate::engine::model::{CpuSet, NodeSet, Notice, Phase, Subject, Time, Topology};
 use crate::engine::placement::Span;
@@ -160,6 +160,14 @@ pub struct ContainerReport {
     pub ignored_annotations: Vec<String>,
     /// Why `COREPIN_CPUS` in a pinned container does not name its CPUs, if it does not.
     pub stale_environment: Option<String>,
+    /// It qualifies for exclusive CPUs, and runs in the shared pool for want of them.
+    pub should_be_pinned: bool,
+    /// It is pinned, and has no `COREPIN_CPUS`.
+    pub lacks_variables: bool,
+    /// Where it lacks a mount of corepin's that a restart would give it.
+    pub missing_mounts: Vec<String>,
+    /// It has devices that systemd does not know of, and would close at a `daemon-reload`.
+    pub has_unlisted_devices: bool,
     pub cgroup: Option<String>,
     /// Read by the client, so that the daemon need not.
     pub throttled_periods: Option<u64>,
@@ -213,6 +221,11 @@ impl ContainerReport {
         self.span.is_some()
     }
 
+    /// Whether it lacks variables or mounts that it would get at a restart.
+    pub fn is_incomplete(&self) -> bool {
+        self.lacks_variables || !self.missing_mounts.is_empty()
+    }
+
     /// The exclusive CPUs of a pinned container. The report of an earlier release has them only as `cpus`.
     pub fn grant(&self) -> &CpuSet {
         if self.is_pinned() && self.exclusive_cpus.is_empty() { &self.cpus } else { &self.exclusive_cpus }
@@ -263,6 +276,10 @@ impl ContainerReport {
             ignored_annotations: ledger.ignored_annotations(entry),
             degraded: ledger.shortfall(entry),
             stale_environment: Ledger::stale_environment(entry),
+            should_be_pinned: matches!(entry.assignment, Assignment::Shared(WhyShared::Waiting(_))),
+            lacks_variables: entry.grant().is_some() && container.cpus_variable.is_none(),
+            missing_mounts: Vec::new(),
+            has_unlisted_devices: container.has_unlisted_devices(),
             cgroup: workload_cgroup(container).map(|cgroup| format!("/{}", cgroup.as_str())),
             throttled_periods: None,
             pod_throttled_periods: None,
@@ -276,10 +293,23 @@ impl Report {
         self.state == "standby"
     }
 
+    pub fn is_healthy(&self) -> bool {
+        self.state == "active" && self.troubles.is_empty()
+    }
+
+    pub fn unpinned_containers(&self) -> usize {
+        self.containers.iter().filter(|container| container.should_be_pinned).count()
+    }
+
+    pub fn incomplete_containers(&self) -> usize {
+        self.containers.iter().filter(|container| container.is_incomplete()).count()
+    }
+
     /// The parts that the ledger knows.
     pub fn of(ledger: &Ledger) -> Self {
         let shared = ledger.shared();
         let containers = ledger.entries().map(|entry| ContainerReport::new(ledger, entry, &shared)).collect();
+        let grants_cpus = ledger.mode() == Mode::Active;
         let mut report = Self {
             version: env!("CARGO_PKG_VERSION").into(),
             partitions: ledger.policy().partitions.to_string(),
@@ -287,14 +317,14 @@ impl Report {
                 machine: ledger.machine().clone(),
                 reserved: ledger.reserved().clone(),
                 exclusive: ledger.exclusive().clone(),
-                free: ledger.free(),
+                free: if grants_cpus { ledger.free() } else { CpuSet::new() },
                 parked: ledger.parked(),
                 isolated: ledger.topology().isolated.clone(),
                 shared,
                 lent: ledger.lent().clone(),
             },
             waiting: ledger.waiting().map(WaitingReport::new).collect(),
-            largest_single_node_request: ledger.largest_single_node_request(),
+            largest_single_node_request: if grants_cpus { ledger.largest_single_node_request() } else { 0 },
             reclaimed_cpu_seconds: ledger.reclaimed().as_secs_f64(),
             locality: ledger.policy().shared.locality.to_string(),
             map: map(ledger.topology()),

@@ -1,5 +1,6 @@
 //! Small helpers that know nothing of CPUs or containers.
 
+pub mod background;
 pub mod clients;
 pub mod files;
 pub mod quantity;

@@ -191,14 +191,16 @@ fn a_mount_that_would_fail_or_leak_is_left_out_and_the_container_runs() {
 }
 
 #[test]
-fn nothing_is_mounted_while_corepin_stands_by() {
+fn a_container_that_is_created_on_standby_has_empty_files_until_the_takeover() {
     let mut host = Host::before_corepin(CONTAINERD, W8, "");
     host.set_kubelet_policy("static");
     host.start_corepin();
     host.start("db", asking(guaranteed(2000)));
-    assert_eq!(mounted(&host, "db"), None);
+    let dir = mounted(&host, "db").unwrap();
+    assert_eq!(lists(&dir), "||");
     host.set_kubelet_policy("none");
-    until(true, || host.corepin.told("CpuFilesUnavailable").contains("restart the pod"));
+    until("2-3||0", || lists(&dir));
+    assert_eq!(host.corepin.told("CpuFilesUnavailable"), "");
 }
 
 #[test]

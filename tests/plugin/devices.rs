@@ -154,3 +154,39 @@ fn a_node_whose_gpu_gets_no_cpu_is_reported() {
     assert_eq!(start(&mut host, "trainer", 4, "GPU-0,GPU-1", |_| {}), "1-2,9-10");
     assert_eq!(host.corepin.told("Degraded"), "it has no CPUs on NUMA node 1, where some of its devices are");
 }
+
+#[test]
+fn pods_without_devices_leave_the_gpus_socket_free_on_a_tie() {
+    let mut host = Host::before_corepin(CONTAINERD, Machine { cores: 8, ..D16 }, "reserved: {cpus: '0,8'}");
+    add_gpus(&host, &[0]);
+    host.start_corepin();
+    let on_gpus_node = |list: &str| cpus(list).is_subset(&cpus("0-7,16-23"));
+    for name in ["a", "b", "c"] {
+        assert!(!on_gpus_node(&host.start(name, guaranteed(4000))));
+    }
+    assert!(on_gpus_node(&start(&mut host, "trainer", 12, "GPU-0", |_| {})));
+    start(&mut host, "late", 4, "GPU-0", |_| {});
+    assert_contains(&host.corepin.told("Degraded"), "not on node 0 (GPU)");
+}
+
+#[test]
+fn a_hard_rule_refuses_cpus_away_from_the_devices() {
+    for rule in ["single-numa-node", "restricted"] {
+        let mut host = Host::new(D16, &format!("placement: {{numa: {rule}}}"));
+        let devices = add_nic(&host, 0, 1).to_vec();
+        assert_eq!(host.start("fills", guaranteed(8000)), "4-7,12-15");
+        let mut instance = host.runtime.prepare("dpdk", &guaranteed(2000));
+        instance.container.linux.as_mut().unwrap().devices = devices;
+        assert_contains(&host.launch("dpdk", instance).unwrap_err(), "its devices");
+    }
+}
+
+#[test]
+fn a_driver_that_hangs_holds_up_no_reply() {
+    let mut host = Host::new(D16, "");
+    let information = host.corepin.path("proc/driver/nvidia/gpus/0000:10:00.0/information");
+    std::fs::create_dir_all(information.parent().unwrap()).unwrap();
+    nix::unistd::mkfifo(&information, nix::sys::stat::Mode::S_IRWXU).unwrap();
+    assert_eq!(start(&mut host, "trainer", 2, "GPU-0", |_| {}), "1,9");
+    assert_contains(&host.corepin.told("Pinned"), "the NUMA node of a device is unknown");
+}

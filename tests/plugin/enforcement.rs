@@ -146,50 +146,40 @@ fn a_quota_that_kubelet_changed_while_corepin_was_down_is_not_overwritten() {
     }
 }
 
-/// Creates a container beside a later plugin that sets every cpuset. The runtime fails the creation if corepin does too.
-fn start_beside_another_plugin(host: &mut Host, name: &str, millis: i64) -> bool {
+/// Starts a container after an earlier plugin has set its cpuset. The runtime fails the creation if corepin does too.
+fn start_beside_another_plugin(host: &mut Host, name: &str, millis: i64) {
     let mut instance = host.runtime.prepare(name, &guaranteed(millis));
-    let reply: Created = host.runtime.wire().call("CreateContainer", &instance.request()).unwrap();
-    if reply.adjust.is_some() {
-        if host.runtime.flavour.name != "cri-o" {
-            host.runtime.report_stop(&instance);
-        }
-        return false;
-    }
     instance.cpu.cpus = "0-7".into();
-    host.runtime.store(name, instance);
+    host.runtime.create(name, instance).unwrap();
+    assert_eq!(host.runtime.instances[name].cpu.cpus, "0-7");
     host.runtime.make_cgroup(name);
     host.runtime.start_hook(name);
-    host.runtime.run(name);
-    true
 }
 
 #[test]
-fn another_plugin_that_sets_cpusets_is_reported_and_containers_still_start() {
+fn another_plugin_that_sets_cpusets_is_reported_and_containers_start_at_once_on_their_cpus() {
     for flavour in [CONTAINERD, CRIO] {
         let mut host = Host::on(flavour, W8, "");
-        let attempts = [(); 3].map(|()| start_beside_another_plugin(&mut host, "web", 500));
-        assert_eq!(attempts, [false, false, true]);
-        assert_contains(&host.corepin.trouble("ManagerConflict"), "another NRI plugin sets it too; remove that plugin");
-        let attempts = [(); 2].map(|()| start_beside_another_plugin(&mut host, "db", 2000));
-        assert_eq!(attempts, [false, true]);
+        start_beside_another_plugin(&mut host, "web", 500);
+        host.runtime.run("web");
+        assert_contains(&host.corepin.trouble("ManagerConflict"), "remove other CPU plugins");
+        start_beside_another_plugin(&mut host, "db", 2000);
         assert_eq!([host.cpus("db"), host.quota("db"), host.cpus("web")], ["2-3", "max", "0-1,4-7"]);
-        assert_contains(&host.corepin.told("StaleEnvironment"), "COREPIN_CPUS is not set");
-
-        host.start("after-its-removal", burstable(500));
-        assert_eq!(host.corepin.trouble("ManagerConflict"), "");
+        assert_eq!(host.runtime.instances["db"].container.env[0], "COREPIN_CPUS=2-3");
     }
 }
 
 #[test]
-fn a_container_that_can_never_be_created_is_not_taken_for_a_conflict() {
-    let mut host = Host::on(CRIO, W8, "");
-    for _ in 0..10 {
-        ask_to_create(&mut host, "broken", 2000);
-        assert_eq!(host.corepin.trouble("ManagerConflict"), "");
+fn creations_that_fail_for_reasons_of_their_own_are_no_conflict() {
+    for flavour in [CONTAINERD, CRIO] {
+        let mut host = Host::on(flavour, W8, "");
+        for _ in 0..2 {
+            ask_to_create(&mut host, "db", 2000);
+        }
+        assert_eq!(host.start("db", guaranteed(2000)), "2-3");
+        assert_eq!(host.runtime.instances["db"].container.env[0], "COREPIN_CPUS=2-3");
+        assert_eq!(host.corepin.told("ManagerConflict") + &host.corepin.trouble("ManagerConflict"), "");
     }
-    host.start("db", guaranteed(2000));
-    assert_eq!(host.runtime.instances["db"].container.env[0], "COREPIN_CPUS=4-5");
 }
 
 #[test]
@@ -201,4 +191,17 @@ fn a_cpuset_that_arrives_with_a_container_is_a_trouble_until_one_arrives_without
     assert_contains(&host.corepin.trouble("ManagerConflict"), "a cpuset that another manager has set");
     host.start("next", burstable(500));
     assert_eq!(host.corepin.trouble("ManagerConflict"), "");
+}
+
+/// containerd would merge that update into the resize, and lose the swap limit in doing so.
+#[test]
+fn the_reply_to_its_own_resize_never_names_a_container_that_may_swap() {
+    for config in ["enforcement: direct", "enforcement: updates"] {
+        let mut host = Host::new(W8, config);
+        host.start("web", burstable(500).with_swap(32 << 20));
+        host.start("db", guaranteed(2000));
+        let before = host.updates("web");
+        assert_eq!(host.resize("web", 700).unwrap(), "0-1,4-7");
+        assert_eq!(host.updates("web"), before, "{config}");
+    }
 }

@@ -139,6 +139,29 @@ fn the_cpumap_is_written_on_change_and_made_again_for_a_new_node() {
     assert_eq!((&last["status"]["state"], &last["metadata"]["resourceVersion"]), (&json!("stopped"), &json!("1")));
 }
 
+#[test]
+fn the_cpumap_counts_unpinned_containers_and_has_no_figures_on_standby() {
+    let (mut host, api) = node(W8, "", &[("PUBLISH_CPUMAP", "true")]);
+    host.start("early", guaranteed(6000));
+    host.start("too-many", guaranteed(6000));
+    host.start_corepin();
+    let summary = |keys: [&str; 2]| json!(keys.map(|key| cpumap(&api)["summary"][key].clone()));
+    until(json!([1, 1]), || summary(["unpinnedContainers", "incompleteContainers"]));
+    host.set_kubelet_policy("static");
+    until(json!("standby"), || cpumap(&api)["state"].clone());
+    assert_eq!(summary(["freeCpus", "exclusiveCpus"]), json!([null, null]));
+}
+
+#[test]
+fn the_advice_for_a_failed_write_fits_its_cause() {
+    for (code, advice) in [(403, "check its CRD and corepin's rights"), (503, "overloaded or failing")] {
+        let (mut host, api) = node(W8, "", &[("PUBLISH_CPUMAP", "true")]);
+        api.answer(&format!("POST {CPUMAPS}"), code, json!({ "code": code, "message": "no" }));
+        host.start_corepin();
+        until(true, || host.corepin.trouble("ClusterUnavailable").contains(advice));
+    }
+}
+
 /// docs/fleet.md has these sizes. `--nocapture` prints them.
 #[test]
 fn the_cpumap_of_a_full_large_node_stays_small() {
@@ -179,6 +202,8 @@ fn pinning_works_while_the_api_server_hangs_or_is_down() {
     for action in ["cannot write the CpuMap", "cannot update the Node"] {
         until(true, || host.corepin.trouble("ClusterUnavailable").contains(action));
     }
+    let trouble = host.corepin.trouble("ClusterUnavailable");
+    assert!(trouble.contains("can reach the API server") && !trouble.contains("rights"), "{trouble}");
     assert_eq!(host.start("cache", guaranteed(2000)), "4-5");
     host.stop_corepin();
 }

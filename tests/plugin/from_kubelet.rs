@@ -181,3 +181,30 @@ fn there_is_no_empty_success() {
     }
     assert_contains(&run(&[("d/a.yaml", "reservedSystemCPUs: 1")], &["d"]).stderr, "it has no *.conf");
 }
+
+#[test]
+fn every_list_of_cpus_in_a_performance_profile_is_carried_over_or_named() {
+    let cpu = "{reserved: 0-1, isolated: 8-15, shared: 2-3, ovsDpdk: '6', offlined: 16-17, later: '7'}";
+    let outcome = translate(&format!("kind: PerformanceProfile\nspec: {{cpu: {cpu}}}"));
+    assert_eq!(config(&outcome)["reserved"]["cpus"], "0-3,6");
+    for key in ["shared", "ovsDpdk", "offlined", "later"] {
+        assert_contains(&outcome.stderr, &format!("spec.cpu.{key} "));
+    }
+}
+
+#[test]
+fn eks_files_are_read_or_the_message_says_which_part_to_give() {
+    let eksctl = |groups: &str| translate(&format!("kind: ClusterConfig\nmetadata: {{name: c}}\n{groups}"));
+    let read = eksctl("nodeGroups: [{name: a, kubeletExtraConfig: {reservedSystemCPUs: 2-3}}]");
+    assert_eq!(config(&read)["reserved"]["cpus"], "2-3");
+    let mime = "MIME-Version: 1.0\r\nContent-Type: multipart/mixed; boundary=\"B\"\r\n\r\n--B\r\n";
+    for (outcome, advice) in [
+        (eksctl("managedNodeGroups: [{name: a}]"), "nothing under nodeGroups[].kubeletExtraConfig"),
+        (eksctl("managedNodeGroups: [{name: a, overrideBootstrapCommand: 'kubelet: {}'}]"), "give its NodeConfig"),
+        (translate(mime), "the part of type application/node.eks.aws"),
+        (translate("#!/bin/bash\nA=1\n/etc/eks/bootstrap.sh c --kubelet-extra-args '--v=2'"), "it is a script"),
+    ] {
+        assert_eq!(outcome.code, 1, "{advice}");
+        assert_contains(&outcome.stderr, advice);
+    }
+}

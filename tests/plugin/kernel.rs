@@ -206,3 +206,22 @@ fn a_request_that_shares_cannot_show_is_said_to_be_unknown() {
     assert_eq!(host.launch("big", without_quota).unwrap(), "2-257");
     assert_contains(&host.corepin.told("Pinned"), "whether it asked for more than 256 CPUs is unknown");
 }
+
+#[test]
+fn two_partitions_of_others_are_each_reported_once() {
+    let mut host = Host::before_corepin(CONTAINERD, W8, "");
+    host.corepin.set("AUDIT_INTERVAL", "0.1");
+    put_cgroup(&host, "kubepods/cpuset.cpus.effective", "0-3");
+    for (slice, cpus) in [("a.slice", "4-5"), ("b.slice", "6-7")] {
+        put_cgroup(&host, &format!("{slice}/cpuset.cpus.partition"), "isolated");
+        put_cgroup(&host, &format!("{slice}/cpuset.cpus.effective"), cpus);
+    }
+    host.start_corepin();
+    for number in 0..5 {
+        host.start(&format!("web-{number}"), burstable(100));
+        std::thread::sleep(std::time::Duration::from_millis(300));
+    }
+    let history = host.corepin.status()["history"].take();
+    let told = history.as_array().unwrap().iter().filter(|item| item["kind"] == "CpusUnavailable");
+    assert_eq!(told.map(|item| &item["count"]).collect::<Vec<_>>(), [1, 1]);
+}

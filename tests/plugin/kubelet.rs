@@ -195,3 +195,17 @@ fn a_named_file_that_is_missing_is_not_taken_for_nothing_reserved() {
     assert_eq!(reserved(&host), "0 unknown");
     assert_contains(&host.corepin.trouble("KubeletUnknown"), "typo.yaml: cannot be read");
 }
+
+#[test]
+fn a_file_of_kubelets_that_hangs_holds_up_no_reply() {
+    let mut host = Host::before_corepin(CONTAINERD, W8, "");
+    host.set_kubelet_policy("none");
+    host.start_corepin();
+    let fifo = host.corepin.path("fifo");
+    nix::unistd::mkfifo(&fifo, nix::sys::stat::Mode::S_IRWXU).unwrap();
+    std::fs::rename(fifo, host.corepin.path("kubelet/cpu_manager_state")).unwrap();
+    for (name, cpus) in [("a", "2-3"), ("b", "4-5"), ("c", "6-7")] {
+        std::thread::sleep(std::time::Duration::from_millis(600));
+        assert_eq!(host.start(name, guaranteed(2000)), cpus);
+    }
+}

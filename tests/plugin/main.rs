@@ -20,6 +20,7 @@ mod pod_level;
 mod podresources;
 mod protocol;
 mod quiet;
+mod recovery;
 mod reload;
 mod restarts;
 mod rules;

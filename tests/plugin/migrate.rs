@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use crate::support::corepin::{Outcome, outcome};
 use crate::support::host::Host;
 use crate::support::machine::{W8, put};
-use crate::support::stand_in::CONTAINERD;
+use crate::support::stand_in::{CONTAINERD, CRIO, Flavour};
 use crate::support::{assert_contains, burstable, guaranteed, until};
 
 const CONFIG: &str = "kind: KubeletConfiguration
@@ -63,7 +63,11 @@ exit 0
 
 /// kubelet has pinned `db` to CPUs 6-7, which corepin would not have chosen.
 fn static_node(config: &str) -> Host {
-    let mut host = Host::before_corepin(CONTAINERD, W8, config);
+    static_node_on(CONTAINERD, config)
+}
+
+fn static_node_on(flavour: Flavour, config: &str) -> Host {
+    let mut host = Host::before_corepin(flavour, W8, config);
     for (name, ask, cpus) in [("db", guaranteed(2000), "6-7"), ("web", burstable(500), "0-5")] {
         host.start(name, ask);
         host.tamper(name, "cpuset.cpus", cpus);
@@ -270,4 +274,18 @@ fn it_refuses_what_would_not_end_well() {
     refuses(&host, "install it first");
     set(&host, "proc/1/root/x", "");
     refuses(&host, "run the command on the node");
+}
+
+#[test]
+fn a_daemon_reload_is_not_risked_beside_a_gpu_from_a_hook() {
+    let mut host = static_node_on(CRIO, "");
+    let mut trainer = host.runtime.prepare("trainer", &burstable(500));
+    trainer.container.env = vec!["NVIDIA_VISIBLE_DEVICES=all".into()];
+    host.launch("trainer", trainer).unwrap();
+    assert!(!migrate(&host, &[]).stdout.contains("daemon-reload"), "no unit has to change");
+
+    set(&host, "default", "");
+    let checked = migrate(&host, &["--apply"]);
+    assert_eq!(checked.code, 1);
+    assert_contains(&checked.stdout, "would close the GPUs or disks of default/trainer");
 }

@@ -17,10 +17,23 @@ fn pod_scope_chooses_the_node_for_the_whole_request_and_keeps_the_room() {
     assert_eq!(host.start("pod/a", ask(2000)), "4,12", "alone it would fit more tightly on node 0");
     assert_eq!(host.start("other", guaranteed(2000)), "1,9");
     assert_eq!(host.start("pod/b", ask(6000)), "5-7,13-15");
-    assert_contains(
-        &host.try_start("big/a", guaranteed(2000).in_pod_of(6000)).unwrap_err(),
-        "asked for 6 exclusive CPUs",
-    );
+}
+
+/// NRI does not say how much of a pod's request is for containers that will be pinned.
+#[test]
+fn pod_scope_refuses_no_pod_for_what_may_be_its_sidecars() {
+    let mut host = Host::new(D16, "placement: {scope: pod, numa: single-numa-node}");
+    let ask = |millis| guaranteed(millis).in_pod_of(9000);
+    assert_eq!(host.start("pod/app", ask(8000)), "4-7,12-15");
+    assert_eq!([host.start("pod/log", ask(500)), host.start("pod/proxy", ask(500))], ["0-3,8-11"; 2]);
+}
+
+#[test]
+fn pod_scope_refuses_a_later_container_that_does_not_fit_on_its_pods_node() {
+    let mut host = Host::new(D16, "placement: {scope: pod, numa: single-numa-node}");
+    let ask = |millis| guaranteed(millis).in_pod_of(10_000);
+    assert_eq!(host.start("pod/a", ask(6000)).len(), "4-6,12-14".len());
+    assert_contains(&host.try_start("pod/b", ask(4000)).unwrap_err(), "asked for 4 exclusive CPUs");
 }
 
 #[test]
@@ -118,4 +131,20 @@ fn where_partitions_cannot_be_had_it_says_so_and_pins_all_the_same() {
     let mut host = Host::new(W8, "partitions: root");
     assert_eq!(host.start("db", guaranteed(2000)), "2-3");
     assert_contains(&host.corepin.trouble("PartitionsUnavailable"), "partitions need Linux 6.11");
+}
+
+#[test]
+fn memory_that_cannot_be_bound_safely_or_spans_more_nodes_than_the_cpus_is_reported() {
+    let mut host = Host::before_corepin(CONTAINERD, D16, "memory: local");
+    host.start("early", guaranteed(2000));
+    let created = host.runtime.prepare("created", &guaranteed(2000));
+    host.runtime.create("created", created).unwrap();
+    host.start_corepin();
+    assert_contains(&host.corepin.told("Degraded"), "its memory is not bound");
+    host.runtime.make_cgroup("created");
+    host.runtime.start_hook("created");
+    assert_eq!([host.file("early", "cpuset.mems"), host.file("created", "cpuset.mems")], ["", "0"]);
+
+    host.start("large", guaranteed(2000).with_memory(20 * GIB));
+    assert_contains(&host.corepin.told("Degraded"), "its memory spans NUMA nodes 0-1");
 }

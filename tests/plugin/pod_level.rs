@@ -15,11 +15,6 @@ fn own(millis: i64) -> Ask {
     guaranteed(millis).in_pod_of(4000)
 }
 
-/// kubelet gives the pod's cgroup the weight of its present request.
-fn set_pod_weight(host: &Host, name: &str, millis: u64) {
-    host.tamper(name, "../cpu.weight", &(1 + (millis * 1024 / 1000 - 2) * 9999 / 262_142).to_string());
-}
-
 #[test]
 fn containers_without_requests_share_one_grant() {
     let mut host = Host::new(W8, "");
@@ -163,7 +158,7 @@ fn a_pod_that_shrinks_gives_up_cpus_when_the_runtime_announces_it() {
 fn a_resize_that_no_event_announces_is_told_by_the_weight_of_the_pods_cgroup() {
     let mut host = Host::new(W8, "");
     host.start("pod/app", own(3000));
-    set_pod_weight(&host, "pod/app", 5000);
+    host.set_pod_weight("pod/app", 5000);
     let debugger = host.start("pod/debugger", guaranteed(5000).in_pod_of(4000));
     assert_eq!([debugger, host.exclusive()].map(|list| cpus(&list).len()), [2, 5]);
 }
@@ -187,23 +182,10 @@ fn a_container_that_was_resized_to_its_pods_first_size_restarts_with_all_of_it()
     let grown = host.resize("pod/a", 4000).unwrap();
     host.stop("pod/a");
     assert_eq!(host.start("pod/a", own(4000)), grown);
-    set_pod_weight(&host, "pod/a", 6000);
+    host.set_pod_weight("pod/a", 6000);
     host.stop("pod/a");
     host.restart_corepin();
     assert_eq!(host.start("pod/a", own(4000)), grown);
-}
-
-#[test]
-fn a_resized_pods_limit_is_not_guessed_when_the_state_file_is_lost() {
-    for (weight_millis, expected) in [(2000, "200000"), (3000, "max")] {
-        let mut host = Host::new(W8, "");
-        host.start("pod/app", guaranteed(2000));
-        set_pod_weight(&host, "pod/app", weight_millis);
-        host.crash_and_lose_state();
-        host.start_corepin();
-        assert_eq!(host.corepin.run(&["unpin-all"]).code, 0);
-        assert_eq!([host.quota("pod/app"), host.pod_quota("pod/app")], ["200000", expected]);
-    }
 }
 
 #[test]
@@ -214,7 +196,7 @@ fn a_pod_level_resize_that_finds_too_few_cpus_waits_if_the_request_stays() {
     host.runtime.begin_resize("pod", cpu_of(&own(1000).with_limit(6000))).unwrap();
     host.runtime.confirm_resize("pod");
     assert_eq!(host.cpus("pod"), had);
-    host.stop("other");
+    host.delete("other");
     assert_eq!(cpus(&host.cpus("pod")).len(), 6);
 }
 

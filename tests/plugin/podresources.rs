@@ -11,10 +11,12 @@ use prost::Message;
 
 use crate::support::corepin::Corepin;
 use crate::support::host::Host;
-use crate::support::kubelet::{Allocatable, Container, Devices, Get, Kubelet, Pod, Pods, State};
+use crate::support::kubelet::{
+    Allocatable, Container, Devices, Get, Kubelet, Memory, NumaNode, Pod, Pods, State, Topology,
+};
 use crate::support::machine::{W8, put};
 use crate::support::stand_in::CONTAINERD;
-use crate::support::{assert_contains, burstable, grpc, guaranteed, until};
+use crate::support::{Ask, assert_contains, burstable, grpc, guaranteed, until};
 
 const LIST: &str = "v1.PodResourcesLister/List";
 const TROUBLE: &str = "PodResourcesUnavailable";
@@ -27,12 +29,22 @@ struct Node {
     socket: PathBuf,
 }
 
+/// The container `app` of `default/db`, whose sidecar requests 100m.
+fn db() -> Ask {
+    guaranteed(2000).in_pod_of(2100)
+}
+
+fn memory_on_node_0(size: u64) -> Vec<Memory> {
+    vec![Memory { kind: "memory".into(), size, topology: Some(Topology { nodes: vec![NumaNode { id: 0 }] }) }]
+}
+
 fn gpus() -> Vec<Devices> {
     vec![Devices { resource: "example.com/gpu".into(), ids: vec!["a".into(), "b".into()] }]
 }
 
 fn pod(namespace: &str, name: &str, containers: &[&str]) -> Pod {
-    let container = |name: &&str| Container { name: name.to_string(), devices: gpus(), cpu_ids: vec![], future: -7 };
+    let container =
+        |name: &&str| Container { name: name.to_string(), devices: gpus(), future: -7, ..Default::default() };
     let containers = containers.iter().map(container).collect();
     Pod { name: name.into(), namespace: namespace.into(), containers, cpu_ids: vec![], future: 8 }
 }
@@ -50,7 +62,7 @@ impl Node {
         ];
         let state = State {
             pods: Pods { pods, future: "kept".into() },
-            allocatable: Allocatable { devices: gpus(), cpu_ids: vec![] },
+            allocatable: Allocatable { devices: gpus(), ..Default::default() },
             ..State::default()
         };
         let mut node = Self { host, kubelet: None, state: Arc::new(Mutex::new(state)), socket };
@@ -107,10 +119,12 @@ fn the_answers_are_kubelets_with_exclusive_cpus_added_and_nothing_lost() {
     node.host.start("web", burstable(500));
     let mut wanted = node.kubelets_list();
     wanted.pods[0].containers[1].cpu_ids = vec![2, 3];
+    wanted.pods[0].containers[1].memory = memory_on_node_0(64 << 20);
     until(Ok(wanted.clone()), || node.list());
     assert_eq!(node.get("db"), Ok(wanted.pods[0].clone()));
     assert_eq!(node.get("absent").unwrap_err(), "code 2: pod absent in namespace default not found");
-    assert_eq!(node.allocatable(), Ok(Allocatable { devices: gpus(), cpu_ids: (1..8).collect() }));
+    let allocatable = node.allocatable().unwrap();
+    assert_eq!((allocatable.devices, allocatable.cpu_ids), (gpus(), (1..8).collect()));
     let old = grpc::call(&node.socket, "v1alpha1.PodResourcesLister/List", &[]);
     assert_eq!(old, Ok(node.kubelets_list().encode_to_vec()));
     assert_eq!(node.host.corepin.trouble(TROUBLE), "");
@@ -124,13 +138,55 @@ fn the_answers_are_kubelets_with_exclusive_cpus_added_and_nothing_lost() {
 }
 
 #[test]
-fn a_pod_level_grant_is_listed_for_the_pod_too() {
+fn a_pod_level_grant_is_listed_once_and_only_for_its_own_pod() {
     let mut node = Node::new("");
     node.host.start("db/sidecar", guaranteed(2000).in_pod_of(2000));
     node.host.start("db", guaranteed(2000).in_pod_of(2000));
-    until(Ok(vec![2, 3]), || node.cpu_ids());
-    let pod = node.get("db").unwrap();
-    assert_eq!((&pod.cpu_ids, &pod.containers[0].cpu_ids), (&vec![2, 3], &vec![2, 3]));
+    node.host.start("web", guaranteed(2000));
+    let (db, web) = (node.get("db").unwrap(), node.get("web").unwrap());
+    assert_eq!([&db.cpu_ids, &db.containers[0].cpu_ids, &db.containers[1].cpu_ids], [&vec![2, 3], &vec![], &vec![]]);
+    assert_eq!([&web.cpu_ids, &web.containers[0].cpu_ids], [&vec![], &vec![4, 5]]);
+}
+
+#[test]
+fn the_ids_are_there_as_soon_as_the_creation_is_answered() {
+    let mut node = Node::new("");
+    for _ in 0..20 {
+        let instance = node.host.runtime.prepare("db", &db());
+        node.host.runtime.create("db", instance).unwrap();
+        assert_eq!(node.cpu_ids(), Ok(vec![2, 3]));
+        node.host.delete("db");
+        until(Ok(vec![]), || node.cpu_ids());
+    }
+}
+
+#[test]
+fn memory_is_listed_by_numa_node_where_kubelet_lists_none() {
+    let mut node = Node::new("");
+    node.host.start("db", db().with_memory(1 << 30));
+    assert_eq!(node.get("db").unwrap().containers[1].memory, memory_on_node_0(1 << 30));
+    assert_eq!(node.allocatable().unwrap().memory, memory_on_node_0(16 << 30));
+}
+
+#[test]
+fn an_empty_directory_that_a_clients_volume_left_at_the_sockets_path_is_replaced() {
+    let mut node = Node::before_corepin("");
+    fs::create_dir_all(&node.socket).unwrap();
+    node.host.start_corepin();
+    until(Ok(node.kubelets_list()), || node.list());
+}
+
+#[test]
+fn a_client_gets_its_mount_on_standby_too_and_one_without_is_counted() {
+    let mut node = Node::before_corepin("trustedNamespaces: [ovn]");
+    node.host.set_kubelet_policy("static");
+    assert_eq!(start_client(&mut node.host, "early", "ovn", FIXED_PATH), Some(FIXED_PATH.into()));
+    node.host.start_corepin();
+    let dir = start_client(&mut node.host, "late", "ovn", FIXED_PATH).unwrap();
+    until(Ok(node.kubelets_list()), || list(&dir.join("kubelet.sock")));
+    let status = node.host.corepin.run(&["status"]).stdout;
+    assert_contains(&status, "variables or mounts until they restart: ovn/early/app ");
+    assert_contains(&node.host.corepin.run(&["migrate"]).stdout, "would see no CPUs: ovn/early ");
 }
 
 #[test]
@@ -147,7 +203,7 @@ fn kubelets_own_cpus_pass_through_while_corepin_stands_by() {
 #[test]
 fn either_side_can_restart_and_no_answer_lacks_the_cpus() {
     let mut node = Node::new("");
-    node.host.start("db", guaranteed(2000));
+    node.host.start("db", db());
     node.kubelet = None;
     assert_contains(&node.list().unwrap_err(), "code 14: corepin: cannot ask kubelet at");
     assert_contains(&node.host.corepin.trouble(TROUBLE), "check that it runs");
@@ -177,7 +233,7 @@ fn a_kubelet_that_hangs_holds_up_no_container() {
     let socket = node.socket.clone();
     let client = std::thread::spawn(move || list(&socket));
     until(true, || node.state.lock().unwrap().calls.len() > before);
-    assert_eq!(node.host.start("db", guaranteed(2000)), "2-3");
+    assert_eq!(node.host.start("db", db()), "2-3");
     assert_contains(&client.join().unwrap().unwrap_err(), "no answer in 3 s");
     node.state.lock().unwrap().hangs = false;
     until(Ok(vec![2, 3]), || node.cpu_ids());
@@ -281,7 +337,7 @@ fn nothing_but_a_dead_socket_is_replaced() {
     let other = UnixListener::bind(node.socket.with_extension("other")).unwrap();
     fs::rename(node.socket.with_extension("other"), &node.socket).unwrap();
     until(true, || node.host.corepin.trouble(TROUBLE).contains("another program listens there"));
-    assert_eq!(node.host.start("db", guaranteed(2000)), "2-3");
+    assert_eq!(node.host.start("db", db()), "2-3");
     drop(other);
     until(Ok(vec![2, 3]), || node.cpu_ids());
 }
@@ -309,7 +365,7 @@ fn start_client(host: &mut Host, name: &str, namespace: &'static str, volume: &s
 fn a_client_with_a_fixed_path_gets_the_socket_if_it_asks_and_is_trusted() {
     let mut node = Node::new("trustedNamespaces: [ovn]");
     let dir = start_client(&mut node.host, "trusted", "ovn", FIXED_PATH).unwrap();
-    node.host.start("db", guaranteed(2000));
+    node.host.start("db", db());
     node.host.restart_corepin();
     until(Ok(vec![2, 3]), || list(&dir.join("kubelet.sock")).map(|list| list.pods[0].containers[1].cpu_ids.clone()));
     assert_eq!(fs::read_dir(&dir).unwrap().count(), 1, "the client sees more than the socket");

@@ -4,9 +4,9 @@ use std::io::Write;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::process::Command;
+use std::time::Duration;
 
-use nix::sys::signal::Signal;
-
+use crate::support::corepin::Corepin;
 use crate::support::host::Host;
 use crate::support::machine::{Machine, W8};
 use crate::support::nri::{self, Wire};
@@ -151,6 +151,7 @@ fn a_stop_may_overtake_the_post_start_and_a_create_the_stop() {
     host.runtime.report_stop(&flash);
     assert_eq!(host.exclusive(), "");
 
+    let mut host = Host::new(W8, "");
     host.start("db", guaranteed(6000));
     let old = host.runtime.instances.remove("db").unwrap();
     assert_eq!(host.start("db", guaranteed(6000)), "2-7");
@@ -256,12 +257,46 @@ fn as_a_pre_installed_plugin_it_takes_descriptor_3_and_its_configuration_from_th
 }
 
 #[test]
-fn a_second_instance_does_not_register_and_sigterm_leaves_the_pins() {
+fn a_second_instance_waits_however_slowly_the_first_stops_and_finds_the_pins() {
     let mut host = Host::new(W8, "");
     host.start("db", guaranteed(2000));
-    let second = host.corepin.run(&["run"]);
-    assert_eq!(second.code, 1);
-    assert_contains(&second.stderr, "another corepin is already running");
-    assert!(host.corepin.stop(Signal::SIGTERM).success());
+    let mut second = Corepin::new();
+    second.environment = host.corepin.environment.clone();
+    second.start();
+    until(true, || second.log().contains("another corepin is already running"));
+    std::thread::sleep(Duration::from_secs(4));
+    assert_eq!(host.start("cache", guaranteed(2000)), "4-5");
+
+    host.stop_corepin();
     assert_eq!([host.cpus("db"), host.quota("db")], ["2-3", "max"]);
+    host.reconnect();
+    assert_eq!(second.status()["pools"]["exclusive"], "2-5");
+}
+
+/// A runtime calls its plugins in the order of their indices.
+#[test]
+fn it_registers_last_so_that_it_sees_what_other_plugins_have_set() {
+    let mut host = Host::before_corepin(CONTAINERD, W8, "");
+    let listener = std::os::unix::net::UnixListener::bind(host.corepin.path("nri.sock")).unwrap();
+    host.corepin.start();
+    assert_eq!(host.runtime.greet(Wire::new(listener.accept().unwrap().0), "").unwrap().index, "99");
+}
+
+#[test]
+fn containers_past_the_limit_of_a_synchronize_are_kept_off_exclusive_cpus_and_reported() {
+    let mut host = Host::before_corepin(CONTAINERD, W8, "enforcement: updates");
+    host.start("first", burstable(10));
+    let mut listing = host.runtime.listing();
+    let template = listing.containers[0].clone();
+    for number in 0..10_005 {
+        let mut container =
+            nri::Container { id: format!("id-{number}"), name: format!("c{number}"), ..template.clone() };
+        container.linux.as_mut().unwrap().cgroups_path.clear();
+        listing.containers.push(container);
+    }
+    host.corepin.start();
+    host.runtime.register();
+    let reply: nri::Synchronized = host.runtime.wire().call("Synchronize", &listing).unwrap();
+    assert_eq!(reply.updates.iter().filter(|update| update.cpu().cpus == "0").count(), 6);
+    assert_contains(&host.corepin.trouble("TooManyContainers"), "6 ");
 }

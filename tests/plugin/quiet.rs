@@ -260,7 +260,9 @@ fn irqbalance(host: &Host, pid: u32, own_ban: &'static str) -> Arc<Mutex<Vec<Str
             let mut buffer = [0; 500];
             let length = client.read(&mut buffer).unwrap_or(0);
             match String::from_utf8_lossy(&buffer[..length]).strip_prefix("settings cpus ") {
-                Some(cpus) => heard.lock().unwrap().push(cpus.to_owned()),
+                Some(cpus) => {
+                    heard.lock().unwrap().push(cpus.strip_suffix(' ').expect("irqbalance 1.8 needs it").to_owned())
+                }
                 None => drop(write!(client, "SLEEP 10 BANNED {own_ban}")),
             }
         }

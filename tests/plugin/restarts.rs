@@ -97,10 +97,10 @@ fn parking_ends_when_the_pods_cgroup_is_gone_although_no_event_says_so() {
 fn an_app_that_waits_after_its_init_container_is_pinned_when_cpus_come_free() {
     for corepin_restarts in [false, true] {
         let mut host = Host::new(W8, "onShortage: share");
-        host.start("pod/init", guaranteed(6000));
+        host.start("pod/init", guaranteed(2000));
         host.stop("pod/init");
-        host.start("other", guaranteed(6000));
-        assert_eq!(host.start("pod/app", guaranteed(6000)), "0-1");
+        host.start("other", guaranteed(4000));
+        assert_eq!(host.start("pod/app", guaranteed(6000)), "0-3");
         if corepin_restarts {
             host.restart_corepin();
         }
@@ -113,10 +113,8 @@ fn an_app_that_waits_after_its_init_container_is_pinned_when_cpus_come_free() {
 fn a_restart_that_gets_other_cpus_is_told_so_and_is_not_degraded() {
     let mut host = Host::new(W8, "");
     host.start("a", guaranteed(2000));
-    host.start("b", guaranteed(4000));
     host.stop("a");
-    assert_eq!(host.start("c", guaranteed(2000)), "2-3");
-    host.delete("b");
+    host.reload("reserved: {cpus: 0-3}");
     assert_eq!(host.start("a", guaranteed(2000)), "4-5");
     assert_contains(&host.corepin.told("Pinned"), "the CPUs of its previous instance were taken");
     assert_eq!(status_of(&host, "a")["degraded"], Value::Null);

@@ -3,7 +3,7 @@
 use crate::support::host::Host;
 use crate::support::machine::{D16, Machine, S8, W8, put};
 use crate::support::stand_in::{CONTAINERD, CONTAINERD_2_3, CRIO, cpu_of};
-use crate::support::{assert_contains, burstable, guaranteed, until};
+use crate::support::{assert_contains, burstable, cpus, guaranteed, until};
 
 #[test]
 fn the_walk_through() {
@@ -56,11 +56,16 @@ fn an_init_containers_late_stop_costs_the_app_nothing() {
     assert_eq!(host.exclusive(), "2-7");
 }
 
+/// The pod is deleted, and the runtime has not said so yet.
+fn delete_in_silence(host: &mut Host, name: &str) {
+    std::fs::remove_dir_all(host.runtime.exit(name).cgroup.parent().unwrap()).unwrap();
+}
+
 #[test]
 fn another_pods_late_stop_causes_no_refusal() {
     let mut host = Host::new(W8, "");
     host.start("job", guaranteed(6000));
-    host.runtime.exit("job");
+    delete_in_silence(&mut host, "job");
     assert_eq!(host.start("db", guaranteed(6000)), "2-7");
 }
 
@@ -68,7 +73,7 @@ fn another_pods_late_stop_causes_no_refusal() {
 fn another_pods_late_stop_causes_no_fallback() {
     let mut host = Host::new(Machine { cores: 8, threads: 1, isolated: "6-7", ..W8 }, "");
     assert_eq!(host.start("job", guaranteed(4000)), "1-4");
-    host.runtime.exit("job");
+    delete_in_silence(&mut host, "job");
     assert_eq!(host.start("db", guaranteed(3000)), "1-3", "it must not be mixed with isolated CPUs");
 
     let mut host = Host::new(D16, "memory: local");
@@ -80,7 +85,7 @@ fn another_pods_late_stop_causes_no_fallback() {
 }
 
 #[test]
-fn parked_cpus_go_to_another_pod_only_if_nothing_else_will_do() {
+fn parked_cpus_are_shared_but_never_granted_to_another_pod() {
     let mut host = Host::new(W8, "");
     host.start("web", burstable(500));
     assert_eq!(host.start("a", guaranteed(2000)), "2-3");
@@ -89,12 +94,22 @@ fn parked_cpus_go_to_another_pod_only_if_nothing_else_will_do() {
     assert_eq!(host.start("b", guaranteed(2000)), "4-5");
     host.restart_corepin();
     assert_eq!(host.start("c", guaranteed(2000)), "6-7");
+    assert_contains(&host.try_start("d", guaranteed(2000)).unwrap_err(), "2 that other pods keep for a restart");
+    assert_eq!(host.start("a", guaranteed(2000)), "2-3");
+    host.delete("a");
     assert_eq!(host.start("d", guaranteed(2000)), "2-3");
+}
 
-    assert_eq!(host.start("a", guaranteed(2000)), "0-1", "a restart is never refused");
-    assert_contains(&host.corepin.told("Degraded"), "runs in the shared pool");
-    host.delete("b");
-    assert_eq!([host.cpus("a"), host.quota("a")], ["4-5", "max"]);
+#[test]
+fn a_pod_that_waits_in_the_shared_pool_does_not_take_the_cpus_of_one_that_crashes() {
+    let mut host = Host::new(W8, "onShortage: share");
+    assert_eq!(host.start("db", guaranteed(6000)), "2-7");
+    host.start("waiting", guaranteed(2000));
+    for _ in 0..3 {
+        host.stop("db");
+        assert_eq!(host.exclusive(), "");
+        assert_eq!([host.start("db", guaranteed(6000)), host.cpus("waiting")], ["2-7", "0-1"]);
+    }
 }
 
 #[test]
@@ -273,8 +288,8 @@ fn what_belongs_to_kubelet_is_left_alone_before_and_after_corepin_manages() {
 #[test]
 fn a_cgroup_that_outlives_its_container_holds_no_cpus_unless_it_never_had_a_process() {
     let mut host = Host::on(CRIO, W8, "");
-    for (name, populated) in [("job", 1), ("sandboxed", 0)] {
-        let instance = host.runtime.prepare(name, &guaranteed(2000));
+    for (name, handler, populated) in [("job", "", 1), ("silent", "kata", 0)] {
+        let instance = host.runtime.prepare(name, &guaranteed(2000).under(handler));
         put(instance.cgroup.join("cgroup.events"), format!("populated {populated}"));
         host.launch(name, instance).unwrap();
     }
@@ -283,5 +298,52 @@ fn a_cgroup_that_outlives_its_container_holds_no_cpus_unless_it_never_had_a_proc
     host.tamper("job", "cgroup.events", "populated 0");
     // A Synchronize that still lists it changes nothing about that.
     host.reconnect();
-    assert_eq!([host.start("db", guaranteed(4000)), host.cpus("sandboxed")], ["2-3,6-7", "4-5"]);
+    assert_eq!([host.exclusive(), host.cpus("silent")], ["4-5", "4-5"]);
+}
+
+/// kubernetes/kubernetes#87532. The kernel balances no load between isolated CPUs.
+#[test]
+fn a_container_that_grows_leaves_the_isolated_cpus() {
+    let mut host = Host::new(Machine { cores: 16, threads: 1, isolated: "12-15", ..W8 }, "");
+    assert_eq!(host.start("db", guaranteed(1000)), "12");
+    assert_eq!(host.resize("db", 4000).unwrap(), "1-4");
+    assert_eq!(host.corepin.told("Degraded"), "");
+}
+
+/// kubernetes/kubernetes#123816
+#[test]
+fn of_equal_nodes_a_container_takes_one_with_room_for_the_rest_of_its_pod() {
+    for (config, first) in [("", "pod/app"), ("placement: {scope: pod}", "pod/init")] {
+        let mut host = Host::new(D16, &format!("reserved: {{cpus: 0}}\n{config}"));
+        assert_eq!(host.start("other", guaranteed(3000)), "1,8-9");
+        let mut held = cpus(&host.start(first, guaranteed(1000).in_pod_of(7000)));
+        if first == "pod/init" {
+            host.stop(first);
+        }
+        held.extend(cpus(&host.start("pod/rest", guaranteed(7000).in_pod_of(7000))));
+        assert_eq!((held.len(), held.is_subset(&cpus("4-7,12-15"))), (7, true), "{config}: {held:?}");
+    }
+}
+
+#[test]
+fn a_reservation_of_granted_cpus_leaves_no_other_cpu_reserved_once_they_are_free() {
+    let mut host = Host::new(Machine { cores: 8, threads: 1, ..W8 }, "");
+    assert_eq!(host.start("db", guaranteed(2000)), "1-2");
+    host.reload("reserved: {cpus: 1-2}");
+    assert_eq!(host.corepin.status()["pools"]["reserved"], "1-2");
+    assert_eq!(cpus(&host.start("big", guaranteed(4000))).len(), 4);
+}
+
+#[test]
+fn a_list_of_names_takes_prefixes_and_rejects_what_can_match_nothing() {
+    let mut host = Host::new(W8, "reserved: {cpus: 0-1, namespaces: ['infra-*']}");
+    assert_eq!(host.start("dns", burstable(100).in_namespace("infra-dns")), "0-1");
+    assert_eq!(host.start("web", burstable(100).in_namespace("infra")), "0-7");
+    for list in ["reserved: {namespaces: [X]}", "trustedNamespaces: [X]", "sandboxHandlers: {kata: [X]}"] {
+        for entry in ["'*-system'", "'a, b'", "Infra"] {
+            put(host.corepin.path("checked"), list.replace('X', entry));
+            let checked = host.corepin.run(&["config", "check", host.corepin.path("checked").to_str().unwrap()]);
+            assert_eq!(checked.code, 1, "{list} with {entry}");
+        }
+    }
 }

@@ -3,7 +3,7 @@
 use crate::support::host::Host;
 use crate::support::machine::{W8, put};
 use crate::support::nri::Device;
-use crate::support::stand_in::CONTAINERD;
+use crate::support::stand_in::{CONTAINERD, CRIO};
 use crate::support::{Ask, assert_contains, burstable, guaranteed};
 
 fn start_under_gvisor(host: &mut Host, name: &str, ask: Ask) {
@@ -36,6 +36,48 @@ fn a_gvisor_pod_that_was_pinned_before_its_handler_was_known_gets_its_limit_back
     host.reload("sandboxHandlers: {gvisor: [untrusted]}");
     host.restart_corepin();
     assert_eq!([host.exclusive(), host.pod_quota("sandboxed")], ["", "200000"]);
+}
+
+/// Its container's cgroup has no process, since the sandbox runs the workload elsewhere.
+fn start_under_unknown_sandbox(host: &mut Host, name: &str) {
+    let instance = host.runtime.prepare(name, &guaranteed(2000).under("untrusted"));
+    put(instance.cgroup.with_file_name("cpuset.cpus"), "\n");
+    put(instance.cgroup.join("cgroup.events"), "populated 0");
+    host.launch(name, instance).unwrap();
+}
+
+#[test]
+fn a_sandbox_under_an_unknown_handler_keeps_its_limit_and_is_confined() {
+    let mut host = Host::before_corepin(CONTAINERD, W8, "");
+    start_under_unknown_sandbox(&mut host, "listed");
+    host.start_corepin();
+    start_under_unknown_sandbox(&mut host, "created");
+    assert_eq!(host.exclusive(), "");
+    assert_eq!(host.start("db", guaranteed(2000)), "2-3");
+    for name in ["listed", "created"] {
+        assert_eq!([host.pod_quota(name), host.file(name, "../cpuset.cpus")], ["200000", "0-1,4-7"], "{name}");
+    }
+}
+
+#[test]
+fn a_container_that_has_only_just_exited_is_no_sandbox() {
+    let mut host = Host::before_corepin(CRIO, W8, "");
+    for (name, populated) in [("job", 0), ("web", 1)] {
+        host.start(name, guaranteed(2000));
+        host.tamper(name, "cgroup.events", &format!("populated {populated}"));
+    }
+    host.start_corepin();
+    host.start("job/next", guaranteed(1000));
+    assert_eq!(host.quota("job/next"), "max");
+}
+
+/// kubevirt/kubevirt#14825
+#[test]
+fn a_virtual_machine_is_moved_by_file_writes_alone_so_that_its_hot_plugged_disks_stay_open() {
+    let mut host = Host::new(W8, "enforcement: updates");
+    host.start("vm/compute", burstable(500).labelled("kubevirt.io", "virt-launcher"));
+    host.start("db", guaranteed(2000));
+    assert_eq!((host.cpus("vm/compute"), host.updates("vm/compute")), ("0-1,4-7".into(), 0));
 }
 
 #[test]

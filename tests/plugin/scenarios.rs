@@ -217,14 +217,14 @@ fn a_resize_changes_the_cpuset() {
 fn pinning_is_not_all_or_nothing_for_a_pod() {
     let mut host = d16("");
     let ask = |millis| guaranteed(millis).in_pod_of(8000).annotated("pool.corepin.nri/container.sidecar", "shared");
-    assert_eq!([host.start("pod/main", ask(6000)), host.start("pod/sidecar", ask(2000))], ["1-3,9-11", "0,4-8,12-15"]);
-    assert_eq!(host.start("opt-in", burstable(2000).annotated("pool.corepin.nri", "exclusive")), "0,4-8,12-15");
+    assert_eq!([host.start("pod/main", ask(6000)), host.start("pod/sidecar", ask(2000))], ["4-6,12-14", "0-3,7-11,15"]);
+    assert_eq!(host.start("opt-in", burstable(2000).annotated("pool.corepin.nri", "exclusive")), "0-3,7-11,15");
     assert_contains(&host.corepin.told("AnnotationIgnored"), "the namespace is not in trustedNamespaces");
     host.reload("reserved: {cpus: '0,8'}\ntrustedNamespaces: [default]");
-    assert_eq!(host.cpus("opt-in"), "4,12");
+    assert_eq!(host.cpus("opt-in"), "7,15");
     host.reload("reserved: {cpus: '0,8'}");
     host.restart_corepin();
-    assert_eq!(host.cpus("opt-in"), "4,12", "a reload moves nobody");
+    assert_eq!(host.cpus("opt-in"), "7,15", "a reload moves nobody");
 }
 
 /// kubernetes/kubernetes#53323

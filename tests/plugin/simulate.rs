@@ -235,9 +235,13 @@ fn it_ends_with_what_fits_what_is_refused_and_the_room() {
     assert_eq!(summary["fits"], json!({ "pods": 3, "pinnedContainers": 2, "sharedContainers": 1 }));
     assert_eq!([&summary["refused"][0]["pod"], &summary["refused"][0]["step"]], [&json!("db-2"), &json!(1)]);
     let nodes = json!([{ "id": 0, "cpus": "1", "count": 1 }, { "id": 1, "cpus": "14-15", "count": 2 }]);
+    let memory = json!([{ "resource": "memory", "requestedBytes": 512 << 20, "machineBytes": 128u64 << 30 }]);
     assert_eq!(
         summary["room"],
-        json!({ "cpus": "1,14-15", "count": 3, "nodes": nodes, "requestedMillis": 18500, "allocatableMillis": 15000 })
+        json!({
+            "cpus": "1,14-15", "count": 3, "nodes": nodes, "requestedMillis": 18500, "allocatableMillis": 15000,
+            "memory": memory,
+        })
     );
 
     let failing = simulate_with(scenario, &["--fail-on-refusal"]);
@@ -247,8 +251,8 @@ fn it_ends_with_what_fits_what_is_refused_and_the_room() {
     assert_contains(
         &failing.stdout,
         &format!(
-            "fits 3 pods; 2 pinned containers and 1 shared refused default/db-2/app at step 1: {reason} \
-             room 3 CPUs can still be granted: 1 on node 0, 2 on node 1 the pods request 18.5 of 15 allocatable CPUs, so"
+            "fits 3 pods; 2 pinned containers and 1 shared; but the scheduler would not put them all on this node refused default/db-2/app at step 1: {reason} \
+             room 3 CPUs can still be granted: 1 on node 0, 2 on node 1 the pods request 18.5 of 15 allocatable CPUs"
         ),
     );
 }
@@ -373,4 +377,48 @@ fn a_run_that_only_starts_pods_adds_up_their_requests_in_homes_and_in_the_reserv
 fn an_annotation_that_ends_in_a_line_break_counts_as_it_does_on_a_node() {
     let metadata = "metadata:\n  name: db\n  annotations:\n    pool.corepin.nri: |\n      shared\n";
     assert_eq!(result(&format!("apiVersion: v1\nkind: Pod\n{metadata}spec: {TWO_CPUS}\n")), "db/app=0-15");
+}
+
+#[test]
+fn a_leader_worker_set_is_its_replicas_times_its_size_and_other_counts_are_named() {
+    let pod = "{spec: {containers: [{name: app}]}}";
+    let pods = |kind: &str, spec: String| {
+        let outcome = simulate(&format!("{{apiVersion: x.io/v1, kind: {kind}, metadata: {{name: a}}, spec: {spec}}}"));
+        (json_of(&outcome)["summary"]["fits"]["pods"].clone(), outcome.stderr)
+    };
+    for leader in [String::new(), format!("leaderTemplate: {pod},")] {
+        let spec = format!("{{replicas: 2, leaderWorkerTemplate: {{size: 3, {leader} workerTemplate: {pod}}}}}");
+        assert_eq!(pods("LeaderWorkerSet", spec).0, 6);
+    }
+    let (count, notes) =
+        pods("RayCluster", format!("{{groups: [{{replicas: 2, maxReplicas: 9, numOfHosts: 4, template: {pod}}}]}}"));
+    assert_eq!((count, notes.contains("not understood")), (json!(8), false));
+    let (_, notes) = pods("Database", format!("{{replicas: 2, shards: 3, template: {pod}}}"));
+    assert_contains(&notes, "not understood, and may multiply the pods: shards in Database a");
+}
+
+#[test]
+fn a_runtime_class_counts_as_on_a_node() {
+    let pod = |class: &str| {
+        let spec = TWO_CPUS.replacen('{', &format!("{{runtimeClassName: {class}, "), 1);
+        format!("{{kind: Pod, metadata: {{name: a}}, spec: {spec}}}\n")
+    };
+    assert_eq!(result(&pod("gvisor")), "a/app=0-15");
+    assert_eq!(result(&pod("untrusted")), "a/app=2-3");
+    assert_contains(&simulate(&pod("untrusted")).stderr, "a handler of the same name: RuntimeClass untrusted");
+    let class = "---\n{kind: RuntimeClass, metadata: {name: untrusted}, handler: runsc}";
+    assert_eq!(result(&(pod("untrusted") + class)), "a/app=0-15");
+}
+
+#[test]
+fn the_summary_says_when_memory_does_not_fit_or_spans_nodes() {
+    let summary = |replicas: usize, config: &str| {
+        let start = format!("{{start: {{name: db, cpu: 2, memory: 40Gi, replicas: {replicas}}}}}");
+        let scenario = format!("{{kind: Scenario, shape: 'sockets=2,cores=8', config: {config}, steps: [{start}]}}");
+        simulate_with(&scenario, &[]).stdout.rsplit_once("\nfits").unwrap().1.to_owned()
+    };
+    assert!(!summary(3, "{version: 1}").contains("scheduler"));
+    assert_contains(&summary(4, "{version: 1}"), "but the scheduler would not put them all on this node");
+    assert_contains(&summary(4, "{version: 1}"), "160 GiB of memory, and the machine has only 128 GiB");
+    assert_contains(&summary(3, "{memory: local}"), "db-2/app: its memory spans NUMA nodes 0-1");
 }

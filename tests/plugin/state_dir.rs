@@ -48,7 +48,7 @@ fn a_second_instance_is_kept_out_while_the_state_directory_is_gone() {
     second.start();
     until(true, || second.log().ends_with('\n'));
     assert_contains(&second.log(), "another corepin is already running");
-    assert_eq!(second.wait().code(), Some(1));
+    assert!(!host.corepin.path("state/admin.sock").exists());
 
     host.corepin.signal(Signal::SIGCONT);
     assert_eq!(host.start("db", guaranteed(2000)), "2-3");

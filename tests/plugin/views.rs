@@ -337,3 +337,32 @@ fn every_view_shows_what_is_lent_and_to_whom() {
     assert_eq!(host.corepin.metric(&format!("corepin_container_lent_cpus{{{db},container=\"app\"}}")), 2.0);
     assert_eq!(host.corepin.metric(&format!("corepin_container_borrowed_cpus{{{batch},container=\"app\"}}")), 2.0);
 }
+
+#[test]
+fn status_fails_while_the_node_has_a_trouble_except_for_a_program_that_reads_the_json() {
+    let host = &mut Host::new(W8, "");
+    let codes = |host: &Host| [&["status"][..], &["status", "-o", "json"]].map(|words| host.corepin.run(words).code);
+    assert_eq!(codes(host), [0, 0]);
+    host.corepin.configure("reserved: {cpus: 0-63}");
+    until([1, 0], || codes(host));
+    host.reload("version: 1");
+    until([0, 0], || codes(host));
+    host.set_kubelet_policy("static");
+    until([1, 0], || codes(host));
+}
+
+#[test]
+fn containers_that_run_unpinned_or_without_their_variables_are_counted() {
+    let mut host = Host::before_corepin(CONTAINERD, W8, "");
+    host.corepin.serve_http();
+    host.start("early", guaranteed(6000));
+    host.start("too-many", guaranteed(6000));
+    host.start_corepin();
+    let counts =
+        |host: &Host| ["unpinned", "incomplete"].map(|it| host.corepin.metric(&format!("corepin_{it}_containers")));
+    until([1.0, 1.0], || counts(&host));
+    host.delete("too-many");
+    host.stop("early");
+    host.start("early", guaranteed(6000));
+    until([0.0, 0.0], || counts(&host));
+}

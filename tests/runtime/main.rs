@@ -11,6 +11,7 @@ mod read_only;
 mod sandboxes;
 #[path = "../support/mod.rs"]
 mod support;
+mod swap;
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;

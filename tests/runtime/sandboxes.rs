@@ -18,8 +18,8 @@ enum Home {
 }
 
 /// A pod that would be pinned under runc.
-fn gvisor_pod(node: &Node, home: Home) -> Pod {
-    let pod = node.edited_pod("sandboxed", &guaranteed(1000).with_memory(512 << 20).under("runsc"), |config| {
+fn gvisor_pod(node: &Node, home: Home, handler: &'static str) -> Pod {
+    let pod = node.edited_pod("sandboxed", &guaranteed(1000).with_memory(512 << 20).under(handler), |config| {
         if let Home::PodCgroup = home {
             // gVisor's own shim adds this.
             let cgroup = config.linux.as_ref().unwrap().cgroup_parent.clone();
@@ -66,7 +66,7 @@ fn keeps_its_quota_and_makes_way(home: Home) {
         corepin.set("AUDIT_INTERVAL", "3600");
         corepin.start();
         node.await_plugin(&corepin);
-        let pod = gvisor_pod(&node, home);
+        let pod = gvisor_pod(&node, home, "runsc");
         let seen = || (sandbox_cpus(&pod, home), pod.quota());
         let everywhere = (node.online.clone(), Some(QUOTA));
         let app = run(&node, &pod, "app");
@@ -91,7 +91,7 @@ fn keeps_its_quota_and_makes_way(home: Home) {
         node.await_plugin(&corepin);
         assert_eq!(seen(), narrowed, "{mode}");
 
-        let late = gvisor_pod(&node, home);
+        let late = gvisor_pod(&node, home, "runsc");
         run(&node, &late, "app");
         assert_eq!((sandbox_cpus(&late, home), late.quota()), narrowed, "{mode}");
 
@@ -111,6 +111,27 @@ fn gvisor_in_its_pods_cgroup_keeps_its_quota_and_makes_way() {
 #[ignore = "needs root, a real runtime and runsc: run hack/test"]
 fn gvisor_in_its_pause_cgroup_keeps_its_quota_and_makes_way() {
     keeps_its_quota_and_makes_way(Home::PauseCgroup);
+}
+
+#[test]
+#[ignore = "needs root, a real runtime and runsc: run hack/test"]
+fn gvisor_under_an_unknown_handler_keeps_its_quota_and_makes_way() {
+    for home in [Home::PodCgroup, Home::PauseCgroup] {
+        let node = Node::new();
+        let mut corepin = node.started_corepin("");
+        let pod = gvisor_pod(&node, home, "untrusted");
+        run(&node, &pod, "app");
+        let seen = || (sandbox_cpus(&pod, home), pod.quota());
+        assert_eq!(seen(), (node.online.clone(), Some(QUOTA)), "{home:?}");
+
+        let grant = node.start("pinned", guaranteed(1000)).first_cpus();
+        let narrowed = (&node.online - &grant, Some(QUOTA));
+        assert_eq!((grant.len(), &seen()), (1, &narrowed), "{home:?}");
+        corepin.stop(Signal::SIGKILL);
+        corepin.start();
+        node.await_plugin(&corepin);
+        assert_eq!(seen(), narrowed, "{home:?}");
+    }
 }
 
 #[test]

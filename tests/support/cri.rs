@@ -22,7 +22,7 @@ crate::messages! {
     ContainerMetadata { "1" name: String = (string), "2" attempt: u32 = (uint32), }
     LinuxContainer { "1" resources: Option<Resources> = (message, optional), "2" security: Option<ContainerSecurity> = (message, optional), }
     ContainerSecurity { "3" namespaces: Option<Namespaces> = (message, optional), "5" user: Option<i64> = (message, optional), }
-    Resources { "1" period: i64 = (int64), "2" quota: i64 = (int64), "3" shares: i64 = (int64), "4" memory: i64 = (int64), }
+    Resources { "1" period: i64 = (int64), "2" quota: i64 = (int64), "3" shares: i64 = (int64), "4" memory: i64 = (int64), "10" memory_and_swap: i64 = (int64), }
     Resize { "1" id: String = (string), "2" resources: Option<Resources> = (message, optional), }
     Exec { "1" id: String = (string), "2" command: Vec<String> = (string, repeated), }
     Output { "1" stdout: String = (string), }

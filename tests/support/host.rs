@@ -61,6 +61,18 @@ impl Host {
         fs::remove_dir_all(self.corepin.path("state")).unwrap();
     }
 
+    /// Makes the containers look as if an earlier release had created them.
+    pub fn remove_corepins_annotations(&mut self) {
+        for instance in self.runtime.instances.values_mut() {
+            instance.container.annotations.retain(|key, _| !key.contains("corepin"));
+        }
+    }
+
+    /// kubelet gives the pod's cgroup the weight of its present request.
+    pub fn set_pod_weight(&self, name: &str, millis: u64) {
+        self.tamper(name, "../cpu.weight", &(1 + (millis * 1024 / 1000 - 2) * 9999 / 262_142).to_string());
+    }
+
     /// Saves a configuration and waits until it is in force.
     pub fn reload(&mut self, config: &str) {
         self.corepin.configure(config);

@@ -17,9 +17,12 @@ use super::grpc::framed;
 crate::messages! {
     Pods { "1" pods: Vec<Pod> = (message, repeated), "90" future: String = (string), }
     Pod { "1" name: String = (string), "2" namespace: String = (string), "3" containers: Vec<Container> = (message, repeated), "4" cpu_ids: Vec<i64> = (int64, repeated), "91" future: u64 = (fixed64), }
-    Container { "1" name: String = (string), "2" devices: Vec<Devices> = (message, repeated), "3" cpu_ids: Vec<i64> = (int64, repeated), "92" future: i64 = (int64), }
+    Container { "1" name: String = (string), "2" devices: Vec<Devices> = (message, repeated), "3" cpu_ids: Vec<i64> = (int64, repeated), "4" memory: Vec<Memory> = (message, repeated), "92" future: i64 = (int64), }
     Devices { "1" resource: String = (string), "2" ids: Vec<String> = (string, repeated), }
-    Allocatable { "1" devices: Vec<Devices> = (message, repeated), "2" cpu_ids: Vec<i64> = (int64, repeated), }
+    Allocatable { "1" devices: Vec<Devices> = (message, repeated), "2" cpu_ids: Vec<i64> = (int64, repeated), "3" memory: Vec<Memory> = (message, repeated), }
+    Memory { "1" kind: String = (string), "2" size: u64 = (uint64), "3" topology: Option<Topology> = (message, optional), }
+    Topology { "1" nodes: Vec<NumaNode> = (message, repeated), }
+    NumaNode { "1" id: i64 = (int64), }
     Get { "1" name: String = (string), "2" namespace: String = (string), }
 }
 

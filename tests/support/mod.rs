@@ -63,6 +63,8 @@ pub struct Ask {
     pub millis: i64,
     pub guaranteed: bool,
     pub memory: i64,
+    /// How many bytes it may swap.
+    pub swap: Option<i64>,
     pub pod_millis: Option<i64>,
     /// Where it is not the request.
     pub limit_millis: Option<i64>,
@@ -80,6 +82,7 @@ pub fn guaranteed(millis: i64) -> Ask {
         millis,
         guaranteed: true,
         memory: 64 << 20,
+        swap: None,
         pod_millis: None,
         limit_millis: None,
         handler: "",
@@ -127,6 +130,10 @@ impl Ask {
 
     pub fn with_memory(self, memory: i64) -> Self {
         Self { memory, ..self }
+    }
+
+    pub fn with_swap(self, bytes: i64) -> Self {
+        Self { swap: Some(bytes), ..self }
     }
 
     pub fn shares(&self) -> i64 {

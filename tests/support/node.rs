@@ -44,7 +44,14 @@ pub struct Container {
 }
 
 fn resources(ask: &Ask) -> Option<cri::Resources> {
-    Some(cri::Resources { period: 100_000, quota: ask.quota(), shares: ask.shares(), memory: ask.memory })
+    let memory_and_swap = ask.swap.map_or(0, |swap| ask.memory + swap);
+    Some(cri::Resources {
+        period: 100_000,
+        quota: ask.quota(),
+        shares: ask.shares(),
+        memory: ask.memory,
+        memory_and_swap,
+    })
 }
 
 /// The node's network, which needs no CNI, and a PID namespace for each container.

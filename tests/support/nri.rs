@@ -39,9 +39,9 @@ messages! {
     Device { "1" path: String = (string), "2" kind: String = (string), "3" major: i64 = (int64), "4" minor: i64 = (int64), }
     Resources { "1" memory: Option<Memory> = (message, optional), "2" cpu: Option<Cpu> = (message, optional), "3" hugepages: Vec<HugepageLimit> = (message, repeated), }
     HugepageLimit { "1" page_size: String = (string), "2" limit: u64 = (uint64), }
-    Memory { "1" limit: Option<i64> = (message, optional), }
+    Memory { "1" limit: Option<i64> = (message, optional), "3" swap: Option<i64> = (message, optional), }
     Cpu { "1" shares: Option<u64> = (message, optional), "2" quota: Option<i64> = (message, optional), "3" period: Option<u64> = (message, optional), "6" cpus: String = (string), "7" mems: String = (string), }
-    Adjustment { "3" mounts: Vec<Mount> = (message, repeated), "4" env: Vec<Variable> = (message, repeated), "6" linux: Option<LinuxAdjustment> = (message, optional), }
+    Adjustment { "2" annotations: Map = (btree_map = "string, string"), "3" mounts: Vec<Mount> = (message, repeated), "4" env: Vec<Variable> = (message, repeated), "6" linux: Option<LinuxAdjustment> = (message, optional), }
     Variable { "1" key: String = (string), "2" value: String = (string), }
     LinuxAdjustment { "2" resources: Option<Resources> = (message, optional), }
     Update { "1" id: String = (string), "2" linux: Option<LinuxUpdate> = (message, optional), "3" ignore_failure: bool = (bool), }

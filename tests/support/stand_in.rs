@@ -31,6 +31,8 @@ pub struct Instance {
     pub cpu: Cpu,
     pub cpu_at_creation: Cpu,
     pub memory: i64,
+    /// The limit of memory and swap together.
+    pub swap: Option<i64>,
     pub hugepages: Vec<nri::HugepageLimit>,
     pub cgroup: PathBuf,
     pub updates: usize,
@@ -52,7 +54,7 @@ impl Instance {
     pub fn request(&self) -> Lifecycle {
         let mut container = self.container.clone();
         container.linux.as_mut().unwrap().resources =
-            Some(nri::Resources { hugepages: self.hugepages.clone(), ..resources(self.cpu.clone(), self.memory) });
+            Some(nri::Resources { hugepages: self.hugepages.clone(), ..self.resources(self.cpu.clone()) });
         Lifecycle { pod: Some(self.pod.clone()), container: Some(container), resources: None }
     }
 
@@ -68,6 +70,10 @@ impl Instance {
         self.container.mounts.iter().find(|mount| mount.destination == destination)
     }
 
+    fn resources(&self, cpu: Cpu) -> nri::Resources {
+        nri::Resources { memory: Some(nri::Memory { limit: Some(self.memory), swap: self.swap }), ..resources(cpu) }
+    }
+
     fn write_cgroup(&self, cpu: &Cpu) {
         let quota = cpu.quota.map(|quota| if quota > 0 { format!("{quota} 100000") } else { "max 100000".into() });
         let lists = [("cpuset.cpus", &cpu.cpus), ("cpuset.mems", &cpu.mems)]
@@ -81,8 +87,8 @@ impl Instance {
     }
 }
 
-fn resources(cpu: Cpu, memory: i64) -> nri::Resources {
-    nri::Resources { cpu: Some(cpu), memory: Some(nri::Memory { limit: Some(memory) }), hugepages: Vec::new() }
+fn resources(cpu: Cpu) -> nri::Resources {
+    nri::Resources { cpu: Some(cpu), ..Default::default() }
 }
 
 pub fn cpu_of(ask: &Ask) -> Cpu {
@@ -251,7 +257,7 @@ impl StandIn {
         if !cgroup.with_file_name("cpu.max").exists() {
             put(cgroup.with_file_name("cpu.max"), format!("{} 100000", of_pod.quota.unwrap()));
         }
-        let linux = Some(nri::LinuxPod { resources: Some(resources(of_pod, 0)), cgroup_parent, ..Default::default() });
+        let linux = Some(nri::LinuxPod { resources: Some(resources(of_pod)), cgroup_parent, ..Default::default() });
         let annotations = ask.annotations.iter().cloned().collect();
         let restarts = self.restarts.get(name).copied().unwrap_or(0);
         Instance {
@@ -276,6 +282,7 @@ impl StandIn {
             cpu: cpu_of(ask),
             cpu_at_creation: Cpu::default(),
             memory: ask.memory,
+            swap: ask.swap.map(|swap| ask.memory + swap),
             hugepages: Vec::new(),
             cgroup,
             updates: 0,
@@ -296,6 +303,7 @@ impl StandIn {
                 if let Some(linux) = adjustment.linux {
                     merge(&mut instance.cpu, &linux.resources.unwrap().cpu.unwrap());
                 }
+                instance.container.annotations.extend(adjustment.annotations);
                 for mount in adjustment.mounts {
                     let is_own = instance.container.mounts.iter().any(|own| own.source == mount.source);
                     assert!(is_own || fs::exists(&mount.source).unwrap(), "the container would fail on {mount:?}");
@@ -356,7 +364,7 @@ impl StandIn {
         let instance = &self.instances[name];
         let (id, request) = (
             instance.container.id.clone(),
-            Lifecycle { resources: Some(resources(asked.clone(), instance.memory)), ..instance.request() },
+            Lifecycle { resources: Some(instance.resources(asked.clone())), ..instance.request() },
         );
         let reply = self
             .wire
@@ -374,7 +382,7 @@ impl StandIn {
     /// kubelet's part in a resize of the pod itself, on a runtime that announces it.
     pub fn resize_pod(&mut self, name: &str, millis: i64) {
         let instance = &self.instances[name];
-        let asked = Some(resources(cpu_of(&super::guaranteed(millis)), 0));
+        let asked = Some(resources(cpu_of(&super::guaranteed(millis))));
         let request = Lifecycle { pod: Some(instance.pod.clone()), container: None, resources: asked };
         let pod_quota = instance.cgroup.with_file_name("cpu.max");
         if self.events & 0x800 != 0 {

@@ -124,8 +124,11 @@ dashboard:
   labels:
     grafana_dashboard: "1"
 
-# `helm test` starts a Guaranteed pod on one node of each group, and fails unless it is pinned.
+# `helm test` starts a Guaranteed pod on one node of each group, and fails unless it is pinned and the
+# group's configuration is valid for that node.
 test:
+  # Put that pod into the output of `helm template` too.
+  alwaysRender: false
   # How many CPUs that pod asks for. 0 means 1, or 2 in a group with smt: whole-cores.
   cpus: 0
 

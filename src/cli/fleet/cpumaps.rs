@@ -28,6 +28,11 @@ pub fn for_each(kubectl: &Kubectl, mut visit: impl FnMut(String, serde_json::Res
     }
 }
 
+/// The nodes that have a CpuMap. None if there are no CpuMaps, or the user may not list them.
+pub fn nodes(kubectl: &Kubectl) -> Vec<String> {
+    kubectl.names_if_allowed(&["cpumaps.corepin.nri"]).unwrap_or_default()
+}
+
 pub fn get(kubectl: &Kubectl, node: &str) -> Result<CpuMap> {
     let object = kubectl.json(&["get", "--raw", &format!("{CPUMAPS}/{node}")]);
     let object = object.with_context(|| format!("cannot get the CpuMap of {node} ({REMEDY})"))?;

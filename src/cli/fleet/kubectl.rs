@@ -75,6 +75,14 @@ impl Kubectl {
         Ok(text.lines().map(row).collect())
     }
 
+    /// The names of what `kubectl get ARGUMENTS` lists, for an answer that can do without them. It prints no error.
+    pub fn names_if_allowed(&self, arguments: &[&str]) -> Option<Vec<String>> {
+        let mut command = self.command();
+        command.arg("get").args(arguments).arg("--output=jsonpath={.items[*].metadata.name}");
+        let output = command.output().ok().filter(|output| output.status.success())?;
+        Some(String::from_utf8_lossy(&output.stdout).split_whitespace().map(str::to_owned).collect())
+    }
+
     /// Asks `kubectl auth can-i`.
     pub fn may(&self, action: &[&str]) -> Result<bool> {
         let answer = self.output(&[&["auth", "can-i"], action].concat())?.stdout;

@@ -13,6 +13,9 @@ use crate::edge::kube::cpumap::{CpuMap, STOPPED, Summary, Waiting, Warning};
 use crate::util::text;
 
 const REMARKS_LISTED: usize = 20;
+const LEGEND: &str = "LARGEST: the most CPUs that one more container could get on a single NUMA node
+UNPINNED: containers that should be pinned, and run in the shared pool
+INCOMPLETE: containers that lack corepin's variables or mounts";
 
 #[derive(Serialize)]
 pub struct Overview {
@@ -24,6 +27,8 @@ struct Node {
     node: String,
     /// As in its CpuMap, or `unknown`.
     state: String,
+    /// `None` if the user may not list Nodes.
+    cordoned: Option<bool>,
     version: Option<String>,
     summary: Option<Summary>,
     troubles: Vec<Warning>,
@@ -33,7 +38,7 @@ struct Node {
 impl Node {
     fn of(node: String, cpumap: CpuMap) -> Self {
         let CpuMap { state, version, summary, troubles, waiting, .. } = cpumap;
-        Self { node, state, version: Some(version), summary: Some(summary), troubles, waiting }
+        Self { node, state, cordoned: None, version: Some(version), summary: Some(summary), troubles, waiting }
     }
 
     fn unknown(node: String, kind: &str, message: String) -> Self {
@@ -41,45 +46,60 @@ impl Node {
         Self { node, state: "unknown".into(), troubles, ..Self::default() }
     }
 
+    fn add_trouble(&mut self, kind: &str, message: &str) {
+        self.troubles.push(Warning { container: None, kind: kind.into(), message: message.into() });
+    }
+
+    fn is_active(&self) -> bool {
+        self.state == "active"
+    }
+
     fn row(&self) -> Vec<String> {
-        let figure = |of: fn(&Summary) -> usize| self.summary.as_ref().map_or("-".into(), |it| of(it).to_string());
-        let kinds: Vec<&str> = self.troubles.iter().map(|trouble| trouble.kind.as_str()).collect();
+        let figure = |of: fn(&Summary) -> Option<usize>| {
+            self.summary.as_ref().and_then(of).map_or("-".into(), |figure| figure.to_string())
+        };
+        let kinds: BTreeSet<&str> = self.troubles.iter().map(|trouble| trouble.kind.as_str()).collect();
+        let cordoned = if self.cordoned == Some(true) { ",cordoned" } else { "" };
         vec![
             self.node.clone(),
-            paint(if self.state == "active" { GOOD } else { WARN }, &self.state),
+            paint(if self.is_active() { GOOD } else { WARN }, format!("{}{cordoned}", self.state)),
             figure(|summary| summary.free_cpus),
             figure(|summary| summary.exclusive_cpus),
             figure(|summary| summary.largest_single_node_request),
-            figure(|summary| summary.waiting_containers),
-            if kinds.is_empty() { "-".into() } else { kinds.join(",") },
+            figure(|summary| Some(summary.waiting_containers)),
+            figure(|summary| Some(summary.unpinned_containers)),
+            figure(|summary| Some(summary.incomplete_containers)),
+            if kinds.is_empty() { "-".into() } else { Vec::from_iter(kinds).join(",") },
         ]
     }
 }
 
 impl Overview {
-    /// `pods` are all of corepin's running pods, if the user may list them. They show up a CpuMap that is missing, or
-    /// whose writer has died.
+    /// `pods` are all of corepin's pods, if the user may list them. They show up a CpuMap that is missing, or whose
+    /// writer has died.
     pub fn fetch(kubectl: &Kubectl, pods: Option<&[PluginPod]>) -> Result<Self> {
-        let with_pod: Option<BTreeSet<&str>> = pods.map(|pods| pods.iter().map(|pod| pod.node.as_str()).collect());
         let mut nodes = BTreeMap::new();
         cpumaps::for_each(kubectl, |name, cpumap| {
-            let mut node = match cpumap {
+            let node = match cpumap {
                 Ok(cpumap) => Node::of(name.clone(), cpumap),
                 Err(error) => Node::unknown(name.clone(), "BadCpuMap", text::name(&error.to_string())),
             };
-            if node.state != STOPPED && with_pod.as_ref().is_some_and(|nodes| !nodes.contains(&*name)) {
-                let message = "no corepin pod is running there, so its CpuMap may be out of date".into();
-                node.troubles.push(Warning { container: None, kind: "NoPod".into(), message });
-            }
             nodes.insert(name, node);
         })
         .context("cannot show all nodes; name one: kubectl corepin status NODE")?;
-        for name in with_pod.into_iter().flatten() {
-            let message = "its corepin has published no CpuMap; kubectl corepin status NODE asks the pod".into();
-            nodes.entry(name.to_owned()).or_insert_with(|| Node::unknown(name.to_owned(), "NoCpuMap", message));
+        if let Some(pods) = pods {
+            compare_with_pods(&mut nodes, pods);
         }
         ensure!(!nodes.is_empty(), "there is no CpuMap; see kubectl get pods -A -l app.kubernetes.io/name=corepin");
+        let cordoned = kubectl.names_if_allowed(&["nodes", "--field-selector=spec.unschedulable=true"]);
+        for (name, node) in &mut nodes {
+            node.cordoned = cordoned.as_ref().map(|cordoned| cordoned.contains(name));
+        }
         Ok(Self { nodes: nodes.into_values().collect() })
+    }
+
+    pub fn is_healthy(&self) -> bool {
+        self.nodes.iter().all(|node| node.is_active() && node.troubles.is_empty())
     }
 
     pub fn only_node(&self) -> Option<&str> {
@@ -87,23 +107,35 @@ impl Overview {
     }
 
     pub fn draw(&self, width: usize) -> String {
-        let heading = ["NODE", "STATE", "FREE", "EXCLUSIVE", "LARGEST", "WAITING", "TROUBLES"].map(String::from);
-        let mut rows = vec![heading.to_vec()];
+        let heading =
+            ["NODE", "STATE", "FREE", "EXCLUSIVE", "LARGEST", "WAITING", "UNPINNED", "INCOMPLETE", "TROUBLES"];
+        let mut rows = vec![heading.map(String::from).to_vec()];
         rows.extend(self.nodes.iter().map(Node::row));
-        let legend = paint(DIM, "LARGEST: the most CPUs that one more container could get on a single NUMA node");
+        let legend = paint(DIM, LEGEND);
         format!("{}{legend}\n\n{}{}", screen::table(&rows), wrap("", &self.totals(), width), self.remarks(width))
     }
 
     fn totals(&self) -> String {
-        let active: Vec<&Summary> =
-            self.nodes.iter().filter(|node| node.state == "active").filter_map(|node| node.summary.as_ref()).collect();
-        let sum = |of: fn(&Summary) -> usize| active.iter().map(|summary| of(summary)).fold(0, usize::saturating_add);
+        let (mut active, mut free, mut exclusive) = (0, 0usize, 0usize);
+        for node in self.nodes.iter().filter(|node| node.is_active()) {
+            let Some(summary) = &node.summary else { continue };
+            active += 1;
+            exclusive = exclusive.saturating_add(summary.exclusive_cpus.unwrap_or(0));
+            if node.cordoned != Some(true) {
+                free = free.saturating_add(summary.free_cpus.unwrap_or(0));
+            }
+        }
+        let about_cordons = if self.nodes.iter().any(|node| node.cordoned.is_none()) {
+            " Whether a node is cordoned is unknown, since you may not list Nodes."
+        } else if self.nodes.iter().any(|node| node.cordoned == Some(true)) {
+            " The free CPUs of cordoned nodes are not counted."
+        } else {
+            ""
+        };
         format!(
-            "Active on {} of {}, with {} free and {} exclusive.",
-            active.len(),
+            "Active on {active} of {}, with {} free and {exclusive} exclusive.{about_cordons}",
             text::count(self.nodes.len(), "node"),
-            text::count(sum(|summary| summary.free_cpus), "CPU"),
-            sum(|summary| summary.exclusive_cpus),
+            text::count(free, "CPU"),
         )
     }
 
@@ -123,5 +155,30 @@ impl Overview {
             remarks.push(format!("  and {left_out} more; -o json lists them\n"));
         }
         remarks.concat()
+    }
+}
+
+fn compare_with_pods(nodes: &mut BTreeMap<String, Node>, pods: &[PluginPod]) {
+    let running: BTreeSet<&str> = pods.iter().filter(|pod| pod.is_running).map(|pod| pod.node.as_str()).collect();
+    for pod in pods {
+        let name = text::name(&pod.node);
+        let node = Node { node: name.clone(), state: "unknown".into(), ..Node::default() };
+        let is_new = !nodes.contains_key(&name);
+        let node = nodes.entry(name).or_insert(node);
+        if is_new && running.contains(pod.node.as_str()) {
+            node.add_trouble(
+                "NoCpuMap",
+                "its corepin has published no CpuMap; kubectl corepin status NODE asks the pod",
+            );
+        }
+    }
+    for node in nodes.values_mut().filter(|node| !running.contains(node.node.as_str())) {
+        let message = "no corepin pod is running there; see kubectl get pods -A -l app.kubernetes.io/name=corepin \
+                       -o wide, or delete its CpuMap if corepin has left that node";
+        node.add_trouble("NoPod", message);
+        // A corepin that was killed had no time to say so.
+        if node.state != STOPPED {
+            node.state = "unknown".into();
+        }
     }
 }

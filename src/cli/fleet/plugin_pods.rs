@@ -15,14 +15,24 @@ pub struct PluginPod {
     namespace: String,
     name: String,
     pub node: String,
+    /// Whether its container runs. A pod in a crash loop is `Running` to Kubernetes, but not here.
+    pub is_running: bool,
 }
 
-/// The running ones.
+/// The ones that have a node.
 pub fn list(kubectl: &Kubectl, namespace: Option<&str>, node: Option<&str>) -> Result<Vec<PluginPod>> {
-    let on_node = node.map(|node| format!(",spec.nodeName={node}")).unwrap_or_default();
-    let arguments = ["pods", &scope(namespace), SELECTOR, &format!("--field-selector=status.phase=Running{on_node}")];
-    let rows = kubectl.rows(&arguments, [".metadata.namespace", ".metadata.name", ".spec.nodeName"])?;
-    Ok(rows.into_iter().map(|[namespace, name, node]| PluginPod { namespace, name, node }).collect())
+    let on_node = node.map_or("spec.nodeName!=".into(), |node| format!("spec.nodeName={node}"));
+    let arguments = ["pods", &scope(namespace), SELECTOR, &format!("--field-selector={on_node}")];
+    let waits = ".status.containerStatuses[0].state.waiting.reason";
+    let ended = ".status.containerStatuses[0].state.terminated.reason";
+    let columns = [".metadata.namespace", ".metadata.name", ".spec.nodeName", ".status.phase", waits, ended];
+    let pod = |[namespace, name, node, phase, waits, ended]: [String; 6]| PluginPod {
+        namespace,
+        name,
+        node,
+        is_running: phase == "Running" && waits.is_empty() && ended.is_empty(),
+    };
+    Ok(kubectl.rows(&arguments, columns)?.into_iter().map(pod).collect())
 }
 
 /// `None` if the answer is to come from CpuMaps alone.
@@ -47,13 +57,14 @@ pub fn list_for(
 }
 
 pub fn only_one(mut pods: Vec<PluginPod>, command: &str, node: Option<&str>) -> Result<PluginPod> {
+    if pods.iter().any(|pod| pod.node != pods[0].node) {
+        bail!("corepin runs on several nodes; name one: kubectl corepin {command} NODE");
+    }
+    pods.retain(|pod| pod.is_running);
     let Some(pod) = pods.pop() else {
         let on_node = node.map(|node| format!(" on {}", text::name(node))).unwrap_or_default();
         bail!("no corepin pod is running{on_node}; see kubectl get pods -A -l app.kubernetes.io/name=corepin -o wide");
     };
-    if pods.iter().any(|other| other.node != pod.node) {
-        bail!("corepin runs on several nodes; name one: kubectl corepin {command} NODE");
-    }
     if !pods.is_empty() {
         bail!("several corepin pods run on {}; choose one with -n NAMESPACE", text::name(&pod.node));
     }

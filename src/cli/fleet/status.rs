@@ -27,10 +27,15 @@ pub struct Args {
     flags: Vec<String>,
 }
 
-pub fn run(kubectl: &Kubectl, args: &Args) -> Result<()> {
+/// Returns false if a node that it shows is not active, or has a trouble.
+pub fn run(kubectl: &Kubectl, args: &Args) -> Result<bool> {
     let namespace = kubectl.namespace.as_deref();
     let pods = plugin_pods::list_for(args.source, kubectl, namespace, args.node.as_deref())?;
-    let is_one_node = args.node.is_some() || (!args.all_nodes && pods.as_ref().is_some_and(|pods| pods.len() <= 1));
+    let is_one_node = match (&args.node, &pods) {
+        (Some(_), _) => true,
+        (None, Some(pods)) => !args.all_nodes && pods.len() == 1 && !has_other_nodes(kubectl, &pods[0].node),
+        (None, None) => false,
+    };
     let node = match (pods, &args.node) {
         (Some(pods), _) if is_one_node => {
             let pod = plugin_pods::only_one(pods, "status", args.node.as_deref())?;
@@ -44,7 +49,7 @@ pub fn run(kubectl: &Kubectl, args: &Args) -> Result<()> {
             // The pods of one namespace say nothing about the other nodes.
             let overview = Overview::fetch(kubectl, pods.as_deref().filter(|_| namespace.is_none()))?;
             match overview.only_node() {
-                Some(node) if !args.all_nodes => node.to_owned(),
+                Some(node) if !args.all_nodes && pods.is_none() => node.to_owned(),
                 _ => return show_overview(&overview, args),
             }
         }
@@ -57,8 +62,14 @@ pub fn run(kubectl: &Kubectl, args: &Args) -> Result<()> {
     status::show(&flags, WATCH_INTERVAL, fetch)
 }
 
-fn show_overview(overview: &Overview, args: &Args) -> Result<()> {
+/// A node whose pod is gone altogether is still known by its CpuMap.
+fn has_other_nodes(kubectl: &Kubectl, node: &str) -> bool {
+    kubectl.namespace.is_none() && cpumaps::nodes(kubectl).iter().any(|other| other != node)
+}
+
+fn show_overview(overview: &Overview, args: &Args) -> Result<bool> {
     let flags: status::Args = super::parse_flags("status", args.flags.clone());
     anyhow::ensure!(!flags.watch, "--watch follows one node; name it, or use kubectl get cpumaps --watch");
-    flags.output.show(overview, |overview| overview.draw(screen::width()))
+    flags.output.show(overview, |overview| overview.draw(screen::width()))?;
+    Ok(flags.succeeds(overview.is_healthy()))
 }

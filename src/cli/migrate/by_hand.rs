@@ -27,7 +27,7 @@ impl Plan {
             }
             Step::RemoveState => lines.extend(self.state_files.iter().map(|file| format!("rm {}", quoted(file)))),
             Step::Start => {
-                if self.edits_unit_file() || !self.stray_flags.is_empty() {
+                if self.needs_reload() {
                     lines.push("systemctl daemon-reload".into());
                 }
                 lines.push(format!("systemctl start {unit}"));

@@ -39,7 +39,8 @@ pub fn all(survey: &Survey, paths: &Paths) -> Findings {
     for obstacle in &survey.obstacles {
         found.add(Level::Warn, "by hand", obstacle, "mend that for --apply, or follow the steps by hand");
     }
-    if let Some(policy) = check_corepin(&mut found, paths) {
+    if let Some((report, policy)) = check_corepin(&mut found, paths) {
+        super::clients::check(&mut found, &report, &survey.plan, policy.kubevirt);
         check_reservation(&mut found, &policy, &granted);
         check_settings(&mut found, &policy, &survey.kubelet.settings);
     }
@@ -56,8 +57,8 @@ pub const SOURCE_OF_FILES: &str =
 pub const CHANGE_THE_SOURCE: &str =
     "make the same changes there; for kubeadm that is the ConfigMap kubelet-config in kube-system, and any patches";
 
-/// Returns the configuration that the running corepin has in force.
-fn check_corepin(found: &mut Findings, paths: &Paths) -> Option<Policy> {
+/// Returns the report of the running corepin, and the configuration that it has in force.
+fn check_corepin(found: &mut Findings, paths: &Paths) -> Option<(Report, Policy)> {
     let report = match crate::cli::fetch_report(&paths.state) {
         Ok(report) => report,
         Err(error) => {
@@ -83,7 +84,7 @@ fn check_corepin(found: &mut Findings, paths: &Paths) -> Option<Policy> {
         let remedy = "make its state directory writable, and use the same release for both";
         found.add(Level::Fail, "settings", "corepin's configuration cannot be read from its state file", remedy);
     }
-    policy
+    Some((report, policy?))
 }
 
 /// The configuration file is in corepin's pod, but the state file has its text.

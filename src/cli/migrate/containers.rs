@@ -33,7 +33,7 @@ pub struct Container {
 pub fn read(report: &Report, plan: &Plan, paths: &Paths) -> Vec<Container> {
     let proc_root = &paths.proc.proc_root;
     let (processes, grants) = (processes::list(proc_root), checkpoints::grants(&plan.root));
-    let mut cgroups = CgroupFs::new(&paths.cgroup_root);
+    let cgroups = CgroupFs::new(&paths.cgroup_root);
     let mems = |pid| {
         let status = files::read_value(&proc_root.join(format!("{pid}/status"))).ok()?;
         status.lines().find_map(|line| Some(text::excerpt(line.strip_prefix("Mems_allowed_list:")?.trim())))

@@ -2,6 +2,7 @@
 
 mod by_hand;
 mod checks;
+mod clients;
 mod containers;
 mod files;
 mod plan;
@@ -84,6 +85,10 @@ pub fn run(args: &Args) -> Result<bool> {
         None => {}
     }
     let survey = Survey::of_node(args)?;
+    if !survey.plan.is_empty() {
+        // If they do not come back in time, the checks say so.
+        let _ = steps::await_restarts(&args.paths, timeout, clients::to_restart_first);
+    }
     let proposal = Proposal::new(&survey, args);
     super::print(&(proposal.findings.draw(screen::width()) + "\n"))?;
     if survey.plan.is_empty() {

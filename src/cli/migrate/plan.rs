@@ -100,6 +100,11 @@ impl Plan {
         self.backup_dir.join(file.strip_prefix("/").unwrap_or(file))
     }
 
+    /// Whether systemd has to be told of a change, by corepin or by hand.
+    pub fn needs_reload(&self) -> bool {
+        self.edits_unit_file() || !self.stray_flags.is_empty()
+    }
+
     pub fn edits_unit_file(&self) -> bool {
         self.edits.iter().any(|edit| edit.is_unit_file)
     }

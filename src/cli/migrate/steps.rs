@@ -9,15 +9,16 @@ use nix::sys::signal::{SigSet, Signal};
 
 use super::by_hand::quoted;
 use super::checks::{CHANGE_THE_SOURCE, SOURCE_OF_FILES};
-use super::containers;
 use super::files::{apply, back_up, copy, remove_state};
 use super::plan::{FileEdit, Plan, Step};
 use super::progress::Progress;
+use super::{clients, containers};
 use crate::cli::doctor::findings::Level;
 use crate::cli::{fetch_report, screen};
 use crate::daemon::Paths;
 use crate::edge::kubelet::checkpoints::{self, CPU_MANAGER};
 use crate::edge::kubelet::service::{self, Service};
+use crate::engine::report::Report;
 
 /// kubelet answers on `/healthz` before its managers start, and one that cannot start ends it seconds later.
 const STAYS_UP_FOR: Duration = Duration::from_secs(10);
@@ -40,6 +41,21 @@ fn say(text: &str) {
 fn hold_back_signals(is_kubelet_down: bool) {
     let held = if is_kubelet_down { Signal::SIGHUP | Signal::SIGINT | Signal::SIGTERM } else { Signal::SIGHUP.into() };
     let _ = SigSet::thread_set_mask(&held);
+}
+
+/// Waits until `to_restart` names no pod any more.
+pub fn await_restarts(paths: &Paths, timeout: Duration, to_restart: impl Fn(&Report) -> Option<String>) -> Result<()> {
+    let deadline = Instant::now() + timeout;
+    let mut named = None;
+    while let Some(pods) = to_restart(&fetch_report(&paths.state)?) {
+        ensure!(Instant::now() < deadline, "these pods have not been restarted after {} s: {pods}", timeout.as_secs());
+        if named.as_ref() != Some(&pods) {
+            say(&format!("Waiting for you to restart {pods}\n"));
+            named = Some(pods);
+        }
+        std::thread::sleep(POLL_INTERVAL);
+    }
+    Ok(())
 }
 
 impl<'a> Migration<'a> {
@@ -100,7 +116,10 @@ impl<'a> Migration<'a> {
             Step::RemoveState => plan.state_files.iter().try_for_each(|file| remove_state(file, plan)),
             Step::Start => self.service.start(plan.edits_unit_file()).map_err(anyhow::Error::msg),
             Step::AwaitKubelet => self.await_kubelet(Some(false)),
-            Step::AwaitCorepin => self.await_corepin(),
+            Step::AwaitCorepin => {
+                self.await_corepin()?;
+                await_restarts(self.paths, self.timeout, |report| clients::to_restart_afterwards(report, self.paths))
+            }
             // That is `conclude`, which has a result of its own.
             Step::Compare => Ok(()),
         }

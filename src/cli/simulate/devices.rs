@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::manifest::PodSpec;
-use crate::engine::model::{Locality, NodeSet, Topology};
+use crate::engine::model::{DeviceKind, Locality, NodeSet, Topology};
 use crate::util::text;
 
 const MAX_DEVICES: usize = 1024;
@@ -96,7 +96,17 @@ impl DeviceNodes {
 pub fn give(pod: &mut PodSpec, nodes: &NodeList) {
     let any_asks = pod.containers.iter().any(|container| container.asks_for_devices);
     for container in pod.containers.iter_mut().filter(|container| container.asks_for_devices || !any_asks) {
-        container.locality = Locality::on(nodes.0.iter().copied());
+        let kind = if container.asks_for_gpus { DeviceKind::Gpu } else { DeviceKind::Other };
+        container.locality = Locality::of(nodes.0.iter().map(|node| (kind, *node)));
+    }
+}
+
+/// A real node knows where its GPUs are before any pod asks for one, and places other pods elsewhere.
+pub fn add_gpus(pod: &PodSpec, machine: &mut Topology) {
+    for container in pod.containers.iter().filter(|container| container.asks_for_gpus) {
+        for node in &mut machine.nodes {
+            node.has_accelerator |= container.locality.nodes.contains(node.id);
+        }
     }
 }
 

@@ -24,6 +24,8 @@ pub struct Template {
     pub pod: Value,
     /// `None` for the one pod that has the object's own name.
     pub copies: Option<usize>,
+    /// Keys above it that look like counts, and that `copies` leaves out.
+    pub unread_counts: Vec<String>,
 }
 
 /// Volcano has a Job too, and Knative a Service. A custom resource's API group always has a dot.
@@ -40,11 +42,14 @@ pub fn is_custom(object: &Value, kind: &str) -> bool {
 /// Empty for a kind that makes no pods.
 pub fn templates(object: &Value, kind: &str) -> Result<Vec<Template>, String> {
     let spec = &object["spec"];
+    if kind == "LeaderWorkerSet" {
+        return leaders_and_workers(spec);
+    }
     if is_custom(object, kind) {
         let mut found = Vec::new();
         // These hold patterns and blueprints of pods, and start none.
         if !kind.ends_with("Policy") && !kind.ends_with("Template") {
-            search(spec, 1, &mut found)?;
+            search(spec, 1, &[], &mut found)?;
         }
         check_kind(object, kind, !found.is_empty())?;
         return Ok(found);
@@ -62,7 +67,7 @@ pub fn templates(object: &Value, kind: &str) -> Result<Vec<Template>, String> {
         }
         _ => return Ok(Vec::new()),
     };
-    Ok(vec![Template { pod: essentials(pod), copies }])
+    Ok(vec![Template { pod: essentials(pod), copies, unread_counts: Vec::new() }])
 }
 
 /// Leaves out the status and `managedFields`, which are most of a pod from `kubectl get`.
@@ -99,24 +104,54 @@ fn count(value: &Value) -> Result<usize, String> {
     })
 }
 
+/// Each of the `replicas` is a group of `size` pods. One leads it, from the workers' template if it has none.
+fn leaders_and_workers(spec: &Value) -> Result<Vec<Template>, String> {
+    let group = &spec["leaderWorkerTemplate"];
+    check_spelling(spec, &["replicas", "leaderWorkerTemplate"])?;
+    check_spelling(group, &["size", "leaderTemplate", "workerTemplate"])?;
+    let (groups, size) = (count(&spec["replicas"])?, count(&group["size"])?);
+    let worker = &group["workerTemplate"];
+    let leader = if group["leaderTemplate"].is_null() { worker } else { &group["leaderTemplate"] };
+    let template = |pod: &Value, copies: usize| {
+        Ok(Template { pod: essentials(pod), copies: Some(count(&copies.into())?), unread_counts: Vec::new() })
+    };
+    [template(leader, groups), template(worker, groups * size.saturating_sub(1))].into_iter().collect()
+}
+
 /// Finds an operator's pod templates at any depth. The counts on the way to one multiply, as in a JobSet.
-fn search(node: &Value, mut copies: usize, found: &mut Vec<Template>) -> Result<(), String> {
+fn search(node: &Value, mut copies: usize, unread: &[String], found: &mut Vec<Template>) -> Result<(), String> {
     if let Some(items) = node.as_array() {
-        return items.iter().try_for_each(|item| search(item, copies, found));
+        return items.iter().try_for_each(|item| search(item, copies, unread, found));
     }
-    if let Some(number) =
-        ["replicas", "parallelism", "count"].into_iter().find_map(|key| word(&node[key])?.parse::<usize>().ok())
-    {
-        copies = copies.saturating_mul(number);
+    let number = |key: &str| word(&node[key])?.parse::<usize>().ok();
+    let counted = ["replicas", "parallelism", "count"].into_iter().find(|key| number(key).is_some());
+    // In a RayCluster each replica is that many pods.
+    for key in counted.into_iter().chain(["numOfHosts"]) {
+        copies = copies.saturating_mul(number(key).unwrap_or(1));
     }
-    for (key, child) in node.as_object().into_iter().flatten() {
+    let fields = node.as_object().into_iter().flatten();
+    let mut unread = unread.to_vec();
+    for (key, _) in fields.clone() {
+        let is_a_bound = counted.is_some() && (key.starts_with("min") || key.starts_with("max"));
+        let is_read = Some(key.as_str()) == counted || key == "numOfHosts";
+        if looks_like_a_count(key) && !is_read && !is_a_bound && number(key).is_some_and(|number| number != 1) {
+            unread.push(text::excerpt(key));
+        }
+    }
+    for (key, child) in fields {
         if key.to_lowercase().ends_with("template") && child["spec"]["containers"].is_array() {
-            found.push(Template { pod: with_container_names(child), copies: Some(count(&copies.into())?) });
+            let copies = Some(count(&copies.into())?);
+            found.push(Template { pod: with_container_names(child), copies, unread_counts: unread.clone() });
         } else {
-            search(child, copies, found)?;
+            search(child, copies, &unread, found)?;
         }
     }
     Ok(())
+}
+
+fn looks_like_a_count(key: &str) -> bool {
+    let words = ["replica", "count", "size", "num", "instance", "worker", "node", "shard", "member", "host", "pods"];
+    words.iter().any(|word| key.to_lowercase().contains(word))
 }
 
 /// Some operators, such as Knative, name the containers themselves.

@@ -18,6 +18,10 @@ pub struct PodSpec {
     pub qos: Qos,
     /// The pod's effective CPU request.
     pub millis: u64,
+    /// Its effective requests for memory and for huge pages, in bytes, by page size.
+    pub memory: BTreeMap<u64, u64>,
+    /// Of its RuntimeClass; empty for the default runtime.
+    pub handler: String,
     /// In the order in which they start.
     pub containers: Vec<ContainerSpec>,
 }
@@ -35,6 +39,7 @@ pub struct ContainerSpec {
     pub role: Role,
     pub resources: Resources,
     pub asks_for_devices: bool,
+    pub asks_for_gpus: bool,
     /// No manifest says where its devices are; the user does.
     pub locality: Locality,
 }
@@ -84,11 +89,11 @@ impl PodSpec {
     /// `template` is a Pod or a pod template.
     pub fn read(template: &Value, namespace: &str, workload: &str, ranges: &[&LimitRange]) -> Result<Self, String> {
         let spec = &template["spec"];
-        check_spelling(spec, &["containers", "initContainers", "resources"])?;
+        check_spelling(spec, &["containers", "initContainers", "resources", "runtimeClassName"])?;
         check_spelling(&template["metadata"], &["annotations"])?;
         let containers = containers(spec, ranges)?;
-        let requested_cpu = together(&containers, |container| container.cpu);
-        let requested_memory = together(&containers, |container| container.memory);
+        let requested_cpu = together(&containers, |container| container.cpu.request);
+        let requested_memory = together(&containers, |container| container.memory.request);
 
         resources::check_keys(&spec["resources"])?;
         let pod_cpu = Amount::of_pod(&spec["resources"], "cpu", requested_cpu)?;
@@ -98,6 +103,13 @@ impl PodSpec {
         } else {
             qos(&containers.iter().flat_map(|container| [container.cpu, container.memory]).collect::<Vec<_>>())
         };
+        let mut memory = BTreeMap::from([(ORDINARY, pod_memory.request.or(requested_memory).unwrap_or(0) / 1000)]);
+        for page_bytes in containers.iter().flat_map(|container| &container.huge_pages).map(|need| need.page_bytes) {
+            let bytes = |container: &Defaulted| {
+                container.huge_pages.iter().find(|need| need.page_bytes == page_bytes).map(|need| need.bytes)
+            };
+            memory.insert(page_bytes, together(&containers, bytes).unwrap_or(0));
+        }
         let annotations = template["metadata"]["annotations"].as_object().into_iter().flatten();
         Ok(Self {
             namespace: namespace.into(),
@@ -106,6 +118,8 @@ impl PodSpec {
             annotations: annotations.map(|(key, value)| (text::name(key), annotation_value(value))).collect(),
             qos,
             millis: pod_cpu.request.or(requested_cpu).unwrap_or(0),
+            memory,
+            handler: String::new(),
             containers: containers.into_iter().map(|container| container.in_pod(pod_cpu, pod_memory)).collect(),
         })
     }
@@ -136,10 +150,10 @@ fn containers<'a>(spec: &'a Value, ranges: &[&LimitRange]) -> Result<Vec<Default
 
 /// The most that is requested at one time, or `None` if no container has a request. An init container ends before
 /// the next one starts.
-fn together(containers: &[Defaulted], amount: fn(&Defaulted) -> Amount) -> Option<u64> {
+fn together(containers: &[Defaulted], request_of: impl Fn(&Defaulted) -> Option<u64>) -> Option<u64> {
     let (mut lasting, mut peak) = (0u64, None);
     for container in containers {
-        let Some(request) = amount(container).request else { continue };
+        let Some(request) = request_of(container) else { continue };
         let with_this = lasting.saturating_add(request);
         peak = peak.max(Some(with_this));
         if container.role != Role::Init {
@@ -190,6 +204,7 @@ impl<'a> Defaulted<'a> {
             role: self.role,
             resources,
             asks_for_devices: resources::asks_for_devices(self.resources),
+            asks_for_gpus: resources::asks_for_gpus(self.resources),
             locality: Locality::default(),
         }
     }

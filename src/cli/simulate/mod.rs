@@ -73,8 +73,11 @@ pub fn run(args: &Args) -> Result<()> {
     if args.every_step && step_count > MAX_WHOLE_STEPS {
         bail!("--every-step shows up to {MAX_WHOLE_STEPS} steps, and there are {step_count}; leave it out");
     }
-    let machine = machine(args, &script)?;
-    script.pods().iter().try_for_each(|pod| devices::check(pod, &machine))?;
+    let mut machine = machine(args, &script)?;
+    for pod in script.pods() {
+        devices::check(pod, &machine)?;
+        devices::add_gpus(pod, &mut machine);
+    }
     let policy = policy(args, &script, &machine)?;
 
     let every_step = args.every_step || step_count <= MAX_WHOLE_STEPS_UNASKED;

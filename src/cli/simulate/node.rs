@@ -11,8 +11,11 @@ use super::annotations;
 use super::manifest::{self, PodSpec, Role};
 use super::scenario::Action;
 use super::shared_pods::SharedPods;
+use super::summary::MemoryRoom;
 use crate::engine::model::policy::{Policy, SharedLocality};
-use crate::engine::model::{Annotations, Container, CpuSet, Pod, Qos, Resources, Time, Topology};
+use crate::engine::model::{
+    Annotations, Container, CpuSet, ORDINARY, Pod, Qos, Resources, Time, Topology, memory_resource,
+};
 use crate::engine::report::{Item, Report};
 use crate::engine::{Checkpoint, Engine, Event, Input, Listing, Unreachable};
 use crate::util::text;
@@ -37,6 +40,8 @@ struct BoundPod {
     running: Vec<Container>,
     /// Its CPU request, which the scheduler counts whether or not it runs.
     millis: u64,
+    /// As in `PodSpec`.
+    memory: BTreeMap<u64, u64>,
     /// The containers that have yet to start, because they or one before them were refused.
     pending: Vec<(Container, Role)>,
 }
@@ -104,6 +109,27 @@ impl Node {
 
     pub fn requested_millis(&self) -> u64 {
         self.pods.values().map(|pod| pod.millis).fold(0, u64::saturating_add)
+    }
+
+    /// What the pods request of each size of page, and what the machine has of it.
+    pub fn memory_room(&self) -> Vec<MemoryRoom> {
+        let mut requested = BTreeMap::from([(ORDINARY, 0u64)]);
+        for (page_bytes, bytes) in self.pods.values().flat_map(|pod| &pod.memory) {
+            let sum = requested.entry(*page_bytes).or_default();
+            *sum = sum.saturating_add(*bytes);
+        }
+        let room = |(page_bytes, requested_bytes)| MemoryRoom {
+            resource: memory_resource(page_bytes),
+            requested_bytes,
+            machine_bytes: self
+                .machine
+                .nodes
+                .iter()
+                .map(|node| node.capacity(page_bytes))
+                .reduce(|sum, more| Some(sum? + more?))
+                .flatten(),
+        };
+        requested.into_iter().map(room).collect()
     }
 
     /// Plays one action and returns its title.
@@ -189,7 +215,12 @@ impl Node {
         if self.pods.contains_key(&key) {
             bail!("the pod {key} is started twice; stop it first, or rename one");
         }
-        let mut bound = BoundPod { millis: spec.millis, pending: containers_of(spec), running: Vec::new() };
+        let mut bound = BoundPod {
+            millis: spec.millis,
+            memory: spec.memory.clone(),
+            pending: containers_of(spec),
+            running: Vec::new(),
+        };
         let asks_for_cpus =
             bound.pending.iter().any(|(container, _)| self.engine.ledger().requested_cpus(container).is_ok());
         let serial = self.serial.get();
@@ -297,6 +328,7 @@ fn containers_of(spec: &PodSpec) -> Vec<(Container, Role)> {
         name: spec.name.clone(),
         qos: Some(spec.qos),
         millis: spec.millis,
+        handler: spec.handler.clone(),
         ..Pod::default()
     };
     let mut containers = Vec::new();

@@ -13,6 +13,10 @@ pub struct Notes {
     pub owners: Vec<String>,
     pub without_template: Vec<String>,
     pub guessed: Vec<String>,
+    /// As `key in Kind name`.
+    pub unread_counts: BTreeSet<String>,
+    /// The RuntimeClasses that pods name and the input lacks.
+    pub runtime_classes: BTreeSet<String>,
     /// The nodes that the pods are bound to.
     pub nodes: BTreeSet<String>,
     pub without_device_nodes: Vec<String>,
@@ -21,6 +25,8 @@ pub struct Notes {
 impl Notes {
     pub fn lines(&self) -> Vec<String> {
         let nodes = if self.nodes.len() > 1 { self.nodes.iter().cloned().collect() } else { Vec::new() };
+        let unread_counts = Vec::from_iter(self.unread_counts.iter().cloned());
+        let runtime_classes = Vec::from_iter(self.runtime_classes.iter().cloned());
         let all = [
             ("skipped, as they make no running pods", &self.skipped, ""),
             ("counted through the pods or workloads that they own", &self.owners, ""),
@@ -30,6 +36,12 @@ impl Notes {
                 "; if an operator makes pods for them, give those",
             ),
             ("counted from their pod templates", &self.guessed, "; their operators may add to these"),
+            ("not understood, and may multiply the pods", &unread_counts, "; for an exact answer, give the pods"),
+            (
+                "taken to have a handler of the same name",
+                &runtime_classes,
+                "; add the RuntimeClass to the input if it has another",
+            ),
             (
                 "pods of several nodes are played on one",
                 &nodes,

@@ -74,6 +74,12 @@ pub fn asks_for_devices(resources: &Value) -> bool {
         || resources["claims"].as_array().is_some_and(|claims| !claims.is_empty())
 }
 
+/// Such as `nvidia.com/gpu`, `nvidia.com/mig-1g.5gb` or `gpu.intel.com/i915`.
+pub fn asks_for_gpus(resources: &Value) -> bool {
+    let mut names = resources["limits"].as_object().into_iter().flatten().map(|(name, _)| name);
+    names.any(|name| name.contains("gpu") || name.starts_with("nvidia.com/mig-"))
+}
+
 impl Amount {
     fn as_written(resources: &Value, name: &str) -> Result<Self, String> {
         let (request, limit) = (read_quantity(resources, "requests", name)?, read_quantity(resources, "limits", name)?);

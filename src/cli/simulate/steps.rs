@@ -53,7 +53,7 @@ pub fn play(mut node: Node, actions: &[Action], every_step: bool) -> Result<Simu
         };
         steps.push(Step { title, status });
     }
-    let summary = Summary::new(&node.report(), refused, node.whole_pods(), node.requested_millis());
+    let summary = Summary::new(&node, refused);
     Ok(Simulation { steps, summary })
 }
 

@@ -2,9 +2,10 @@
 
 use serde::Serialize;
 
+use super::node::Node;
 use crate::cli::screen::{BAD, BOLD, WARN, paint, wrap};
 use crate::engine::model::{CpuSet, Subject};
-use crate::engine::report::{MapNode, Report};
+use crate::engine::report::MapNode;
 use crate::util::text;
 
 /// The text lists this many refusals, and JSON all.
@@ -55,6 +56,17 @@ pub struct Room {
     requested_millis: u64,
     /// The machine less the reserved CPUs.
     allocatable_millis: u64,
+    memory: Vec<MemoryRoom>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct MemoryRoom {
+    /// `memory`, or a size of huge page such as `hugepages-1Gi`.
+    pub resource: String,
+    pub requested_bytes: u64,
+    /// `None` if the machine does not say.
+    pub machine_bytes: Option<u64>,
 }
 
 #[derive(Serialize)]
@@ -65,7 +77,8 @@ struct NodeRoom {
 }
 
 impl Summary {
-    pub fn new(last: &Report, refused: Vec<Refusal>, whole_pods: usize, requested_millis: u64) -> Self {
+    pub fn new(node: &Node, refused: Vec<Refusal>) -> Self {
+        let last = node.report();
         let (pools, containers) = (&last.pools, &last.containers);
         let pinned_containers = containers.iter().filter(|container| container.is_pinned()).count();
         let degraded = containers.iter().filter_map(|container| {
@@ -76,14 +89,19 @@ impl Summary {
             NodeRoom { id: node.id, count: cpus.len(), cpus }
         };
         Self {
-            fits: Fits { pods: whole_pods, pinned_containers, shared_containers: containers.len() - pinned_containers },
+            fits: Fits {
+                pods: node.whole_pods(),
+                pinned_containers,
+                shared_containers: containers.len() - pinned_containers,
+            },
             refused,
             degraded: degraded.collect(),
             room: Room {
                 cpus: pools.free.clone(),
                 count: pools.free.len(),
                 nodes: last.map.iter().map(node_room).collect(),
-                requested_millis,
+                requested_millis: node.requested_millis(),
+                memory: node.memory_room(),
                 allocatable_millis: (&pools.machine - &pools.reserved).len() as u64 * 1000,
             },
         }
@@ -105,7 +123,11 @@ impl Summary {
         let refused = self.refused.iter().map(|it| format!("{} at step {}: {}", it.subject, it.step, it.reason));
         let degraded = self.degraded.iter().map(|it| format!("{}: {}", it.subject, it.reason));
 
-        let mut text = section(BOLD, "fits", vec![format!("{pods}; {pinned} and {shared_containers} shared")]);
+        let mut fits = format!("{pods}; {pinned} and {shared_containers} shared");
+        if self.room.is_exceeded() {
+            fits += "; but the scheduler would not put them all on this node";
+        }
+        let mut text = section(BOLD, "fits", vec![fits]);
         if self.refused.is_empty() {
             text += &section(BOLD, "refused", vec!["none".into()]);
         }
@@ -115,7 +137,24 @@ impl Summary {
     }
 }
 
+impl MemoryRoom {
+    fn is_exceeded(&self) -> bool {
+        self.machine_bytes.is_some_and(|machine| self.requested_bytes > machine)
+    }
+
+    fn line(&self) -> Option<String> {
+        let gibibytes = |bytes: u64| (bytes as f64 / f64::from(1 << 30) * 10.0).round() / 10.0;
+        let (requested, machine) = (gibibytes(self.requested_bytes), gibibytes(self.machine_bytes?));
+        let line = format!("they request {requested} GiB of {}, and the machine has only {machine} GiB", self.resource);
+        self.is_exceeded().then_some(line)
+    }
+}
+
 impl Room {
+    fn is_exceeded(&self) -> bool {
+        self.requested_millis > self.allocatable_millis || self.memory.iter().any(MemoryRoom::is_exceeded)
+    }
+
     fn lines(&self) -> Vec<String> {
         let mut grantable = format!("{} can still be granted", text::count(self.count, "CPU"));
         let with_room = self.nodes.iter().filter(|node| node.count > 0);
@@ -125,10 +164,8 @@ impl Room {
             grantable += &format!(": {}", by_node.join(", "));
         }
         let [requested, allocatable] = [self.requested_millis, self.allocatable_millis].map(|it| it as f64 / 1000.0);
-        let mut requests = format!("the pods request {requested} of {allocatable} allocatable CPUs");
-        if self.requested_millis > self.allocatable_millis {
-            requests += ", so the scheduler would not put them all on this node";
-        }
-        vec![grantable, requests]
+        let mut lines = vec![grantable, format!("the pods request {requested} of {allocatable} allocatable CPUs")];
+        lines.extend(self.memory.iter().filter_map(MemoryRoom::line));
+        lines
     }
 }

@@ -40,6 +40,8 @@ pub struct Workloads {
     /// Read, but not yet turned into pods: an owner or a LimitRange may still follow.
     waiting: Vec<Object>,
     ranges: Vec<LimitRange>,
+    /// By the name of their RuntimeClass.
+    handlers: BTreeMap<String, String>,
     /// The kind of object that each pod so far came from, by `namespace/name`.
     origins: BTreeMap<String, String>,
     document_count: usize,
@@ -77,6 +79,11 @@ impl Workloads {
         let named = |why: String| format!("{kind} {name}: {why}");
         if kind == "LimitRange" {
             self.ranges.extend(LimitRange::read(object, &namespace, &name).map_err(named)?);
+            return Ok(());
+        }
+        if kind == "RuntimeClass" {
+            let handler = word(&object["handler"]).ok_or_else(|| named("it has no handler".into()))?;
+            self.handlers.insert(name, handler);
             return Ok(());
         }
         let templates = kinds::templates(object, &kind).map_err(named)?;
@@ -121,7 +128,7 @@ impl Workloads {
     }
 
     fn pods_of(&mut self, object: &Object) -> Result<Vec<PodSpec>, String> {
-        let Key { namespace, name, .. } = &object.key;
+        let Key { namespace, kind, name } = &object.key;
         let ranges: Vec<&LimitRange> =
             self.ranges.iter().filter(|range| range.namespace == *namespace && !object.is_admitted).collect();
         let mut pods = Vec::new();
@@ -131,7 +138,15 @@ impl Workloads {
                 return Err(format!("that makes more than {MAX_CONTAINERS} pods; simulate one node's worth"));
             }
             self.notes.nodes.extend(word(&template.pod["spec"]["nodeName"]));
-            let pod = PodSpec::read(&template.pod, namespace, name, &ranges)?;
+            let unread_counts = template.unread_counts.iter().map(|key| format!("{key} in {kind} {name}"));
+            self.notes.unread_counts.extend(unread_counts);
+            let mut pod = PodSpec::read(&template.pod, namespace, name, &ranges)?;
+            if let Some(class) = word(&template.pod["spec"]["runtimeClassName"]) {
+                if !self.handlers.contains_key(&class) {
+                    self.notes.runtime_classes.insert(format!("RuntimeClass {class}"));
+                }
+                pod.handler = self.handlers.get(&class).cloned().unwrap_or(class);
+            }
             let Some(copies) = template.copies else {
                 pods.push(pod);
                 continue;

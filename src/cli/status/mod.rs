@@ -34,6 +34,13 @@ pub struct Args {
     pub(super) all: bool,
 }
 
+impl Args {
+    /// A program that asks for JSON reads the state from it, so for that program every answer is a success.
+    pub(super) fn succeeds(&self, is_healthy: bool) -> bool {
+        is_healthy || self.output.output == Format::Json
+    }
+}
+
 /// The report, with what only the cgroups know.
 pub fn fetch(state: &StateDir) -> Result<Report> {
     let mut report = super::fetch_report(state)?;
@@ -60,15 +67,16 @@ pub fn read_kubelets_cpus(report: &mut Report, cgroups: &CgroupFs) {
     }
 }
 
-pub fn run(args: &Args) -> Result<()> {
+pub fn run(args: &Args) -> Result<bool> {
     show(args, Duration::from_millis(500), || fetch(&args.state))
 }
 
 /// Prints the report that `fetch` gives. With `--watch`, it asks again after each `interval`.
-pub(super) fn show(args: &Args, interval: Duration, fetch: impl Fn() -> Result<Report>) -> Result<()> {
+pub(super) fn show(args: &Args, interval: Duration, fetch: impl Fn() -> Result<Report>) -> Result<bool> {
     let first = fetch()?;
     if !args.watch {
-        return args.output.show(&first, |report| draw(report, args.all, screen::width()));
+        args.output.show(&first, |report| draw(report, args.all, screen::width()))?;
+        return Ok(args.succeeds(first.is_healthy()));
     }
     let redraws = std::io::stdout().is_terminal() && args.output.output == Format::Text;
     let (mut latest, mut shown) = (Ok(first), String::new());
@@ -170,6 +178,12 @@ fn troubles(report: &Report, width: usize) -> String {
         if let Some(why) = &container.degraded {
             line(WARN, "Degraded", format!("{}: {why}", container.subject));
         }
+    }
+    let incomplete = report.containers.iter().filter(|container| container.is_incomplete());
+    let incomplete: Vec<String> = incomplete.map(|container| container.subject.to_string()).collect();
+    if !incomplete.is_empty() {
+        let names = crate::util::text::bounded(&incomplete.join(", "), 1000);
+        line(WARN, "Incomplete", format!("these lack corepin's variables or mounts until they restart: {names}"));
     }
     for item in report.history.iter().rev().filter(|item| is_news(item, report.time)).take(WARNINGS_LISTED) {
         let who = item.subject.as_ref().map(|subject| format!("{subject}: ")).unwrap_or_default();

@@ -7,10 +7,20 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use super::CRUN_LEAF;
 use super::file::{read_list, write};
 use crate::engine::CgroupError;
 use crate::engine::model::CpuSet;
+
+/// Under systemd, crun puts the processes in a child of the container's scope, and limits both. A workload can make
+/// a child of that name too, but beside others or beside its own processes.
+pub fn crun_leaf(container: &Path) -> Option<PathBuf> {
+    if container.extension()? != "scope" {
+        return None;
+    }
+    let leaf = container.join("container");
+    let has_processes = || fs::read(container.join("cgroup.procs")).is_ok_and(|listed| !listed.is_empty());
+    (leaf.is_dir() && subdirectories(container).len() == 1 && !has_processes()).then_some(leaf)
+}
 
 /// One cgroup's set, now and afterwards.
 struct Move {
@@ -37,8 +47,12 @@ pub(super) fn plan(
     set: &CpuSet,
     unified: bool,
 ) -> Result<Vec<(PathBuf, CpuSet)>, CgroupError> {
-    let crun_leaf = container.join(CRUN_LEAF);
-    let has_children = if unified { crun_leaf.join(file).exists() } else { !subdirectories(container).is_empty() };
+    let crun_leaf = crun_leaf(container);
+    let has_children = if unified {
+        crun_leaf.as_ref().is_some_and(|leaf| leaf.join(file).exists())
+    } else {
+        !subdirectories(container).is_empty()
+    };
     if !has_children {
         return Ok(vec![(container.to_owned(), set.clone())]);
     }
@@ -49,7 +63,7 @@ pub(super) fn plan(
         vec![Move { dir: container.to_owned(), old: read_list(&container.join(file))?, new: set.clone() }];
     while let Some(parent) = pending.pop() {
         for dir in subdirectories(&parent.dir) {
-            let is_crun_leaf = dir == crun_leaf;
+            let is_crun_leaf = Some(&dir) == crun_leaf.as_ref();
             if unified && !is_crun_leaf {
                 continue;
             }
@@ -88,7 +102,7 @@ fn new_set_of_child(old: &CpuSet, parent: &Move) -> CpuSet {
     if *old == parent.old || kept.is_empty() { parent.new.clone() } else { kept }
 }
 
-fn subdirectories(dir: &Path) -> Vec<PathBuf> {
+pub(super) fn subdirectories(dir: &Path) -> Vec<PathBuf> {
     // A directory has two links, and one more for each subdirectory. That saves listing nearly every cgroup.
     if fs::metadata(dir).is_ok_and(|metadata| metadata.nlink() == 2) {
         return Vec::new();

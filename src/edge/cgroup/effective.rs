@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use super::file::read_list;
-use super::{CRUN_LEAF, CgroupFs, children, read};
+use super::{CgroupFs, children, crun_leaf, read};
 use crate::engine::model::{CgroupPath, CpuSet, PodsCpuset};
 
 /// `None` if the file is missing or lists nothing.
@@ -17,8 +17,7 @@ impl CgroupFs {
     pub fn effective_cpus(&self, cgroup: &CgroupPath) -> Option<CpuSet> {
         let file = if self.unified { "cpuset.cpus.effective" } else { "cpuset.effective_cpus" };
         let dir = self.cpuset_root.join(cgroup.as_str());
-        let crun_leaf = cgroup.name().ends_with(".scope").then(|| dir.join(CRUN_LEAF));
-        crun_leaf.and_then(|leaf| listed(&leaf, file)).or_else(|| listed(&dir, file))
+        crun_leaf(&dir).and_then(|leaf| listed(&leaf, file)).or_else(|| listed(&dir, file))
     }
 
     pub(super) fn read_pods_cpuset(&self, root: &CgroupPath) -> PodsCpuset {

@@ -14,7 +14,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use cpuset::write_cpuset;
+use cpuset::{crun_leaf, subdirectories, write_cpuset};
 use file::{read_list, write};
 use nix::sys::statfs;
 use nix::unistd::{AccessFlags, access};
@@ -24,9 +24,6 @@ use systemd::Systemd;
 use crate::engine::model::{CgroupPath, Change, CpuSet, DEFAULT_PERIOD, Partition, PodsCpuset, Quota, Usage, Weight};
 use crate::engine::{CgroupError, Cgroups};
 use crate::util::files::read_value as read;
-
-/// Under systemd, crun puts the processes in a child of the container's scope, and limits both.
-const CRUN_LEAF: &str = "container";
 
 pub struct CgroupFs {
     /// On v2 these four are the same.
@@ -137,8 +134,10 @@ impl CgroupFs {
         };
         self.writes += 1;
         write(&dir.join(file), &value)?;
-        let leaf = dir.join(CRUN_LEAF).join(file);
-        if leaf.exists() { write(&leaf, &value) } else { Ok(()) }
+        match crun_leaf(dir).map(|leaf| leaf.join(file)) {
+            Some(in_leaf) if in_leaf.exists() => write(&in_leaf, &value),
+            _ => Ok(()),
+        }
     }
 }
 
@@ -151,42 +150,48 @@ impl Cgroups for CgroupFs {
         self.keeps_affinity
     }
 
-    fn exists(&mut self, cgroup: &CgroupPath) -> bool {
+    fn exists(&self, cgroup: &CgroupPath) -> bool {
         self.cpuset_root.join(cgroup.as_str()).try_exists().unwrap_or(true)
     }
 
     /// Not by `cgroup.procs`, which leaves out child cgroups and, on v1, other PID namespaces.
-    fn is_populated(&mut self, cgroup: &CgroupPath) -> Option<bool> {
+    fn is_populated(&self, cgroup: &CgroupPath) -> Option<bool> {
         let (file, key) = if self.unified { ("cgroup.events", "populated ") } else { ("pids.current", "") };
         let text = read(&self.pids_root.join(cgroup.as_str()).join(file)).ok()?;
         text.lines().find_map(|line| line.strip_prefix(key)).map(|count| count != "0")
     }
 
-    fn cpus(&mut self, cgroup: &CgroupPath) -> Result<CpuSet, CgroupError> {
+    fn has_children_to_move(&self, cgroup: &CgroupPath) -> bool {
+        let dir = self.cpuset_root.join(cgroup.as_str());
+        !self.unified && !subdirectories(&crun_leaf(&dir).unwrap_or(dir)).is_empty()
+    }
+
+    fn cpus(&self, cgroup: &CgroupPath) -> Result<CpuSet, CgroupError> {
         let dir = self.cpuset_root.join(cgroup.as_str());
         let outer = read_list(&dir.join("cpuset.cpus"))?;
-        if !cgroup.name().ends_with(".scope") {
-            return Ok(outer);
-        }
+        let Some(leaf) = crun_leaf(&dir) else { return Ok(outer) };
         // Under crun both levels limit the processes. An empty list sets no limit.
-        let leaf = read_list(&dir.join(CRUN_LEAF).join("cpuset.cpus")).unwrap_or_default();
+        let leaf = read_list(&leaf.join("cpuset.cpus")).unwrap_or_default();
         if outer.is_empty() {
             return Ok(leaf);
         }
         Ok((&leaf & &outer).non_empty().unwrap_or(outer))
     }
 
-    fn pods_cpuset(&mut self, root: &CgroupPath) -> PodsCpuset {
+    fn pods_cpuset(&self, root: &CgroupPath) -> PodsCpuset {
         self.read_pods_cpuset(root)
     }
 
-    fn quota(&mut self, cgroup: &CgroupPath) -> Option<Quota> {
+    fn quota(&self, cgroup: &CgroupPath) -> Option<Quota> {
         let dir = self.cpu_root.join(cgroup.as_str());
         let outer = self.read_quota(&dir)?;
-        Some(self.read_quota(&dir.join(CRUN_LEAF)).filter(|_| outer.micros.is_none()).unwrap_or(outer))
+        if outer.micros.is_some() {
+            return Some(outer);
+        }
+        Some(crun_leaf(&dir).and_then(|leaf| self.read_quota(&leaf)).unwrap_or(outer))
     }
 
-    fn weight(&mut self, cgroup: &CgroupPath) -> Option<Weight> {
+    fn weight(&self, cgroup: &CgroupPath) -> Option<Weight> {
         let dir = self.cpu_root.join(cgroup.as_str());
         let number = |file: &str| read(&dir.join(file)).ok()?.parse().ok();
         if self.unified { number("cpu.weight").map(Weight::V2) } else { number("cpu.shares").map(Weight::V1) }

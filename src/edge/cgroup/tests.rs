@@ -222,10 +222,20 @@ fn on_v1_every_child_lies_within_its_parent_after_every_write() {
     }
 }
 
+/// Gives the cgroup `container` CPU 1, and returns what its child of the name `container` then has.
+fn child_after_a_write(container: &str, more: &[(&str, &str)]) -> String {
+    let files = ["cpuset.cpus", "container/cpuset.cpus", "container/inner/cpuset.cpus"].map(|file| (file, "0-3"));
+    let files: Vec<_> = files.iter().chain(more).map(|(file, text)| (format!("{container}/{file}"), *text)).collect();
+    let tree = Tree::new(&files.iter().map(|(file, text)| (file.as_str(), *text)).collect::<Vec<_>>());
+    tree.open().write(&path(&format!("/{container}")), &Change { quota: None, ..change("1") }).unwrap();
+    assert_eq!([tree.get(&files[0].0), tree.get(&files[2].0)], ["1", "0-3"]);
+    tree.get(&files[1].0)
+}
+
 #[test]
 fn on_v2_only_cruns_leaf_is_written_below_the_container() {
-    let files = ["c/cpuset.cpus", "c/container/cpuset.cpus", "c/container/inner/cpuset.cpus", "c/other/cpuset.cpus"];
-    let tree = Tree::new(&files.map(|file| (file, "0-3")));
-    tree.open().write(&path("/c"), &Change { quota: None, ..change("1") }).unwrap();
-    assert_eq!(files.map(|file| tree.get(file)), ["1", "1", "0-3", "0-3"]);
+    assert_eq!(child_after_a_write("crio-1.scope", &[]), "1");
+    assert_eq!(child_after_a_write("crio-1.scope", &[("cgroup.procs", "7")]), "0-3", "crun leaves no process above");
+    assert_eq!(child_after_a_write("crio-1.scope", &[("other/cpuset.cpus", "")]), "0-3", "its leaf has no sibling");
+    assert_eq!(child_after_a_write("c", &[]), "0-3", "and it makes one only under systemd");
 }

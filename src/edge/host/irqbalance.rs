@@ -16,6 +16,8 @@ use crate::util::files;
 
 /// A new irqbalance moves nothing in its first 10 s, so it is found in time.
 const SEARCH_INTERVAL: Duration = Duration::from_secs(3);
+/// Up to version 1.9.4 it reads 500 bytes of a command.
+const MAX_LIST_BYTES: usize = 480;
 const TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Default, PartialEq, Serialize, Deserialize)]
@@ -81,7 +83,7 @@ impl Irqbalance {
         self.journal.save(Entries { banned: Some(instance) })?;
         if self.sent.as_ref() != Some(&ban) {
             self.sent = None;
-            ask(&self.proc_root, pid, &format!("settings cpus {ban}")).map_err(|error| trouble(pid, &error))?;
+            ask(&self.proc_root, pid, &ban_command(&ban)).map_err(|error| trouble(pid, &error))?;
             self.sent = Some(ban);
         }
         Ok(())
@@ -90,7 +92,7 @@ impl Irqbalance {
     fn lift(&mut self) -> Result<(), String> {
         self.sent = None;
         if let Some(Instance { pid, .. }) = self.journal.entries().banned {
-            ask(&self.proc_root, pid, "settings cpus NULL").map_err(|error| trouble(pid, &error))?;
+            ask(&self.proc_root, pid, "settings cpus NULL ").map_err(|error| trouble(pid, &error))?;
         }
         self.journal.save(Entries::default())
     }
@@ -115,6 +117,19 @@ impl Irqbalance {
     fn is_search_due(&self) -> bool {
         self.running.is_none() && self.searched_at.get().is_none_or(|then| then.elapsed() >= SEARCH_INTERVAL)
     }
+}
+
+/// A list that is too long is shortened by banning the highest CPUs between its entries too.
+fn ban_command(ban: &CpuSet) -> String {
+    let mut list = ban.to_string();
+    if list.len() > MAX_LIST_BYTES {
+        let last = list.rsplit([',', '-']).next().unwrap_or_default();
+        let kept = &list[..list[..MAX_LIST_BYTES - last.len()].rfind([',', '-']).unwrap_or(0)];
+        let (earlier, entry) = kept.rsplit_once(',').unwrap_or_default();
+        list = format!("{earlier},{}-{last}", entry.split('-').next().unwrap_or_default());
+    }
+    // Versions 1.7 and 1.8 read past the end of the list unless a space follows it.
+    format!("settings cpus {list} ")
 }
 
 /// The process id of the host's irqbalance.
@@ -180,4 +195,20 @@ fn connect(path: &Path) -> io::Result<UnixStream> {
     stream.set_read_timeout(Some(TIMEOUT))?;
     socket::connect(stream.as_raw_fd(), &UnixAddr::new(path)?)?;
     Ok(stream)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_ban_fits_in_one_read_and_still_has_every_cpu() {
+        assert_eq!(ban_command(&"2-3,7".parse().unwrap()), "settings cpus 2-3,7 ");
+        for (count, width) in [(300, 1), (1024, 1), (1024, 2), (8192, 3)] {
+            let ban: CpuSet = (2..count).filter(|cpu| cpu % (width + 1) < width).collect();
+            let command = ban_command(&ban);
+            let sent: CpuSet = command.strip_prefix("settings cpus ").unwrap().trim_end().parse().unwrap();
+            assert!(command.len() < 500 && ban.is_subset(&sent) && !sent.contains(0), "{command}");
+        }
+    }
 }

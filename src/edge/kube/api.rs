@@ -56,12 +56,28 @@ pub fn timestamp(time: Time) -> meta::Time {
     meta::Time(Timestamp::from_second(time.as_secs() as i64).unwrap_or_default())
 }
 
-pub fn describe(error: &anyhow::Error) -> String {
+fn describe(error: &anyhow::Error) -> String {
     let message = match error.downcast_ref() {
         Some(kube::Error::Api(status)) => format!("the API server answers {}: {}", status.code, status.message.trim()),
         _ => error.root_cause().to_string(),
     };
     text::bounded(&message, 300)
+}
+
+/// The error, with advice that fits it. `if_denied` is for an API server that answers, and refuses or lacks the object.
+pub fn describe_with_remedy(error: &anyhow::Error, if_denied: &str) -> String {
+    const UNREACHABLE: &str = "check that this node can reach the API server; corepin keeps trying";
+    let remedy = match error.downcast_ref() {
+        Some(kube::Error::Api(status)) if status.code == 429 || status.code >= 500 => {
+            "the API server is overloaded or failing; corepin keeps trying"
+        }
+        Some(kube::Error::Api(status)) if status.code == 401 => "check corepin's service account and its token",
+        Some(kube::Error::Api(status)) if status.code == 409 => "check whether something else writes that object",
+        Some(kube::Error::Service(_) | kube::Error::HyperError(_)) => UNREACHABLE,
+        None if error.is::<tokio::time::error::Elapsed>() => UNREACHABLE,
+        _ => if_denied,
+    };
+    format!("{}; {remedy}", describe(error))
 }
 
 /// Lengthens a pause by up to a quarter, differently on each node, so that a fleet does not act in step.
@@ -103,7 +119,8 @@ impl Retries {
         self.failures = self.failures.saturating_add(1);
         // One failure is normal, as when someone else has just changed the object.
         if self.failures > 1 {
-            troubles.insert(self.action, format!("cannot {}: {}; {}", self.action, describe(&error), self.remedy));
+            troubles
+                .insert(self.action, format!("cannot {}: {}", self.action, describe_with_remedy(&error, self.remedy)));
         }
         Some(LONGEST_RETRY.min(FIRST_RETRY * 2u32.saturating_pow(self.failures - 1)))
     }

@@ -30,7 +30,8 @@ impl<'a> Pods<'a> {
 
     pub async fn serve(mut self, mut tasks: mpsc::Receiver<Task>, outcomes: mpsc::Sender<Outcome>) {
         while let Some(task) = tasks.recv().await {
-            let outcome = self.carry_out(task).await.unwrap_or_else(|error| Outcome::Failed(api::describe(&error)));
+            let failed = |error| Outcome::Failed(api::describe_with_remedy(&error, "check corepin's rights to pods"));
+            let outcome = self.carry_out(task).await.unwrap_or_else(failed);
             let _ = outcomes.send(outcome).await;
         }
     }

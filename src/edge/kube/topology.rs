@@ -12,7 +12,7 @@ use xxhash_rust::xxh64::xxh64;
 
 use super::api::{self, FailureLog};
 use crate::engine::ledger::Ledger;
-use crate::engine::model::ORDINARY;
+use crate::engine::model::{ORDINARY, memory_resource};
 use crate::engine::placement::MemoryRoom;
 
 const OBJECTS: &str = "/apis/topology.node.k8s.io/v1alpha2/noderesourcetopologies";
@@ -40,7 +40,7 @@ pub fn describe(node_name: &str, ledger: &Ledger) -> Value {
         if let Some(total) = node.memory_bytes {
             resources.push(resource("memory", [total, empty.left(node, ORDINARY), room.left(node, ORDINARY)]));
             let huge = node.hugepage_bytes.iter();
-            resources.extend(huge.map(|(&page, &bytes)| resource(&hugepages(page), [bytes, bytes, room.left(node, page)])));
+            resources.extend(huge.map(|(&page, &bytes)| resource(&memory_resource(page), [bytes, bytes, room.left(node, page)])));
         }
         let costs = topology.nodes.iter().enumerate();
         let costs = costs.map(|(other, to)| json!({ "name": format!("node-{}", to.id), "value": topology.distance(position, other) }));
@@ -64,12 +64,6 @@ pub fn describe(node_name: &str, ledger: &Ledger) -> Value {
         "attributes": attributes.map(|(name, value)| json!({ "name": name, "value": value })),
         "zones": zones.collect::<Value>(),
     })
-}
-
-fn hugepages(page_bytes: u64) -> String {
-    let (shift, unit) =
-        [(30, "Gi"), (20, "Mi")].into_iter().find(|(shift, _)| page_bytes >> shift > 0).unwrap_or((10, "Ki"));
-    format!("hugepages-{}{unit}", page_bytes >> shift)
 }
 
 /// The scheduler computes the same over the pods that it has bound here, to know when the object is current.
@@ -141,6 +135,9 @@ mod tests {
 
     #[test]
     fn huge_pages_have_their_kubernetes_names() {
-        assert_eq!([64 << 10, 2 << 20, 1 << 30].map(hugepages), ["hugepages-64Ki", "hugepages-2Mi", "hugepages-1Gi"]);
+        assert_eq!(
+            [64 << 10, 2 << 20, 1 << 30].map(memory_resource),
+            ["hugepages-64Ki", "hugepages-2Mi", "hugepages-1Gi"]
+        );
     }
 }

@@ -11,7 +11,12 @@ pub const CPU_MANAGER: &str = "cpu_manager_state";
 pub const MEMORY_MANAGER: &str = "memory_manager_state";
 
 fn read(file: &Path) -> Option<Value> {
-    serde_json::from_str(&read_text(file).ok()?).ok()
+    let state: Value = serde_json::from_str(&read_text(file).ok()?).ok()?;
+    // From Kubernetes 1.37 the content is JSON in a string. The keys beside it are only for older kubelets.
+    match state["data"].as_str() {
+        Some(content) => serde_json::from_str(content).ok(),
+        None => Some(state),
+    }
 }
 
 /// `None` while the file is missing or half written.
@@ -30,4 +35,19 @@ pub fn grants(root: &Path) -> Vec<(String, String, CpuSet)> {
         }
     }
     grants
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_content_is_found_under_data() {
+        let dir = tempfile::tempdir().unwrap();
+        let content = r#"{"policyName":"static","defaultCpuSet":"0","entries":{"uid":{"app":"1-2"}}}"#;
+        let state = serde_json::json!({ "data": content, "dataChecksum": 1 });
+        std::fs::write(dir.path().join(CPU_MANAGER), state.to_string()).unwrap();
+        assert_eq!(is_static(&dir.path().join(CPU_MANAGER)), Some(true));
+        assert_eq!(grants(dir.path()), [("uid".into(), "app".into(), "1-2".parse().unwrap())]);
+    }
 }

@@ -8,6 +8,7 @@ mod files;
 mod flag_files;
 mod flags;
 pub mod installation;
+mod performance_profile;
 pub mod service;
 mod settings;
 mod shapes;

@@ -38,7 +38,7 @@ impl Settings {
 
     /// A file of any known shape, or a reply of `/configz`.
     pub fn add_file(&mut self, path: &Path, text: &str) -> Result<(), String> {
-        if flag_files::is_flag_file(text) {
+        if flag_files::is_flag_file(text) && !text.starts_with("#!") {
             return self.add_flag_file(path, text);
         }
         self.add_documents(path, text, if drop_ins::is_drop_in(path) { Layer::ConfFile } else { Layer::File })
@@ -87,6 +87,11 @@ impl Settings {
         keep_one_profile(&mut parts, self.profile.as_deref()).map_err(|why| in_file(path, why))?;
         let mut has_configuration = false;
         for part in parts {
+            if !part.sets_something() {
+                self.set_nothing(path, &part.notes.join("; "));
+                continue;
+            }
+            self.notes.extend(part.notes.iter().map(|note| in_file(path, note)));
             if part.shape == shapes::KUBELET && std::mem::replace(&mut has_configuration, true) {
                 self.notes.push(in_file(path, "only its first KubeletConfiguration counts, as for kubelet"));
                 continue;

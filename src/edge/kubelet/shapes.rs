@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::flags::{self, Flag};
-use super::settings::merge_patch;
+use super::performance_profile;
 use crate::util::{text, yaml};
 
 /// Paths are JSON pointers, in which "" is the whole document.
@@ -13,8 +13,8 @@ pub struct Shape {
     kinds: &'static [&'static str],
     /// A path that tells it from other documents of that kind.
     marker: &'static str,
-    /// The path of a list, if the paths below start at each of its items.
-    each: Option<&'static str>,
+    /// The paths of lists, if the paths below start at each of their items.
+    each: &'static [&'static str],
     /// The path of its name, if each one in a file is for different nodes.
     profile: Option<&'static str>,
     /// From a path in the document to a key of the KubeletConfiguration, or to "" for all of it.
@@ -22,9 +22,10 @@ pub struct Shape {
     flags: &'static [&'static str],
 }
 
-const PLAIN: Shape = Shape { title: "", kinds: &[], marker: "", each: None, profile: None, config: &[], flags: &[] };
+const PLAIN: Shape = Shape { title: "", kinds: &[], marker: "", each: &[], profile: None, config: &[], flags: &[] };
 pub const KUBELET: &str = "a KubeletConfiguration";
 pub const K3S: &str = "a k3s or RKE2 configuration";
+const EKSCTL: &str = "an eksctl ClusterConfig";
 const PERFORMANCE_PROFILE: &str = "an OpenShift PerformanceProfile";
 
 /// The first that matches counts.
@@ -56,7 +57,9 @@ const SHAPES: &[Shape] = &[
                       ("/kubeletConfig/topologyManager/scope", "topologyManagerScope"),
                       ("/kubeletConfig/memoryManager/policy", "memoryManagerPolicy")], ..PLAIN },
     Shape { title: "a k0s ClusterConfig", kinds: &["ClusterConfig"], marker: "/spec",
-            each: Some("/spec/workerProfiles"), profile: Some("/name"), config: &[("/values", "")], ..PLAIN },
+            each: &["/spec/workerProfiles"], profile: Some("/name"), config: &[("/values", "")], ..PLAIN },
+    Shape { title: EKSCTL, kinds: &["ClusterConfig"], each: &["/nodeGroups", "/managedNodeGroups"],
+            profile: Some("/name"), config: &[("/kubeletExtraConfig", "")], ..PLAIN },
 ];
 
 /// What one document sets.
@@ -69,6 +72,14 @@ pub struct Part {
     pub flags: Vec<Flag>,
     /// In k3s a later file's `kubelet-arg` replaces the earlier ones, where `kubelet-arg+` adds to them.
     pub replaces_flags: bool,
+    /// What else the document says about kubelet or CPUs.
+    pub notes: Vec<String>,
+}
+
+impl Part {
+    pub fn sets_something(&self) -> bool {
+        self.config.is_some() || !self.flags.is_empty()
+    }
 }
 
 pub enum Found {
@@ -79,6 +90,9 @@ pub enum Found {
 
 /// Documents of other kinds are passed over, but are an error if there are no others.
 pub fn parse(text: &str) -> Result<Found, yaml::Problem> {
+    if let Some(why) = why_user_data_is_not_read(text) {
+        return Err(yaml::Problem::new(why));
+    }
     let documents = yaml::documents_with_repeated_keys::<Value>(text)?;
     // `kubectl get` prints a List.
     let documents: Vec<&Value> = documents
@@ -102,6 +116,21 @@ pub fn parse(text: &str) -> Result<Found, yaml::Problem> {
         (None, None) => Ok(Found::Nothing("it is empty".into())),
         (None, Some(document)) => Err(yaml::Problem::new(why_unknown(document))),
     }
+}
+
+/// A node's user data wraps the settings in MIME parts or in a script, and only its author knows which part counts.
+fn why_user_data_is_not_read(text: &str) -> Option<&'static str> {
+    let first_line = text.trim_start().lines().next()?.to_lowercase();
+    if first_line.starts_with("mime-version:") || first_line.starts_with("content-type:") {
+        return Some(
+            "it is user data in MIME parts; save the part of type application/node.eks.aws, which holds the \
+             NodeConfig, as a file without its headers, and give that",
+        );
+    }
+    first_line.starts_with("#!").then_some(
+        "it is a script; save the flags that it passes to kubelet, such as those of --kubelet-extra-args, as a file, \
+         and give that",
+    )
 }
 
 fn shape_of(document: &Value) -> Option<&'static Shape> {
@@ -147,12 +176,10 @@ fn why_unknown(document: &Value) -> String {
 impl Shape {
     /// Only those that set something.
     fn parts(&self, document: &Value) -> Result<Vec<Part>, String> {
-        let items = match self.each {
-            Some(list) => document.pointer(list).and_then(Value::as_array).map_or(&[][..], Vec::as_slice),
-            None => std::slice::from_ref(document),
-        };
+        let lists = self.each.iter().filter_map(|list| document.pointer(list)?.as_array());
+        let items: Vec<&Value> = if self.each.is_empty() { vec![document] } else { lists.flatten().collect() };
         let mut parts = items.iter().map(|item| self.part(item)).collect::<Result<Vec<_>, _>>()?;
-        parts.retain(|part| part.config.is_some() || !part.flags.is_empty());
+        parts.retain(|part| part.sets_something() || !part.notes.is_empty());
         Ok(parts)
     }
 
@@ -178,14 +205,24 @@ impl Shape {
             part.flags.extend(flags::from_yaml(value).map_err(|why| format!("under {}: {why}", dotted(path)))?);
         }
         if self.title == PERFORMANCE_PROFILE {
-            part.config = part.config.as_ref().map(with_what_a_performance_profile_implies);
+            performance_profile::complete(&mut part, &item["spec"])?;
+        }
+        if self.title == EKSCTL {
+            for key in ["overrideBootstrapCommand", "preBootstrapCommands"] {
+                if item[key].to_string().contains("kubelet") {
+                    let note = format!("{key} is not read; give its NodeConfig, or its flags for kubelet, as a file");
+                    part.notes.push(note);
+                }
+            }
         }
         Ok(part)
     }
 
     fn places(&self) -> String {
         let paths = self.config.iter().map(|(path, _)| path).chain(self.flags);
-        self.each.map_or_else(|| paths.map(|path| dotted(path)).collect::<Vec<_>>().join(" or "), dotted)
+        let paths = paths.map(|path| dotted(path)).collect::<Vec<_>>().join(" or ");
+        let lists: Vec<String> = self.each.iter().map(|list| format!("{}[].{paths}", dotted(list))).collect();
+        if lists.is_empty() { paths } else { lists.join(" or ") }
     }
 }
 
@@ -206,18 +243,4 @@ fn configuration(value: &Value) -> Result<Value, String> {
         return Err("expected keys such as reservedSystemCPUs; check the indentation".into());
     }
     Ok(config)
-}
-
-/// What OpenShift's tuning operator adds when it turns a profile into kubelet's configuration.
-fn with_what_a_performance_profile_implies(stated: &Value) -> Value {
-    let mut config = json!({ "cpuManagerPolicy": "static", "topologyManagerPolicy": "best-effort" });
-    let policy = &stated["topologyManagerPolicy"];
-    if policy == "restricted" || policy == "single-numa-node" {
-        config["memoryManagerPolicy"] = json!("Static");
-    }
-    if policy == "single-numa-node" {
-        config["cpuManagerPolicyOptions"] = json!({ "full-pcpus-only": "true" });
-    }
-    merge_patch(&mut config, stated);
-    config
 }

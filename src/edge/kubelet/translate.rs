@@ -58,13 +58,7 @@ pub fn translate(kubelet: &Value) -> Result<Translation, String> {
         Some("none") => {
             notes.push("topologyManagerPolicy none becomes best-effort, which aligns but never refuses".into())
         }
-        Some(policy @ ("restricted" | "single-numa-node")) => {
-            config["placement"]["numa"] = json!(policy);
-            notes.push(
-                "not carried over: kubelet also refuses CPUs away from a device; corepin grants and reports them"
-                    .into(),
-            );
-        }
+        Some(policy @ ("restricted" | "single-numa-node")) => config["placement"]["numa"] = json!(policy),
         Some(other) => notes.push(unknown("the topology manager policy", other)),
     }
     match kubelet["topologyManagerScope"].as_str() {

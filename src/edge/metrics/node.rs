@@ -12,7 +12,10 @@ use crate::engine::report::{ContainerReport, Report};
 pub fn register(registry: &mut Registry, report: &Report) {
     register_health(registry, report);
     register_containers(registry, report);
-    register_pools(registry, report);
+    // On standby the pools are not in force.
+    if !report.is_standby() {
+        register_pools(registry, report);
+    }
     let help = "An estimate of the CPU time that borrowers have had on lent CPUs";
     counters(registry, "reclaimed_cpu_seconds", help, single(report.reclaimed_cpu_seconds));
 }
@@ -53,6 +56,8 @@ fn register_containers(registry: &mut Registry, report: &Report) {
     let longest_wait = report.waiting.iter().map(|waiting| report.time.saturating_sub(waiting.since)).max();
     for (name, help, value) in [
         ("degraded_containers", "Containers that have less than they asked for", degraded),
+        ("unpinned_containers", "Containers that should be pinned and are not", report.unpinned_containers()),
+        ("incomplete_containers", "Containers that lack their variables or mounts", report.incomplete_containers()),
         ("waiting_containers", "Containers that were refused and keep asking", report.waiting.len()),
         ("waiting_cpus", "Exclusive CPUs that the refused containers ask for", asked_for),
         ("longest_wait_seconds", "How long the first of them has waited", longest_wait.unwrap_or(0) as usize),

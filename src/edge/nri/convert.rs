@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use super::{CPUS_VARIABLE, devices, wire};
+use super::{CPUS_VARIABLE, devices, requester, wire};
 use crate::engine::ListedContainer;
 use crate::engine::model::{
     Annotations, CgroupPath, Container, Id, KubeVirt, MemoryNeed, Mount, ORDINARY, Phase, Pod, Resources,
@@ -79,6 +79,7 @@ impl UnmatchedContainer {
             has_hook_devices: has_hook_devices(container),
             devices: devices::of(container),
             cpus_variable: variable(container, CPUS_VARIABLE).and_then(|list| list.parse().ok()),
+            noted_requester: requester::noted_on(container),
             mounts: mounts(container),
             ..Container::default()
         };
@@ -134,6 +135,7 @@ pub fn resources(resources: &wire::LinuxResources) -> Resources {
         quota_removed: cpu.quota.value < 0,
         period: cpu.period.value,
         memory: [ordinary].into_iter().chain(huge).filter(|need| need.bytes > 0).collect(),
+        may_swap: resources.memory.swap.value < 0 || resources.memory.swap.value > resources.memory.limit.value,
         cpus: string(&cpu.cpus).parse().unwrap_or_default(),
         mems: string(&cpu.mems).parse().unwrap_or_default(),
     }

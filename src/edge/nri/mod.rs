@@ -5,6 +5,7 @@ mod devices;
 pub mod frames;
 mod peer;
 mod reply;
+mod requester;
 mod service;
 mod session;
 include!(concat!(env!("OUT_DIR"), "/nri_wire.rs"));
@@ -75,11 +76,11 @@ pub enum Endpoint {
 }
 
 impl Identity {
-    /// The runtime names the plugins that it launches.
+    /// The runtime names the plugins that it launches. With the last index, corepin sees what all others have set.
     pub fn from_environment() -> Self {
         let variable =
             |name, default: &str| env::var(name).ok().filter(|value| !value.is_empty()).unwrap_or(default.into());
-        Self { name: variable("NRI_PLUGIN_NAME", "corepin"), index: variable("NRI_PLUGIN_IDX", "80") }
+        Self { name: variable("NRI_PLUGIN_NAME", "corepin"), index: variable("NRI_PLUGIN_IDX", "99") }
     }
 }
 

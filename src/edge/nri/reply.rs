@@ -2,9 +2,9 @@
 
 use protobuf::{Message, MessageField};
 
-use super::{Answer, CPUS_VARIABLE, NODES_VARIABLE, SHARED_CPUS_VARIABLE, wire};
+use super::{Answer, CPUS_VARIABLE, NODES_VARIABLE, SHARED_CPUS_VARIABLE, requester, wire};
 use crate::engine::model::{Change, CpuSet, Mount};
-use crate::engine::{Adjustment, Reply};
+use crate::engine::{Adjustment, Environment, Reply};
 
 /// The response to CreateContainer.
 pub fn created(Answer { reply, mounts }: &Answer) -> protobuf::Result<Vec<u8>> {
@@ -51,14 +51,14 @@ fn resources(change: &Change) -> MessageField<wire::LinuxResources> {
 
 fn adjustment(adjustment: &Adjustment) -> wire::ContainerAdjustment {
     let mut converted = wire::ContainerAdjustment::new();
-    converted.linux.mut_or_insert_default().resources = resources(&adjustment.change);
-    if let (Some(cpus), Some(nodes)) = (&adjustment.change.cpus, &adjustment.pinned_nodes) {
-        let exclusive = cpus - &adjustment.shared_cpus.clone().unwrap_or_default();
-        converted.env = vec![variable(CPUS_VARIABLE, &exclusive), variable(NODES_VARIABLE, nodes)];
-        if let Some(shared) = &adjustment.shared_cpus {
-            converted.env.push(variable(SHARED_CPUS_VARIABLE, shared));
-        }
+    if !adjustment.change.is_empty() {
+        converted.linux.mut_or_insert_default().resources = resources(&adjustment.change);
     }
+    if let Some(Environment { exclusive, nodes, shared }) = &adjustment.environment {
+        converted.env = vec![variable(CPUS_VARIABLE, exclusive), variable(NODES_VARIABLE, nodes)];
+        converted.env.extend(shared.as_ref().map(|shared| variable(SHARED_CPUS_VARIABLE, shared)));
+    }
+    converted.annotations.extend(adjustment.requester.map(|noted| requester::annotation(&adjustment.change.id, noted)));
     converted
 }
 

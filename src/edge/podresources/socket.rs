@@ -52,8 +52,10 @@ pub async fn serve(path: PathBuf, service: Service, trouble: Trouble) {
     }
 }
 
-/// Replaces a dead socket, and nothing else. Returns the new one with the inode of its file.
+/// Replaces a dead socket or an empty directory, and nothing else. Returns the new one with the inode of its file.
 async fn bind(path: &Path) -> io::Result<(UnixListener, u64)> {
+    // A runtime makes such a directory for a client that mounts the socket before it exists.
+    let _ = fs::remove_dir(path);
     if let Ok(file) = fs::symlink_metadata(path) {
         if !file.file_type().is_socket() {
             return Err(io::Error::other("it exists and is not a socket; remove it, or choose another path"));

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::State;
 use crate::engine::ledger::{Park, Reason};
 use crate::engine::model::policy::SharedLocality;
-use crate::engine::model::{CpuSet, Id, NodeSet, Quota};
+use crate::engine::model::{CpuSet, Id, NodeSet, Quota, Requester};
 use crate::engine::{Checkpoint, SavedContainer};
 
 const VERSION: u64 = 1;
@@ -35,6 +35,8 @@ struct V1 {
     rejected_config: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     homes: Option<HomesV1>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    requesters: BTreeMap<Id, BTreeMap<String, Requester>>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -100,6 +102,7 @@ pub fn encode(state: &State) -> Vec<u8> {
         pod_quotas: checkpoint.pod_quotas.into_iter().map(|(uid, saved)| (uid, quota(saved))).collect(),
         kubelet_static: checkpoint.kubelet_static,
         partitioned: checkpoint.partitioned,
+        requesters: checkpoint.requesters,
         last_good_config,
         rejected_config,
         homes: (!checkpoint.homes.is_empty())
@@ -146,6 +149,7 @@ pub fn decode(bytes: &[u8]) -> Result<State, Unreadable> {
             homes: homes.containers,
             kubelet_static: file.kubelet_static,
             partitioned: file.partitioned,
+            requesters: file.requesters,
         },
         last_good_config: file.last_good_config,
         rejected_config: file.rejected_config,
@@ -176,11 +180,12 @@ mod tests {
     }
 
     #[test]
-    fn homes_and_the_age_of_cpus_are_kept_and_the_version_stays() {
+    fn the_optional_keys_are_kept_and_the_version_stays() {
         let mut state = decode(RELEASED_V1).unwrap();
         state.checkpoint.locality = SharedLocality::Cache;
         state.checkpoint.homes.insert("9a".into(), set("8-15"));
         state.checkpoint.containers.get_mut("4f1c").unwrap().oldest_first = vec![set("4-5"), set("2-3")];
+        state.checkpoint.requesters.insert("uid-1".into(), [("app".into(), Requester::PodLimit)].into());
         let bytes = encode(&state);
         assert_eq!(serde_json::from_slice::<serde_json::Value>(&bytes).unwrap()["version"], 1);
         assert_eq!(decode(&bytes).unwrap(), state);

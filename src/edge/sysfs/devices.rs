@@ -1,14 +1,14 @@
 //! Which NUMA nodes a container's devices are attached to. It is read while the runtime waits.
 
-use std::cell::LazyCell;
+use std::cell::{LazyCell, RefCell};
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::nvidia::{self, Gpus};
+use super::nvidia::{self, Driver, Gpus};
 use super::{Sysfs, nodes, number, text};
 use crate::engine::Devices;
-use crate::engine::model::{Device, DeviceKind, Locality, MAX_CPUS};
+use crate::engine::model::{Device, DeviceKind, Locality, MAX_CPUS, NodeSet};
 
 const NVIDIA_MAJOR: i64 = 195;
 /// From here on NVIDIA's minor numbers are control nodes, such as `nvidiactl`.
@@ -18,12 +18,20 @@ const INFINIBAND_MAJOR: i64 = 231;
 
 pub struct DeviceFiles {
     sysfs_root: PathBuf,
-    proc_root: PathBuf,
+    nvidia: RefCell<Driver>,
+    /// By their PCI class. Looking at every device takes too long for a reply, so it is done once.
+    accelerator_nodes: NodeSet,
 }
 
 impl DeviceFiles {
     pub fn new(sysfs: &Sysfs, proc_root: &Path) -> Self {
-        Self { sysfs_root: sysfs.root.clone(), proc_root: proc_root.to_owned() }
+        let functions = fs::read_dir(sysfs.root.join("bus/pci/devices")).into_iter().flatten().flatten();
+        let accelerators = functions.map(|entry| entry.path()).filter(|function| is_accelerator(function));
+        Self {
+            sysfs_root: sysfs.root.clone(),
+            nvidia: RefCell::new(Driver::new(proc_root)),
+            accelerator_nodes: accelerators.filter_map(|function| Some(attachment(&function)?.1)).collect(),
+        }
     }
 
     /// The sysfs folders of the hardware behind a device; none for a mere control node. `None` if it is not found.
@@ -51,7 +59,7 @@ impl DeviceFiles {
 
 impl Devices for DeviceFiles {
     fn locate(&self, devices: &[Device]) -> Locality {
-        let gpus = LazyCell::new(|| Gpus::read(&self.proc_root));
+        let gpus = LazyCell::new(|| self.nvidia.borrow_mut().gpus());
         // By PCI function, because one GPU or NIC has several device nodes and must count once.
         let mut found = BTreeMap::new();
         let mut unknown = false;
@@ -73,6 +81,12 @@ impl Devices for DeviceFiles {
         Locality { unknown, by_index, ..Locality::of(found.into_values()) }
     }
 
+    fn accelerator_nodes(&self) -> Option<NodeSet> {
+        let node = |address: String| Some(attachment(&self.sysfs_root.join("bus/pci/devices").join(address))?.1);
+        let of_nvidia: NodeSet = self.nvidia.borrow().pci_addresses().into_iter().filter_map(node).collect();
+        Some(&self.accelerator_nodes | &of_nvidia)
+    }
+
     fn hugepage_bytes(&self, node: usize) -> Option<BTreeMap<u64, u64>> {
         nodes::hugepages(&self.sysfs_root.join(format!("devices/system/node/node{node}")))
     }
@@ -83,6 +97,17 @@ fn attachment(device_dir: &Path) -> Option<(&Path, usize)> {
     let function = device_dir.ancestors().find(|dir| dir.join("numa_node").is_file())?;
     let node = number(&function.join("numa_node")).filter(|node| *node < MAX_CPUS as u64)?;
     Some((function, node as usize))
+}
+
+fn is_accelerator(function: &Path) -> bool {
+    const NVIDIA: &str = "0x10de";
+    const AMD: &str = "0x1002";
+    match text(&function.join("class")).unwrap_or_default().get(..6) {
+        // Every server has a VGA controller, for its console.
+        Some("0x0300") => matches!(text(&function.join("vendor")).as_deref(), Some(NVIDIA | AMD)),
+        Some(class) => class.starts_with("0x03") || class.starts_with("0x12"),
+        None => false,
+    }
 }
 
 fn kind(device: &Device, function: &Path) -> DeviceKind {

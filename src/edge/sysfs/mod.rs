@@ -1,6 +1,7 @@
 //! Reads the machine from sysfs. Any one file may be missing, stale or padded; none is fatal.
 
 mod devices;
+mod kinds;
 mod nodes;
 mod nvidia;
 #[cfg(test)]
@@ -68,36 +69,10 @@ impl Sysfs {
             cores: groups(&online, |cpu| siblings(cpu, ["core_cpus", "thread_siblings"])).0,
             llcs: llcs.0,
             packages: packages.0,
-            kinds: self.kinds(&online, by_number(&online, |cpu| cpu_dir(cpu).join("cpu_capacity"))),
+            kinds: kinds::read(&self.root, &online),
             nodes: nodes::read(&self.root.join("devices/system/node"), &online),
             online,
         })
-    }
-
-    /// Intel names its kinds of core; Arm rates each core's capacity.
-    fn kinds(&self, online: &CpuSet, by_capacity: BTreeMap<Option<u64>, CpuSet>) -> Vec<CpuSet> {
-        let mut rest = online.clone();
-        let mut kinds = Vec::new();
-        for name in ["cpu_core", "cpu_atom", "cpu_lowpower"] {
-            let cpus = &list(&self.root.join("devices").join(name).join("cpus")).unwrap_or_default() & &rest;
-            rest = &rest - &cpus;
-            kinds.extend(cpus.non_empty());
-        }
-        if kinds.is_empty() {
-            let mut ceiling = u64::MAX;
-            for (capacity, cpus) in by_capacity.into_iter().rev() {
-                let Some(capacity) = capacity else { continue };
-                match kinds.last_mut() {
-                    // Cores of one design differ by a few percent, from binning.
-                    Some(kind) if capacity >= ceiling - ceiling / 10 => *kind |= &cpus,
-                    _ => {
-                        ceiling = capacity;
-                        kinds.push(cpus);
-                    }
-                }
-            }
-        }
-        if kinds.len() < 2 { Vec::new() } else { kinds }
     }
 }
 

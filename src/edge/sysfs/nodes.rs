@@ -35,6 +35,7 @@ pub(super) fn read(dir: &Path, online: &CpuSet) -> Vec<Node> {
             has_normal_memory: if has_memory == Some(false) { has_memory } else { in_normal_list },
             memory_bytes,
             hugepage_bytes: hugepages(&dir).unwrap_or_default(),
+            has_accelerator: false,
             distances: distances(&dir, &ids, &possible).unwrap_or_default(),
         }
     };

@@ -1,10 +1,44 @@
 //! NVIDIA's GPUs. The driver registers nothing in sysfs, but describes each GPU under `/proc`.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::text;
+use crate::util::background::Background;
 
+/// The driver's files. Reading one can take seconds while a GPU wakes up, and for ever when it has failed.
+pub struct Driver {
+    dir: PathBuf,
+    /// Started when the first container with a GPU comes.
+    reader: Option<Background<Gpus>>,
+    last: Gpus,
+}
+
+impl Driver {
+    pub fn new(proc_root: &Path) -> Self {
+        Self { dir: proc_root.join("driver/nvidia/gpus"), reader: None, last: Gpus::default() }
+    }
+
+    /// As they are now or, if the driver is slow to say, as they were last.
+    pub fn gpus(&mut self) -> Gpus {
+        if self.reader.is_none() {
+            let dir = self.dir.clone();
+            self.reader = Background::spawn("nvidia", move || Gpus::read(&dir)).ok();
+        }
+        if let Some(gpus) = self.reader.as_mut().and_then(Background::read) {
+            self.last = gpus;
+        }
+        self.last.clone()
+    }
+
+    /// Listing the directory does not involve the GPUs.
+    pub fn pci_addresses(&self) -> Vec<String> {
+        let entries = fs::read_dir(&self.dir).into_iter().flatten().flatten();
+        entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect()
+    }
+}
+
+#[derive(Clone)]
 pub struct Gpu {
     pub pci_address: String,
     uuid: Option<String>,
@@ -12,12 +46,13 @@ pub struct Gpu {
 }
 
 /// In the order of their PCI addresses.
+#[derive(Clone, Default)]
 pub struct Gpus(Vec<Gpu>);
 
 impl Gpus {
-    pub fn read(proc_root: &Path) -> Self {
+    fn read(dir: &Path) -> Self {
         let mut gpus = Vec::new();
-        for entry in fs::read_dir(proc_root.join("driver/nvidia/gpus")).into_iter().flatten().flatten() {
+        for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
             let information = text(&entry.path().join("information")).unwrap_or_default();
             let field = |name: &str| information.lines().find_map(|line| line.strip_prefix(name)).map(str::trim);
             // The driver lists a GPU that it was told to leave alone, but gives it no index.

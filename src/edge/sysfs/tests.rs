@@ -103,6 +103,17 @@ fn kinds_are_ordered_fastest_first() {
 }
 
 #[test]
+fn kinds_are_found_in_whichever_file_shows_them() {
+    assert_eq!(read(&[("cpu/online", "0-3"), ("devices/cpu_atom/cpus", "0-1")]).kinds, [set("2-3"), set("0-1")]);
+    for file in ["cpufreq/base_frequency", "acpi_cppc/nominal_perf", "cpufreq/cpuinfo_max_freq"] {
+        let paths = [0, 1, 2].map(|cpu| format!("cpu/cpu{cpu}/{file}"));
+        let rated = |values: [&str; 3]| read(&[0, 1, 2].map(|cpu| (paths[cpu].as_str(), values[cpu]))).kinds;
+        assert_eq!(rated(["3300", "4700", "4600"]), [set("1-2"), set("0")], "{file}");
+        assert_eq!(rated(["4500", "4700", "4600"]), [], "{file}");
+    }
+}
+
+#[test]
 fn the_largest_machine_is_read_and_a_larger_or_absent_one_refused() {
     assert_eq!(read(&[("cpu/online", "0-8191")]).cores.len(), 8192);
     let error = |files| Sysfs::new(tree(files).path()).topology().unwrap_err().to_string();
@@ -133,7 +144,7 @@ fn devices_are_traced_to_their_node() {
     let locate = |device| DeviceFiles::new(&Sysfs::new(root), &root.join("proc")).locate(&[device]);
     let char = |major, minor| Device::Char { major, minor };
     for device in [char(226, 0), char(195, 2), Device::IommuGroup(7), Device::Pci("0000:3b:00.0".into())] {
-        assert_eq!(locate(device), Locality::on([1]));
+        assert_eq!(Locality { kind: None, ..locate(device) }, Locality { kind: None, ..Locality::on([1]) });
     }
     assert_eq!((locate(char(10, 229)), locate(char(195, 255))), Default::default());
     assert!(locate(Device::Pci("0000:af:00.0".into())).unknown);

@@ -5,7 +5,8 @@ use std::time::Duration;
 use super::known::{Known, same_cpus};
 use super::{Reach, workload_cgroup};
 use crate::engine::model::{
-    CgroupPath, Change, Container, CpuSet, Id, Kind, Notice, Phase, QuotaTarget, Resources, Subject, Target, Time,
+    CgroupPath, Change, Container, CpuSet, Id, Isolation, Kind, Notice, Phase, QuotaTarget, Resources, Subject, Target,
+    Time,
 };
 
 /// Long enough for kubelet to copy a new limit from the runtime's record into the pod's status.
@@ -64,6 +65,8 @@ pub(super) struct Tracked {
     id: Id,
     subject: Subject,
     reach: Reach,
+    is_in_detected_sandbox: bool,
+    may_swap: bool,
     path: Option<CgroupPath>,
     /// `None` until the ledger has decided, and while corepin stands by.
     target: Option<Target>,
@@ -92,6 +95,8 @@ impl Tracked {
             id: container.id.clone(),
             subject: container.subject(),
             reach: Reach::of(container),
+            is_in_detected_sandbox: container.pod.isolation == Isolation::Detected,
+            may_swap: container.resources.may_swap,
             path: workload_cgroup(container).cloned(),
             target: None,
             phase,
@@ -114,6 +119,14 @@ impl Tracked {
 
     pub fn reach(&self) -> Reach {
         self.reach
+    }
+
+    pub fn is_in_detected_sandbox(&self) -> bool {
+        self.is_in_detected_sandbox
+    }
+
+    pub fn may_swap(&self) -> bool {
+        self.may_swap
     }
 
     pub fn path(&self) -> Option<&CgroupPath> {

@@ -96,7 +96,7 @@ impl Enforcer {
         self.set_targets(pass, cgroups);
         self.recall_loans(cgroups);
         match pass.reply {
-            ReplyKind::Create { id, given_cpus } => actions.adjustment = self.adjust(id, given_cpus, pass.now),
+            ReplyKind::Create { id, given_cpus } => actions.adjustment = self.adjust(id, given_cpus),
             ReplyKind::Resize { id, asked, shows_new_limit } => {
                 self.begin_resize(id, asked, *shows_new_limit, pass.now, cgroups);
             }
@@ -108,7 +108,7 @@ impl Enforcer {
             self.partitions.shrink(root, plan, cgroups);
         }
         if matches!(pass.reply, ReplyKind::None) {
-            self.write_due(|_| true, cgroups);
+            self.write_due(|_, _| true, cgroups);
             actions.unsolicited = self.take_unsolicited(pass, cgroups);
         } else {
             actions.updates = self.fill_reply(pass, cgroups);
@@ -138,7 +138,7 @@ impl Enforcer {
         }
         match setting {
             // Updates would collide with the other plugin's, just as adjustments do.
-            _ if self.conflict.is_confirmed() => Method::Direct,
+            _ if self.has_rival => Method::Direct,
             Enforcement::Updates => Method::Updates,
             Enforcement::Direct => Method::Direct,
             Enforcement::Auto if self.quirks.updates_can_stall || containers > MOST_AUTO_UPDATES => Method::Direct,
@@ -151,9 +151,14 @@ impl Enforcer {
         let gone: Vec<Id> =
             self.containers.keys().filter(|id| !targets.containers.contains_key(*id)).cloned().collect();
         for id in gone {
-            self.containers.remove(&id);
             self.forget_carried_by(&id);
-            self.conflict.container_gone(&id, pass.now);
+            let Some(gone) = self.containers.remove(&id) else { continue };
+            // The pod's next container is taken for an ordinary one, and could not start on CPUs that its pod lacks.
+            if let Some(pod_cgroup) = gone.path().filter(|_| gone.is_in_detected_sandbox() && !targets.standby)
+                && !self.containers.values().any(|other| other.path() == Some(pod_cgroup))
+            {
+                self.give_all_cpus(pod_cgroup, cgroups);
+            }
         }
         for (id, container) in &mut self.containers {
             container.set_target(targets.containers.get(id).filter(|_| !targets.standby));
@@ -167,17 +172,19 @@ impl Enforcer {
         self.machine = targets.machine.clone();
     }
 
-    fn adjust(&mut self, id: &Id, given_cpus: &CpuSet, now: Time) -> Option<Change> {
+    fn adjust(&mut self, id: &Id, given_cpus: &CpuSet) -> Option<Change> {
         let container = self.containers.get_mut(id).filter(|container| container.target().is_some())?;
         if container.reach() == Reach::PodCgroupOnly {
             return None;
         }
-        if !given_cpus.is_empty() {
-            self.notices.push(other_manager_set(container, given_cpus));
+        self.has_rival = !given_cpus.is_empty();
+        if !self.has_rival {
+            return container.take_adjustment(&self.machine);
         }
-        // Without the adjustment, its cgroup is written at its start event, which is before the workload runs.
-        let adjusts = self.conflict.begin_creation(id, container.subject(), !given_cpus.is_empty(), now);
-        if adjusts { container.take_adjustment(&self.machine) } else { None }
+        // The runtime fails a creation if two plugins set the same value. So its cgroup is written at its start event,
+        // which is before the workload runs.
+        self.notices.push(other_manager_set(container, given_cpus));
+        Some(Change { id: id.clone(), cpus: None, mems: None, quota: None })
     }
 
     fn begin_resize(&mut self, id: &Id, asked: &Resources, shows_new_limit: bool, now: Time, cgroups: &dyn Cgroups) {
@@ -201,21 +208,28 @@ impl Enforcer {
         let mut updates = match self.method(pass.setting, changing.count(), cgroups) {
             Method::Updates => {
                 // A cgroup can be wrong although the record is right. If that write fails, it gets an update too.
+                // And the runtime knows nothing of a container's own child cgroups.
                 let machine = self.machine.clone();
-                self.write_due(|container| container.due_update(&machine, pass.now).is_none(), cgroups);
+                let needs_write = |container: &Tracked, cgroups: &dyn Cgroups| {
+                    container.due_update(&machine, pass.now).is_none()
+                        || container.path().is_some_and(|path| cgroups.has_children_to_move(path))
+                };
+                self.write_due(needs_write, cgroups);
                 let updates = self.take_updates(pass.now, subject, |_, _| true);
                 // These are left: containers that may lose their update, and those for which the reply has no room.
-                self.write_due(|_| true, cgroups);
+                self.write_due(|_, _| true, cgroups);
                 updates
             }
             Method::Direct => {
                 // Writes come first, so that the reply can carry the changes whose write failed.
-                let writes = self.write_due(|_| true, cgroups);
+                let writes = self.write_due(|_, _| true, cgroups);
                 // Records catch up only where they can do harm, and in replies that had no other work.
-                let has_time = writes == 0 && self.quirks.rewrites_whole_record && !self.conflict.is_confirmed();
+                let has_time = writes == 0 && self.quirks.rewrites_whole_record && !self.has_rival;
+                let resize_rewrites_record = self.quirks.rewrites_whole_record;
                 let mut catch_ups = if has_time { CATCH_UP_UPDATES } else { 0 };
                 self.take_updates(pass.now, subject, |container, update| {
-                    if container.needs_runtime() {
+                    // The record of one that may swap cannot wait for its own resize to be put right.
+                    if container.needs_runtime() || (container.may_swap() && resize_rewrites_record) {
                         return true;
                     }
                     let catches_up = catch_ups > 0 && container.is_steady() && container.record_is_harmful(update);
@@ -275,6 +289,10 @@ impl Enforcer {
 
     fn take_resize_update(&mut self, id: &Id, now: Time, cgroups: &dyn Cgroups) -> Option<Change> {
         let container = self.containers.get_mut(id)?;
+        // containerd takes the swap away from a container that is named in the reply to its own resize.
+        if container.may_swap() && can_write(container, cgroups) {
+            return None;
+        }
         let record_matters = self.quirks.rewrites_whole_record || !can_write(container, cgroups);
         let update = container.due_resize_update(record_matters, &self.machine, now)?;
         container.sent_with_own_resize(&update);
@@ -282,10 +300,10 @@ impl Enforcer {
     }
 
     /// Makes the due writes of the containers that are `wanted`, and returns how many those were.
-    fn write_due(&mut self, wanted: impl Fn(&Tracked) -> bool, cgroups: &mut dyn Cgroups) -> usize {
+    fn write_due(&mut self, wanted: impl Fn(&Tracked, &dyn Cgroups) -> bool, cgroups: &mut dyn Cgroups) -> usize {
         let mut due: Vec<(&mut Tracked, Change)> = Vec::new();
         for container in self.containers.values_mut() {
-            if let Some(change) = container.due_write(&self.machine).filter(|_| wanted(container)) {
+            if let Some(change) = container.due_write(&self.machine).filter(|_| wanted(container, cgroups)) {
                 due.push((container, change));
             }
         }
@@ -293,11 +311,7 @@ impl Enforcer {
         let count = due.len();
         for (container, change) in due {
             let Some(path) = container.path() else { continue };
-            let written = match container.reach() {
-                Reach::FilesOnly => cgroups.write_files(path, &change),
-                _ => cgroups.write(path, &change),
-            };
-            match written {
+            match container.reach().write(path, &change, cgroups) {
                 Ok(()) => {
                     container.wrote(&change);
                     self.notices.extend(container.take_repair(&self.machine));

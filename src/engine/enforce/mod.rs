@@ -5,7 +5,6 @@
 //!
 //! Enforcement never asks whether a container is pinned, or why it has its target.
 
-mod conflict;
 mod container;
 mod deliver;
 mod known;
@@ -15,10 +14,11 @@ mod pause;
 mod pod_quotas;
 mod reach;
 mod read;
+mod sandboxes;
+mod untracked;
 
 use std::collections::BTreeMap;
 
-use conflict::ConflictDetector;
 pub use container::Presence;
 use container::Tracked;
 pub use deliver::{Actions, Method, Pass, Recheck, ReplyKind};
@@ -28,6 +28,7 @@ use pod_quotas::PodQuotas;
 use reach::Reach;
 pub use reach::workload_cgroup;
 pub use read::{CgroupValues, Exit};
+pub use untracked::confine_untracked;
 
 use super::model::{Change, Container, CpuSet, Id, Kind, Notice, Phase, Quirks, Quota, Resources, Time};
 use super::node::Cgroups;
@@ -45,7 +46,8 @@ pub struct Enforcer {
     pod_quotas: PodQuotas,
     pause_containers: PauseContainers,
     partitions: Partitions,
-    conflict: ConflictDetector,
+    /// The last container arrived with a cpuset, which an earlier plugin or kubelet must have set.
+    has_rival: bool,
     notices: Vec<Notice>,
 }
 
@@ -68,7 +70,7 @@ impl Enforcer {
             pod_quotas: PodQuotas::default(),
             pause_containers: PauseContainers::default(),
             partitions: Partitions::new(had_partitions),
-            conflict: ConflictDetector::default(),
+            has_rival: false,
             notices: Vec::new(),
         }
     }
@@ -103,9 +105,6 @@ impl Enforcer {
         tracked.advance(phase);
         if was_being_created && phase > Phase::Creating {
             self.carried.remove(id);
-        }
-        if self.conflict.is_pending(id) && phase > Phase::Creating {
-            self.conflict.creation_succeeded(id);
         }
     }
 
@@ -170,6 +169,10 @@ impl Enforcer {
         self.containers.values().filter(waits).count()
     }
 
+    pub fn pause_container_has_exited(&self, uid: &str, cgroups: &dyn Cgroups) -> bool {
+        self.pause_containers.seen(uid).is_some_and(|cgroup| !cgroups.exists(cgroup))
+    }
+
     pub fn may_have_partitions(&self) -> bool {
         self.partitions.may_exist()
     }
@@ -200,14 +203,19 @@ impl Enforcer {
             let mut message =
                 format!("{why}; containers are moved only by updates, and a lost update waits for the next reply");
             if self.containers.values().any(|container| !container.reach().takes_updates()) {
-                message += "; gVisor pods and containers with NVIDIA GPUs from a hook cannot be moved that way";
+                message +=
+                    "; gVisor pods, virtual machines and containers with GPUs from a hook cannot be moved that way";
             }
             troubles.push(Notice::node(Kind::CgroupsUnavailable, message));
         }
         if let Some(why) = self.partition_error() {
             troubles.push(Notice::node(Kind::PartitionsUnavailable, format!("{why}; carrying on without")));
         }
-        troubles.extend(self.conflict.trouble());
+        if self.has_rival {
+            let message = "containers arrive with a cpuset that another manager has set; set kubelet's cpuManagerPolicy \
+                           to none and remove other CPU plugins. Until then corepin writes their cgroups when they start";
+            troubles.push(Notice::node(Kind::ManagerConflict, message));
+        }
         troubles
     }
 }

@@ -12,11 +12,17 @@ pub(super) struct PauseContainers {
     done: BTreeMap<Id, (CgroupPath, CpuSet)>,
     /// By pod UID.
     errors: BTreeMap<Id, String>,
+    /// By pod UID: the cgroups that were found to exist.
+    seen: BTreeMap<Id, CgroupPath>,
 }
 
 impl PauseContainers {
     pub fn write_error(&self) -> Option<&str> {
         self.errors.values().next().map(String::as_str)
+    }
+
+    pub fn seen(&self, uid: &str) -> Option<&CgroupPath> {
+        self.seen.get(uid)
     }
 
     /// `files_only` has the UIDs of the pods of which systemd must not be told anything.
@@ -29,6 +35,7 @@ impl PauseContainers {
     ) {
         self.done.retain(|uid, done| *recheck != Recheck::Everything && targets.get(uid) == Some(done));
         self.errors.retain(|uid, _| self.done.contains_key(uid));
+        self.seen.retain(|uid, seen| targets.get(uid).is_some_and(|(cgroup, _)| cgroup == seen));
         if cgroups.obstacle().is_some() {
             return;
         }
@@ -38,7 +45,9 @@ impl PauseContainers {
             }
             self.done.insert(uid.clone(), target.clone());
             // CRI-O runs most pods without a pause container.
-            if !cgroups.cpus(cgroup).is_ok_and(|found| found != *cpus) {
+            let Ok(found) = cgroups.cpus(cgroup) else { continue };
+            self.seen.insert(uid.clone(), cgroup.clone());
+            if found == *cpus {
                 continue;
             }
             let change = Change { id: uid.clone(), cpus: Some(cpus.clone()), mems: None, quota: None };

@@ -1,6 +1,7 @@
 //! The ways in which a container can be changed. Most can be by both; for some, one way is useless or does harm.
 
-use crate::engine::model::{CgroupPath, Container, Isolation};
+use crate::engine::model::{CgroupPath, Change, Container, Isolation};
+use crate::engine::node::{CgroupError, Cgroups};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Reach {
@@ -9,8 +10,7 @@ pub(super) enum Reach {
     UpdatesOnly,
     /// It runs in its pod's cgroup, of which the runtime's updates and adjustments know nothing.
     PodCgroupOnly,
-    /// A hook has opened devices for it that neither the runtime nor systemd knows of. If either applies the
-    /// container's settings again, it closes them. So the files are written, and nobody is told.
+    /// It has unlisted devices, which the runtime or systemd would close. So the files are written, and nobody is told.
     /// Only its own resize carries an update, since the runtime applies its settings then in any case.
     FilesOnly,
 }
@@ -19,10 +19,14 @@ impl Reach {
     pub fn of(container: &Container) -> Self {
         match container.pod.isolation {
             Isolation::Kata => Self::UpdatesOnly,
-            Isolation::Gvisor => Self::PodCgroupOnly,
-            Isolation::None if container.has_hook_devices => Self::FilesOnly,
+            Isolation::Gvisor | Isolation::Detected => Self::PodCgroupOnly,
+            Isolation::None if container.has_unlisted_devices() => Self::FilesOnly,
             Isolation::None => Self::WritesAndUpdates,
         }
+    }
+
+    pub fn write(self, cgroup: &CgroupPath, change: &Change, cgroups: &mut dyn Cgroups) -> Result<(), CgroupError> {
+        if self == Self::FilesOnly { cgroups.write_files(cgroup, change) } else { cgroups.write(cgroup, change) }
     }
 
     pub fn takes_updates(self) -> bool {

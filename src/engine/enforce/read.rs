@@ -80,7 +80,6 @@ impl Enforcer {
     /// their cgroups. `pod_quotas` are the removed quotas of pods.
     pub fn restart(&mut self, pod_quotas: &BTreeMap<Id, Quota>) -> BTreeMap<Id, Presence> {
         self.carried.clear();
-        self.conflict.forget_pending();
         self.pod_quotas.restore(pod_quotas);
         let containers = std::mem::take(&mut self.containers);
         containers.into_iter().map(|(id, container)| (id, container.presence())).collect()

@@ -2,7 +2,7 @@
 
 use super::{Decision, Entry, Existing, Ledger, MAX_CONTAINERS, Reason, WhyShared};
 use crate::engine::model::policy::OnShortage;
-use crate::engine::model::{Container, CpuSet, Kind, Notice, Phase};
+use crate::engine::model::{Container, CpuSet, Kind, Notice, Phase, Requester};
 use crate::engine::placement::{Obstacle, Shortage};
 
 /// The answer to a creation that is not refused.
@@ -47,8 +47,8 @@ impl Ledger {
             return Ok(Admission::Tracked);
         }
         self.stopped.remove(&id);
-        let mut entry = Entry::new(container, Phase::Creating, self.now);
-        self.find_requester(&mut entry);
+        let requester = self.requester_of(&container);
+        let mut entry = Entry::new(container, requester, Phase::Creating, self.now);
         entry.is_restart |= self.replace_earlier_instance(&entry.container);
         entry.is_restart |= self.parking.get(&entry.container).is_some();
         if self.containers.len() >= MAX_CONTAINERS {
@@ -56,18 +56,11 @@ impl Ledger {
         }
 
         let outcome = if self.may_refuse(&entry) { self.choose_in_turn(&entry) } else { self.choose(&entry) };
-        match &outcome {
-            Outcome::Short(shortage) if self.may_refuse(&entry) => {
-                self.queue.refused(&entry.container, shortage.wanted, self.now);
-                return Err(self.refuse(&entry.container, Refusal::Shortage(shortage.clone())));
-            }
-            // Memory can only be bound now, before the container exists.
-            Outcome::Pinned(decision)
-                if self.binds_memory(&entry.container) && entry.container.resources.mems.is_empty() =>
-            {
-                entry.bound_mems = decision.memory_nodes.clone().non_empty();
-            }
-            _ => {}
+        if let Outcome::Short(shortage) = &outcome
+            && self.may_refuse(&entry)
+        {
+            self.queue.refused(&entry.container, shortage.wanted, self.now);
+            return Err(self.refuse(&entry.container, Refusal::Shortage(shortage.clone())));
         }
         let verb = if entry.is_restart { "restarted" } else { "created" };
         let uid = entry.container.pod.uid.clone();
@@ -105,7 +98,7 @@ impl Ledger {
             if waiting.count > allocator.free().len() {
                 continue;
             }
-            let earlier = Entry::new(waiting.container.clone(), Phase::Creating, self.now);
+            let earlier = Entry::new(waiting.container.clone(), Requester::Container, Phase::Creating, self.now);
             if let Ok(decision) = allocator.place(&earlier, waiting.count, &CpuSet::new()) {
                 allocator.withheld |= &decision.grant.cpus;
             }
@@ -135,8 +128,8 @@ impl Ledger {
         }
         self.replace_earlier_instance(&existing.container);
 
-        let mut entry = Entry::existing(existing, self.now);
-        self.find_requester(&mut entry);
+        let requester = self.requester_of(&existing.container);
+        let entry = Entry::existing(existing, requester, self.now);
         let has = match &entry.container.cpus_variable {
             // Its cpuset has shared CPUs in it too.
             Some(cpus) if entry.container.asks_to_be_mixed() => cpus,
@@ -144,7 +137,8 @@ impl Ledger {
         };
         let joins_a_grant =
             entry.is_pod_level() && self.containers.pod_level_grants(&entry.container.pod.uid).count() > 0;
-        let can_keep_them = self.allocator().cpus_due(&entry) == Ok(has.len()) && has.is_subset(&self.free());
+        let can_keep_them =
+            self.allocator().cpus_due(&entry) == Ok(has.len()) && has.is_subset(&self.allocator().unheld());
         let outcome = if can_keep_them && !joins_a_grant {
             Outcome::Pinned(self.allocator().decision_for(&entry, has.clone()).because(Reason::Adopted))
         } else {
@@ -199,10 +193,12 @@ impl Ledger {
         }
     }
 
-    /// Enters what `choose` found. Whichever it is, the container's parked CPUs have served their purpose.
+    /// Enters what `choose` found. A container that has to wait for more CPUs keeps its parked ones meanwhile.
     pub(super) fn assign(&mut self, id: &str, outcome: Outcome) {
         let Some(entry) = self.containers.get(id) else { return };
-        self.parking.remove(&entry.container);
+        if !matches!(outcome, Outcome::Short(_)) {
+            self.parking.remove(&entry.container);
+        }
         match outcome {
             Outcome::Pinned(decision) => {
                 if entry.is_restart && entry.is_pod_level() {

@@ -1,13 +1,10 @@
 //! Works out which CPUs a container should get. It changes nothing, so a refusal leaves no trace.
 
-use super::pod_level::shown_millis;
 use super::pods::Plan;
-use super::{
-    Containers, Entry, Grant, Growth, Mode, Park, Parking, Pods, Pools, Reason, Requester, WhyShared, eligibility,
-};
+use super::{Containers, Entry, Grant, Growth, Mode, Park, Parking, Pods, Pools, Reason, WhyShared, eligibility};
 use crate::engine::model::policy::{Isolcpus, Numa, Placement, Policy, Scope, Smt};
-use crate::engine::model::{Container, CpuSet, Isolation, Locality, NodeSet, Time};
-use crate::engine::placement::{self, MemoryRoom, Request, Shortage};
+use crate::engine::model::{Container, CpuSet, Isolation, Locality, NodeSet, Phase, Requester, Time};
+use crate::engine::placement::{self, MemoryRoom, Obstacle, Request, RestOfPod, Shortage};
 
 /// A read-only view of the ledger's parts.
 pub(super) struct Allocator<'a> {
@@ -50,8 +47,14 @@ impl Decision {
 }
 
 impl Allocator<'_> {
-    pub fn free(&self) -> CpuSet {
+    /// The grantable CPUs that no container holds. Some may be parked.
+    pub fn unheld(&self) -> CpuSet {
         &(&self.pools.grantable() - self.containers.exclusive()) - &self.withheld
+    }
+
+    /// The CPUs that a new pod can be given.
+    pub fn free(&self) -> CpuSet {
+        &self.unheld() - &self.parking.cpus()
     }
 
     pub fn largest_single_node_request(&self) -> usize {
@@ -67,15 +70,22 @@ impl Allocator<'_> {
         topology.cpus_by_node().iter().map(|(_, cpus)| (cpus & &free).len()).max().unwrap_or(0)
     }
 
-    /// The free CPUs that pods hope to get, leaving out the pod with the UID `except`.
-    pub fn parked(&self, except: Option<&str>) -> CpuSet {
-        let is_other = |uid: &str| except != Some(uid);
-        let mut parked: CpuSet =
-            self.parking.iter().filter(|park| is_other(&park.pod_uid)).map(|park| &park.cpus).collect();
+    /// The CPUs that the container should leave to others if it can.
+    fn expected_by_others(&self, entry: &Entry) -> CpuSet {
+        let container = &entry.container;
+        let mut expected = CpuSet::new();
         if self.policy.placement.scope == Scope::Pod {
-            parked |= &self.pods.plans().filter(|(uid, _)| is_other(uid)).map(|(_, plan)| &plan.cpus).collect();
+            expected =
+                self.pods.plans().filter(|(uid, _)| **uid != container.pod.uid).map(|(_, plan)| &plan.cpus).collect();
         }
-        &parked & &self.free()
+        // Only a first start may be the successor of an init container. Otherwise a stopped sibling will be back.
+        if !entry.is_pod_level() && (entry.is_restart || entry.phase > Phase::Creating) {
+            let of_siblings =
+                self.parking.of_pod(&container.pod.uid).iter().filter(|park| park.container != container.name);
+            let own = self.parking.get(container).map(|park| park.cpus.clone()).unwrap_or_default();
+            expected |= &(&of_siblings.map(|park| &park.cpus).collect::<CpuSet>() - &own);
+        }
+        expected
     }
 
     /// How many exclusive CPUs the container should be given, if it has none.
@@ -91,12 +101,12 @@ impl Allocator<'_> {
     pub fn grant_size(&self, entry: &Entry) -> Result<usize, WhyShared> {
         let container = &entry.container;
         match entry.requester {
-            Requester::Pod => self.pod_level_size(entry),
-            Requester::PodLimit => Err(WhyShared::NoRequest),
+            Requester::Pod | Requester::PodLimit => self.pod_level_size(entry),
+            Requester::BurstablePod => Err(WhyShared::NoRequest),
             Requester::Container => {
                 let is_mixed = eligibility::is_mixed(container, self.policy);
                 let count = eligibility::whole_cpus(container.resources.millis(), is_mixed)?;
-                if shown_millis(container) > container.resources.millis() {
+                if container.shown_millis() > container.resources.millis() {
                     Err(WhyShared::LimitAboveRequest)
                 } else if container.pod.isolation == Isolation::Kata {
                     Err(WhyShared::PartOfVirtualMachine)
@@ -112,7 +122,7 @@ impl Allocator<'_> {
         let uid = &container.pod.uid;
         // kubelet resizes one container at a time, so the grant grows with the first and shrinks with the last.
         let siblings = self.containers.pod_level(uid).filter(|other| other.container.id != container.id);
-        let mut millis = siblings.map(|other| shown_millis(&other.container)).fold(shown_millis(container), u64::max);
+        let mut millis = siblings.map(|other| other.container.shown_millis()).fold(container.shown_millis(), u64::max);
         if let Some(announced) = self.pods.resized_millis(uid) {
             millis = millis.min(announced);
         }
@@ -130,10 +140,18 @@ impl Allocator<'_> {
         &grants.map(|grant| &grant.cpus).collect::<CpuSet>() & &self.pools.grantable()
     }
 
-    /// The CPUs that the container could be given. Those that a resize in its pod holds back are its pod's too.
+    /// The CPUs that the container could be given: the free ones, and those that are its pod's already.
     pub fn available_to(&self, entry: &Entry) -> CpuSet {
-        let held: Vec<CpuSet> = self.containers.pod_level(&entry.container.pod.uid).map(Entry::held).collect();
-        &self.free() | &(&held.iter().collect::<CpuSet>() & &self.pools.grantable())
+        let uid = &entry.container.pod.uid;
+        let parked_for_pod: CpuSet = self.parking.of_pod(uid).iter().map(|park| &park.cpus).collect();
+        let held: Vec<CpuSet> = self.containers.pod_level(uid).map(Entry::held).collect();
+        let mut available = &self.free() | &(&parked_for_pod & &self.unheld());
+        available |= &(&held.iter().collect::<CpuSet>() & &self.pools.grantable());
+        // It is about to leave the reserved CPUs, and then none has to stand in for them.
+        if !entry.is_resizing() && self.pools.forbidden(&entry.held()).intersects(self.pools.machine()) {
+            available |= &(&self.pools.stand_in() - &self.parking.cpus());
+        }
+        available
     }
 
     /// Finds `count` CPUs for a container that has none.
@@ -215,14 +233,21 @@ impl Allocator<'_> {
             None => self.parking.of_pod(uid).iter().map(|park| &park.cpus).collect(),
         };
         preferred |= &self.growth.of(&container.id);
-        let parked = self.parked(Some(uid));
+        let expected = self.expected_by_others(entry);
+        let siblings = self.containers.of_pod(uid).filter(|other| other.container.id != container.id);
+        let of_siblings: CpuSet = siblings.filter_map(Entry::grant).map(|grant| &grant.cpus).collect();
+        let pod_cpus = usize::try_from(container.pod.millis / 1000).unwrap_or(usize::MAX);
         let mut request = Request {
             count,
             rules,
             free: &self.available_to(entry),
             grantable: &self.pools.grantable(),
             current,
-            parked: &parked,
+            expected: &expected,
+            pod: RestOfPod {
+                cpus: &of_siblings,
+                to_come: pod_cpus.saturating_sub(of_siblings.len()).saturating_sub(count),
+            },
             preferred: &none,
             spare: &self.spare_of_others(entry),
             bound_nodes: &container.resources.mems,
@@ -232,7 +257,7 @@ impl Allocator<'_> {
             memory_room: &self.memory_room_without(entry),
         };
 
-        let plan = if rules.scope == Scope::Pod { self.plan_pod(entry, &request)? } else { None };
+        let plan = if rules.scope == Scope::Pod { self.plan_pod(entry, &request) } else { None };
         let planned_nodes;
         if let Some(plan) = &plan {
             preferred |= &plan.cpus;
@@ -260,7 +285,8 @@ impl Allocator<'_> {
         } else if count < current.len() {
             self.shrink(entry, &request)?
         } else {
-            let best = placement::place(self.pools.layout(), &request)?;
+            let best =
+                placement::place(self.pools.layout(), &request).map_err(|short| self.explain(short, &request))?;
             let costs_nothing = |cpus: &CpuSet| {
                 self.is_as_good(cpus, &best, &request) && (cpus & request.spare).len() <= (&best & request.spare).len()
             };
@@ -268,12 +294,12 @@ impl Allocator<'_> {
             has_room_to_grow = with_room.is_some();
             with_room.unwrap_or(best)
         };
-        let took_parked = (&cpus - current).intersects(&parked);
+        let took_expected = (&cpus - current).intersects(&expected);
         let mut decision = self.decision_for(entry, cpus);
         if has_room_to_grow {
             decision.grant.reasons.push(Reason::RoomToGrow);
         }
-        if took_parked {
+        if took_expected {
             decision.grant.reasons.push(Reason::TookParked);
         }
         if plan.is_some() {
@@ -289,25 +315,30 @@ impl Allocator<'_> {
             <= placement::Alignment::of(self.pools.layout(), best, request)
     }
 
-    /// The nodes for the pod's whole request: as they were chosen before, or chosen now.
-    fn plan_pod(&self, entry: &Entry, request: &Request<'_>) -> Result<Option<Plan>, Shortage> {
-        let pod = &entry.container.pod;
-        if let Some(plan) = self.pods.plan(&pod.uid) {
-            return Ok(Some(plan.clone()));
+    /// Names the parked CPUs as the cause of a shortage, if the request could be met with them.
+    fn explain(&self, shortage: Shortage, request: &Request<'_>) -> Shortage {
+        let Some(parked) = (&self.unheld() - request.free).non_empty() else { return shortage };
+        match placement::place(self.pools.layout(), &Request { free: &(request.free | &parked), ..*request }) {
+            Ok(_) => Shortage { obstacle: Obstacle::Parked { kept: parked.len() }, ..shortage },
+            Err(_) => shortage,
         }
-        let grants = self.containers.of_pod(&pod.uid).filter_map(Entry::grant);
-        let mut cpus: CpuSet = grants.map(|grant| &grant.cpus).collect();
+    }
+
+    /// The nodes for the pod's whole request: as they were chosen before, or chosen now. `None` if it fits nowhere.
+    /// That refuses nobody, because the pod's request also counts containers that will be shared.
+    fn plan_pod(&self, entry: &Entry, request: &Request<'_>) -> Option<Plan> {
+        let uid = &entry.container.pod.uid;
+        if let Some(plan) = self.pods.plan(uid) {
+            return Some(plan.clone());
+        }
+        let mut cpus: CpuSet = self.containers.of_pod(uid).filter_map(Entry::grant).map(|grant| &grant.cpus).collect();
         if cpus.is_empty() {
-            let pod_cpus = usize::try_from(pod.millis / 1000).unwrap_or(usize::MAX);
             let rules = Placement { smt: Smt::Pack, ..request.rules };
-            let whole_pod = Request { count: request.count.max(pod_cpus), rules, ..*request };
-            cpus = match placement::place(self.pools.layout(), &whole_pod) {
-                Ok(cpus) => cpus,
-                Err(_) if rules.numa == Numa::BestEffort => return Ok(None),
-                Err(shortage) => return Err(shortage),
-            };
+            let count = request.count.saturating_add(request.pod.to_come);
+            let pod = RestOfPod { to_come: 0, ..request.pod };
+            cpus = placement::place(self.pools.layout(), &Request { count, rules, pod, ..*request }).ok()?;
         }
-        Ok(Some(Plan { nodes: self.pools.topology().nodes_of(&cpus), cpus, since: self.now }))
+        Some(Plan { nodes: self.pools.topology().nodes_of(&cpus), cpus, since: self.now })
     }
 
     /// The decision that gives the container exactly `cpus`, with the reasons that follow from where they are.

@@ -1,8 +1,7 @@
 //! The ledger in words: what a container has, how that falls short, and what is wrong with the pools.
 
-use super::pod_level::shown_millis;
 use super::{Assignment, Entry, Grant, Ledger, Mode, Reason, WhyShared, eligibility};
-use crate::engine::model::policy::{Numa, Partitions, Pool, Smt};
+use crate::engine::model::policy::{Isolcpus, Numa, Partitions, Pool, Smt};
 use crate::engine::model::{CpuSet, Kind, Notice};
 use crate::engine::placement::Span;
 use crate::util::text;
@@ -25,8 +24,21 @@ impl Ledger {
         {
             faults.push(Reason::RulesWaived.to_string());
         }
-        if self.allocator().cpus_near_devices(&entry.container).is_some_and(|near| !near.intersects(&grant.cpus)) {
-            faults.push(Reason::AwayFromDevice.to_string());
+        faults.extend(self.cpus_away_from_devices(entry, grant));
+        let isolated = &grant.cpus & &self.topology().isolated;
+        let asks_for_isolcpus =
+            eligibility::rules(&entry.container, &self.policy).placement.isolcpus == Isolcpus::Prefer;
+        if grant.cpus.len() > 1 && !isolated.is_empty() && !asks_for_isolcpus {
+            faults.push(format!(
+                "too few other CPUs were free, and the kernel balances no load onto the isolcpus {isolated}"
+            ));
+        }
+        let is_unbound = entry.bound_mems.is_none() && entry.container.resources.mems.is_empty();
+        if is_unbound && self.binds_memory(&entry.container) && self.topology().memory_nodes().len() > 1 {
+            faults.push("its memory is not bound, because it was running when it came to be pinned; restart it".into());
+        }
+        if let Some(mems) = entry.bound_mems.as_ref().filter(|_| grant.reasons.contains(&Reason::MemoryWidened)) {
+            faults.push(format!("its memory spans NUMA nodes {mems}, since those of its CPUs cannot hold it"));
         }
         faults.extend(self.devices_left_out(entry, grant));
         let has = grant.cpus.len();
@@ -54,7 +66,7 @@ impl Ledger {
         let mut reasons = grant.reasons.clone();
         // The only container of an ordinary pod has a pod-level grant too, but nobody thinks of it so.
         let has_siblings = self.containers.of_pod(&entry.container.pod.uid).count() > 1;
-        let limit_is_the_pods = shown_millis(&entry.container) > entry.container.resources.millis();
+        let limit_is_the_pods = entry.container.shown_millis() > entry.container.resources.millis();
         if entry.is_pod_level() && (has_siblings || limit_is_the_pods) {
             reasons.push(Reason::PodLevel);
         }
@@ -68,7 +80,10 @@ impl Ledger {
             Numa::Restricted => span.fewest_nodes,
             Numa::SingleNode => 1,
         };
-        span.node_count > most_nodes || (rules.smt == Smt::WholeCores && span.split_cores > 0)
+        let near_devices =
+            self.allocator().cpus_near_devices(&entry.container).filter(|_| rules.numa != Numa::BestEffort);
+        let is_away = near_devices.is_some_and(|near| !near.intersects(&entry.assignment.cpus()));
+        is_away || span.node_count > most_nodes || (rules.smt == Smt::WholeCores && span.split_cores > 0)
     }
 
     /// How a pinned container's `COREPIN_CPUS` differs from its CPUs, if it does.

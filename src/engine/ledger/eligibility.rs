@@ -1,6 +1,5 @@
 //! Which containers ask for exclusive CPUs, and under which rules. This looks at one container and the policy only.
 
-use super::pod_level::shown_millis;
 use super::{Mode, WhyShared};
 use crate::engine::model::policy::{Lend, Lending, Policy, Pool};
 use crate::engine::model::{Container, Isolation, KubeVirt, Qos, Rules};
@@ -8,7 +7,7 @@ use crate::engine::model::{Container, Isolation, KubeVirt, Qos, Rules};
 const UNTRUSTED: &str = "the namespace is not in trustedNamespaces";
 
 pub(super) fn is_trusted(container: &Container, policy: &Policy) -> bool {
-    policy.trusted_namespaces.contains(&container.pod.namespace)
+    policy.trusted_namespaces.matches(&container.pod.namespace)
 }
 
 /// KubeVirt pins a virtual machine's threads to the CPUs that it finds at its start, and never looks again.
@@ -62,10 +61,11 @@ pub(super) fn may_have_cpus(container: &Container, policy: &Policy, mode: Mode) 
         Some(Qos::Guaranteed) if pool.is_some() && !opts_in => return Err(WhyShared::OptedOut),
         Some(Qos::Guaranteed) => {}
     }
-    if container.pod.isolation == Isolation::Gvisor {
-        return Err(WhyShared::Gvisor);
+    match container.pod.isolation {
+        Isolation::Gvisor => Err(WhyShared::Gvisor),
+        Isolation::Detected => Err(WhyShared::OutsideItsCgroup),
+        Isolation::None | Isolation::Kata => Ok(()),
     }
-    Ok(())
 }
 
 /// The exclusive CPUs for a request. A mixed container has the shared pool for a fraction that is left.
@@ -79,7 +79,7 @@ pub(super) fn whole_cpus(millis: u64, is_mixed: bool) -> Result<usize, WhyShared
 /// How many exclusive CPUs the container asks for, leaving aside the others in its pod.
 pub(super) fn requested_cpus(container: &Container, policy: &Policy, mode: Mode) -> Result<usize, WhyShared> {
     may_have_cpus(container, policy, mode)?;
-    whole_cpus(shown_millis(container), is_mixed(container, policy))
+    whole_cpus(container.shown_millis(), is_mixed(container, policy))
 }
 
 /// Why the container lends nothing whatever it asks for, if that is so.

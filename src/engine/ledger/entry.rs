@@ -4,8 +4,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Home, Requester, Seniority};
-use crate::engine::model::{Container, CpuSet, NodeSet, Phase, Resources, Time};
+use super::{Home, Seniority};
+use crate::engine::model::{Container, CpuSet, NodeSet, Phase, Requester, Resources, Time};
 use crate::engine::placement::Charge;
 
 #[derive(Clone, Debug)]
@@ -38,8 +38,6 @@ pub struct Existing {
     pub bound_mems: Option<NodeSet>,
     pub created_shares: u64,
     pub quota_was_removed: bool,
-    /// The state file says that it shares a pod-level grant.
-    pub was_pod_level: bool,
 }
 
 /// The pool that a container is in.
@@ -55,7 +53,7 @@ pub struct Grant {
     pub cpus: CpuSet,
     pub reasons: Vec<Reason>,
     /// The memory that it is counted for on each node.
-    pub(super) charges: Vec<Charge>,
+    pub charges: Vec<Charge>,
 }
 
 /// A resize that the runtime has not confirmed yet, with what to go back to if it fails.
@@ -79,9 +77,11 @@ pub enum WhyShared {
     LimitAboveRequest,
     /// It shows its pod's request, and the pod's other containers hold all of that.
     NothingLeftInPod,
-    /// See `Requester::PodLimit`.
+    /// See `Requester::BurstablePod`.
     NoRequest,
     Gvisor,
+    /// See `Isolation::Detected`.
+    OutsideItsCgroup,
     /// It is one of several containers in a virtual machine.
     PartOfVirtualMachine,
     /// kubelet confines its pod to the CPUs of `systemPartition`.
@@ -132,12 +132,12 @@ impl Assignment {
 }
 
 impl Entry {
-    pub(super) fn new(container: Container, phase: Phase, now: Time) -> Self {
+    pub(super) fn new(container: Container, requester: Requester, phase: Phase, now: Time) -> Self {
         Self {
             assignment: Assignment::Shared(WhyShared::Undecided),
             phase,
             bound_mems: None,
-            requester: Requester::Container,
+            requester,
             created_shares: container.resources.shares,
             quota_was_removed: false,
             home: None,
@@ -149,10 +149,9 @@ impl Entry {
         }
     }
 
-    pub(super) fn existing(existing: Existing, now: Time) -> Self {
-        let Existing { container, phase, bound_mems, created_shares, quota_was_removed, was_pod_level } = existing;
-        let requester = if was_pod_level { Requester::Pod } else { Requester::Container };
-        Self { requester, bound_mems, created_shares, quota_was_removed, ..Self::new(container, phase, now) }
+    pub(super) fn existing(existing: Existing, requester: Requester, now: Time) -> Self {
+        let Existing { container, phase, bound_mems, created_shares, quota_was_removed } = existing;
+        Self { bound_mems, created_shares, quota_was_removed, ..Self::new(container, requester, phase, now) }
     }
 
     pub fn grant(&self) -> Option<&Grant> {
@@ -193,7 +192,7 @@ impl Entry {
 
     /// Whether it shows its pod's request, and so shares the pod-level grant.
     pub fn is_pod_level(&self) -> bool {
-        self.requester == Requester::Pod
+        self.requester.is_pod_level()
     }
 }
 
@@ -226,7 +225,7 @@ impl fmt::Display for Reason {
             Self::SpreadOverDevices => "they are spread over the NUMA nodes of its devices",
             Self::AwayFromDevice => "the NUMA node of its devices had no room",
             Self::DeviceUnknown => "the NUMA node of a device is unknown, so it had no say",
-            Self::TookParked => "it needed CPUs that were parked for another pod",
+            Self::TookParked => "it needed CPUs that another container was expected to get",
             Self::Isolated => "it has isolated CPUs, on which the kernel does not balance load",
             Self::MemoryWidened => {
                 "its memory limit does not fit on the nodes of its CPUs, or they have only movable memory"
@@ -254,6 +253,9 @@ impl WhyShared {
             Self::NothingLeftInPod => "raise the pod's CPU request above what its other containers request",
             Self::NoRequest => "give the container a CPU request of its own",
             Self::Gvisor => "run the pod without gVisor",
+            Self::OutsideItsCgroup => {
+                "run the pod without a sandbox; if it is Kata, list its handler in sandboxHandlers"
+            }
             Self::PartOfVirtualMachine => "make it the pod's only container, or request CPUs only for the whole pod",
             Self::SystemPartition => "run the pod in a namespace that kubelet's systemPartition does not list",
             Self::Waiting(_) => "nothing: it is pinned as soon as the CPUs come free",
@@ -277,6 +279,7 @@ impl fmt::Display for WhyShared {
             Self::NothingLeftInPod => f.write_str("the pod's other containers hold all the CPUs that it requested"),
             Self::NoRequest => f.write_str("it has no CPU request of its own, and shows the pod's limit"),
             Self::Gvisor => f.write_str("gVisor runs the whole pod as one process, outside the container's cgroup"),
+            Self::OutsideItsCgroup => f.write_str("its runtime runs it in a sandbox, outside the container's cgroup"),
             Self::PartOfVirtualMachine => {
                 f.write_str("it is a part of a virtual machine, which runs on the CPUs of all its containers")
             }

@@ -1,7 +1,7 @@
 //! Entering grants in the ledger, and taking CPUs out of them.
 
 use super::{Assignment, Decision, Entry, Grant, Ledger, WhyShared};
-use crate::engine::model::{CpuSet, Id, Kind};
+use crate::engine::model::{CpuSet, Id, Kind, Phase};
 
 impl Ledger {
     /// Gives a container the CPUs that were chosen for it. A pod-level grant changes for all that share it.
@@ -38,8 +38,15 @@ impl Ledger {
     fn set_grant(&mut self, id: &str, grant: Grant, memory_nodes: &CpuSet) {
         let Some(entry) = self.containers.get(id) else { return };
         let loses_quota = self.may_remove_quota(&entry.container);
+        self.started_container_grew |= entry.phase >= Phase::Starting && !grant.cpus.is_subset(&entry.held());
         self.parking.remove(&entry.container);
+        // Binding the memory of a workload that runs would move its pages while the runtime waits, and could kill it.
+        let is_unbound = entry.bound_mems.is_none() && entry.container.resources.mems.is_empty();
+        let binds_now = is_unbound && entry.phase < Phase::Starting && self.binds_memory(&entry.container);
         self.containers.update(id, |entry| {
+            if binds_now {
+                entry.bound_mems = memory_nodes.clone().non_empty();
+            }
             entry.seniority = entry.seniority.granted(&entry.held(), &grant.cpus);
             entry.assignment = Assignment::Pinned(grant);
             entry.quota_was_removed |= loses_quota;

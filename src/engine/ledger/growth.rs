@@ -44,9 +44,9 @@ impl Allocator<'_> {
         if grow_to <= request.count || !request.current.is_empty() {
             return None;
         }
-        let unparked = request.free - request.parked;
+        let unexpected = request.free - request.expected;
         let room =
-            placement::place(self.pools.layout(), &Request { count: grow_to, free: &unparked, ..*request }).ok()?;
+            placement::place(self.pools.layout(), &Request { count: grow_to, free: &unexpected, ..*request }).ok()?;
         placement::place(self.pools.layout(), &Request { free: &room, ..*request }).ok()
     }
 }

@@ -2,7 +2,7 @@
 
 use super::{Entry, Grant, Ledger, Reason, eligibility};
 use crate::engine::model::policy::Numa;
-use crate::engine::model::{Container, MAX_SHARES};
+use crate::engine::model::{Container, DeviceKind, MAX_SHARES};
 use crate::engine::placement::Span;
 
 impl Ledger {
@@ -17,6 +17,25 @@ impl Ledger {
             span.fewest_nodes = span.node_count;
         }
         span
+    }
+
+    /// Says so if some of a grant is not on its devices' nodes, though those could hold it all.
+    pub(super) fn cpus_away_from_devices(&self, entry: &Entry, grant: &Grant) -> Option<String> {
+        let near = self.allocator().cpus_near_devices(&entry.container)?;
+        let away = (&grant.cpus - &near).non_empty()?;
+        if away != grant.cpus && (&near & &self.grantable()).len() < grant.cpus.len() {
+            return None;
+        }
+        let locality = &entry.container.locality;
+        let kind = match locality.kind {
+            Some(DeviceKind::Gpu) => " (GPU)",
+            Some(DeviceKind::Network) => " (NIC)",
+            Some(DeviceKind::Other) | None => "",
+        };
+        let (nodes, away, all) = (&locality.nodes, away.len(), grant.cpus.len());
+        Some(format!(
+            "the NUMA node of its devices had no room: {away} of its {all} CPUs are not on node {nodes}{kind}"
+        ))
     }
 
     /// Says so if a grant reaches only some of its devices' nodes, though it is large enough for all.

@@ -10,7 +10,7 @@ use std::time::Duration;
 use super::{Entry, Ledger, Mode};
 use crate::engine::model::policy::{Pool, SharedLocality};
 use crate::engine::model::{CpuSet, Id, Kind, Qos, Time};
-use crate::engine::placement::{HomeSearch, Homes, Resident};
+use crate::engine::placement::{HomeSearch, Homes, Resident, Ties};
 
 /// A container counts as waiting from this share of the time on, in thousandths.
 const WAITS_FROM: u64 = 100;
@@ -35,6 +35,7 @@ impl Home {
 /// A container that should have a home.
 struct Member {
     id: Id,
+    pod_uid: Id,
     resident: Resident,
     /// Empty while it has none.
     home: CpuSet,
@@ -66,6 +67,7 @@ impl Ledger {
             request_millis,
             used_millis: self.meters.load(&container.id).map_or(0, |load| load.used_millis),
             near_memory: self.topology().cpus_of(&container.resources.mems),
+            near_devices: self.allocator().cpus_near_devices(container).unwrap_or_default(),
         }
     }
 
@@ -73,7 +75,12 @@ impl Ledger {
     fn members(&self) -> (Vec<Member>, Homes<'_>) {
         let member = |entry: &Entry| {
             let home = entry.home.as_ref().map(|home| home.cpus.clone()).unwrap_or_default();
-            Some(Member { id: entry.container.id.clone(), resident: self.resident(entry)?, home })
+            Some(Member {
+                id: entry.container.id.clone(),
+                pod_uid: entry.container.pod.uid.clone(),
+                resident: self.resident(entry)?,
+                home,
+            })
         };
         let mut members: Vec<Member> = self.entries().filter_map(member).collect();
         members.sort_by_key(|member| Reverse(member.resident.request_millis));
@@ -103,13 +110,16 @@ impl Ledger {
         let (mut members, mut homes) = self.members();
         // A move crowds no other home, except one to the whole pool, and that is final. So this ends.
         let mut is_settled = false;
+        let mut chosen_now: BTreeMap<Id, CpuSet> = BTreeMap::new();
         while !is_settled {
             is_settled = true;
-            for Member { resident, home, .. } in &mut members {
+            for Member { id, pod_uid, resident, home } in &mut members {
                 if homes.is_too_small(home, resident) {
                     homes.remove(home, resident);
-                    let chosen = homes.choose(resident, home, HomeSearch::ByRequests);
+                    let ties = Ties { present: home, pod: &self.cpus_of_siblings(id, pod_uid, &chosen_now) };
+                    let chosen = homes.choose(resident, ties, HomeSearch::ByRequests);
                     *home = chosen.unwrap_or_else(|| self.topology().online.clone());
+                    chosen_now.insert(id.clone(), home.clone());
                     homes.add(home, resident);
                     is_settled = false;
                 }
@@ -124,6 +134,16 @@ impl Ledger {
         }
     }
 
+    /// The grants and homes of the pod's other containers. `chosen_now` has the homes that are not entered yet.
+    fn cpus_of_siblings(&self, id: &Id, pod_uid: &str, chosen_now: &BTreeMap<Id, CpuSet>) -> CpuSet {
+        let mut cpus = CpuSet::new();
+        for other in self.containers.of_pod(pod_uid).filter(|other| other.container.id != *id) {
+            let home = chosen_now.get(&other.container.id).or(other.home.as_ref().map(|home| &home.cpus));
+            cpus |= home.unwrap_or(&other.held());
+        }
+        cpus
+    }
+
     /// Call it when the meters have been read.
     pub(super) fn move_from_busy_homes(&mut self) {
         if !self.homes_on() {
@@ -133,7 +153,7 @@ impl Ledger {
         let mut waiting = BTreeMap::new();
         let mut moves = Vec::new();
         let mut relieved = CpuSet::new();
-        for Member { id, resident, home } in &members {
+        for Member { id, pod_uid, resident, home } in &members {
             let Some(state) = self.get(id).and_then(|entry| entry.home.as_ref()) else { continue };
             let Some(load) = self.meters.load(id) else { continue };
             // The kernel also counts the time that a container is throttled as waiting, so its home has to be busy
@@ -151,7 +171,8 @@ impl Ledger {
             let must_stay = state.changed_at.is_some_and(|time| self.now.saturating_sub(time) < STAYS_FOR);
             let search = if must_stay { HomeSearch::WiderWithRoom } else { HomeSearch::WithRoom };
             homes.remove(home, resident);
-            let mut chosen = homes.choose(resident, home, search);
+            let ties = Ties { present: home, pod: &self.cpus_of_siblings(id, pod_uid, &BTreeMap::new()) };
+            let mut chosen = homes.choose(resident, ties, search);
             if chosen.is_none() && homes.has_room_outside(home) {
                 chosen = Some(self.topology().online.clone());
             }

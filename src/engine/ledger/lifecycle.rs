@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::{Entry, Ledger, Park};
-use crate::engine::model::{Id, Kind, Notice, Phase, Pod};
+use super::{Entry, Ledger, Park, WhyShared};
+use crate::engine::model::{Id, Isolation, Kind, Notice, Phase, Pod};
 
 /// How long a container may stay in one phase before it runs. Runtimes report nothing for most failed creations.
 const START_EXPIRY: Duration = Duration::from_secs(60);
@@ -23,6 +23,21 @@ impl Ledger {
             entry.phase = phase;
             entry.since = now;
         });
+    }
+
+    /// The pod's workload has turned out to run outside its containers' cgroups, where no grant would confine it.
+    pub fn mark_sandboxed(&mut self, uid: &str) {
+        for id in self.containers.ids(|entry| *entry.container.pod.uid == *uid) {
+            let had_grant = self.get(&id).is_some_and(|entry| entry.grant().is_some());
+            self.containers.update(&id, |entry| entry.container.pod.isolation = Isolation::Detected);
+            self.share(&id, WhyShared::OutsideItsCgroup);
+            if let Some(entry) = self.containers.get(&id) {
+                self.pods.touch(&entry.container.pod, self.now);
+            }
+            if had_grant {
+                self.announce(Kind::Degraded, &id, "has its limit back, and is now");
+            }
+        }
     }
 
     /// Ends a container for good. Its CPUs go back to the shared pool, parked for a restart.

@@ -44,8 +44,6 @@ use meters::Meters;
 pub use meters::Readings;
 pub use parking::Park;
 use parking::Parking;
-pub use pod_level::Requester;
-use pod_level::shown_millis;
 use pods::Pods;
 use pools::Pools;
 pub use pools::{Reservation, check_reservation};
@@ -55,7 +53,7 @@ pub use seniority::Seniority;
 use stopped::Stopped;
 
 use crate::engine::model::policy::{Memory, Policy};
-use crate::engine::model::{Container, CpuSet, Id, Kind, Notice, Pod, Time, Topology};
+use crate::engine::model::{Container, CpuSet, Id, Kind, Notice, Pod, Requester, Time, Topology};
 use crate::engine::placement::MemoryRoom;
 
 /// Forty times what kubelet allows by default, at two containers a pod.
@@ -90,6 +88,8 @@ pub struct Ledger {
     kernel_keeps_affinity: bool,
     /// The container whose creation is being answered, so that its environment is still open.
     unanswered: Option<Id>,
+    /// Whether a container that has started has been granted further CPUs since this was last asked.
+    started_container_grew: bool,
     notices: Vec<Notice>,
 }
 
@@ -110,6 +110,7 @@ impl Ledger {
             meters: Meters::default(),
             kernel_keeps_affinity: true,
             unanswered: None,
+            started_container_grew: false,
             notices: Vec::new(),
         }
     }
@@ -157,9 +158,9 @@ impl Ledger {
         self.shared_without(self.exclusive())
     }
 
-    /// The free CPUs that some pod hopes to get.
+    /// The CPUs that are kept for stopped containers.
     pub fn parked(&self) -> CpuSet {
-        self.allocator().parked(None)
+        &self.parking.cpus() & &self.allocator().unheld()
     }
 
     /// What pinned containers have claimed of each node's memory.
@@ -173,6 +174,10 @@ impl Ledger {
 
     pub fn entries(&self) -> impl Iterator<Item = &Entry> {
         self.containers.iter()
+    }
+
+    pub fn entries_of_pod(&self, uid: &str) -> impl Iterator<Item = &Entry> {
+        self.containers.of_pod(uid)
     }
 
     /// The pods with a live container, or with one that may be about to restart.
@@ -202,6 +207,10 @@ impl Ledger {
 
     fn is_virtual_machine(&self, container: &Container) -> bool {
         eligibility::is_virtual_machine(container, &self.policy)
+    }
+
+    pub fn take_started_container_grew(&mut self) -> bool {
+        std::mem::take(&mut self.started_container_grew)
     }
 
     pub fn take_notices(&mut self) -> Vec<Notice> {
@@ -235,23 +244,21 @@ impl Ledger {
     fn insert(&mut self, entry: Entry) {
         self.queue.remove(&entry.container);
         self.pods.touch(&entry.container.pod, self.now);
-        self.pods.set_requester(&entry.container, entry.requester);
+        self.pods.set_requester(&entry.container.pod.uid, &entry.container.name, entry.requester);
         self.containers.insert(entry);
     }
 
-    /// Works out whose request a container that is new to the ledger shows.
-    fn find_requester(&self, entry: &mut Entry) {
-        let container = &entry.container;
+    /// Whose request a container shows that is new to the ledger. A restart shows the same as its first instance.
+    fn requester_of(&self, container: &Container) -> Requester {
+        if let Some(decided) = container.noted_requester.or(self.pods.requester(container)) {
+            return decided;
+        }
         let uid = &container.pod.uid;
         // A pod's resize shows in its live pod-level containers, also where the runtime does not announce it.
-        let shown_by_sibling = self.containers.pod_level(uid).map(|other| shown_millis(&other.container)).max();
+        let shown_by_sibling = self.containers.pod_level(uid).map(|other| other.container.shown_millis()).max();
         let pod_millis = self.pods.resized_millis(uid).or(shown_by_sibling).unwrap_or(container.pod.millis);
-        if !entry.is_pod_level() {
-            let cannot_be_the_pods = container.pod.has_size(shown_millis(container)) == Some(false);
-            let earlier =
-                self.pods.requester(container).filter(|earlier| !(*earlier == Requester::Pod && cannot_be_the_pods));
-            entry.requester = earlier.unwrap_or_else(|| pod_level::requester(entry, pod_millis));
-        }
+        let siblings: Vec<&Container> = self.containers.of_pod(uid).map(|other| &other.container).collect();
+        Requester::infer(container, &siblings, pod_millis)
     }
 
     /// Whether the policy and the container's annotations ask for its memory to be bound.

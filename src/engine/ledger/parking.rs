@@ -1,5 +1,6 @@
 //! Parked CPUs: those that a stopped container had, and that its restart should get back.
-//! They are in the shared pool meanwhile, and other pods take them only as a last resort.
+//! They are in the shared pool meanwhile, but no other pod is granted them: the scheduler still counts them as
+//! this pod's.
 
 use std::collections::BTreeMap;
 
@@ -40,6 +41,10 @@ pub(super) struct Parking {
 impl Parking {
     pub fn iter(&self) -> impl Iterator<Item = &Park> {
         self.by_pod.values().flatten()
+    }
+
+    pub fn cpus(&self) -> CpuSet {
+        self.iter().map(|park| &park.cpus).collect()
     }
 
     pub fn of_pod(&self, uid: &str) -> &[Park] {

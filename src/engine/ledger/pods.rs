@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::{Containers, REMEMBERED_FOR, Requester};
-use crate::engine::model::{Container, CpuSet, Id, NodeSet, Pod, Time};
+use super::{Containers, REMEMBERED_FOR};
+use crate::engine::model::{Container, CpuSet, Id, NodeSet, Pod, Requester, Time};
 
 /// When no container of a pod has come or gone for this long, it probably has them all.
 const SETTLES_AFTER: Duration = Duration::from_secs(20);
@@ -117,10 +117,15 @@ impl Pods {
         self.by_uid.get(&container.pod.uid)?.requesters.get(&container.name).copied()
     }
 
-    pub fn set_requester(&mut self, container: &Container, requester: Requester) {
-        if let Some(record) = self.by_uid.get_mut(&container.pod.uid) {
-            record.requesters.insert(container.name.clone(), requester);
+    pub fn set_requester(&mut self, uid: &str, name: &str, requester: Requester) {
+        if let Some(record) = self.by_uid.get_mut(uid) {
+            record.requesters.insert(name.to_owned(), requester);
         }
+    }
+
+    /// By pod UID, and then by container name.
+    pub fn requesters(&self) -> impl Iterator<Item = (&Pod, &BTreeMap<String, Requester>)> {
+        self.by_uid.values().map(|record| (&record.pod, &record.requesters))
     }
 
     pub fn plan(&self, uid: &str) -> Option<&Plan> {

@@ -44,6 +44,8 @@ pub(super) struct Pools {
     layout: Arc<Layout>,
     machine: CpuSet,
     reserved: CpuSet,
+    /// A CPU that is reserved only while all those that were named are granted or offline.
+    stand_in: Option<usize>,
     /// The cpuset of kubelet's system partition, or empty.
     system: CpuSet,
     /// The administrator's setting.
@@ -68,12 +70,13 @@ impl Pools {
             machine: topology.online.clone(),
             layout: Arc::new(Layout::new(topology)),
             reserved: CpuSet::new(),
+            stand_in: None,
             system: CpuSet::new(),
             setting,
             inferred: None,
             capacity: Capacity::default(),
         };
-        pools.reserve(&CpuSet::new(), Displace::Nobody);
+        pools.reserve(&CpuSet::new(), &CpuSet::new(), Displace::Nobody);
         pools
     }
 
@@ -144,8 +147,26 @@ impl Pools {
     }
 
     /// Whether the administrator's count of reserved CPUs is not met yet.
-    pub fn reserves_too_few(&self) -> bool {
+    fn reserves_too_few(&self) -> bool {
         self.setting.count.is_some_and(|count| count > self.reserved.len())
+    }
+
+    pub fn stand_in(&self) -> CpuSet {
+        self.stand_in.into_iter().collect()
+    }
+
+    /// Whether the reserved CPUs have to be chosen again, or can now come closer to what was asked for.
+    pub fn needs_reserving(&self, exclusive: &CpuSet, has_free_cpus: bool) -> bool {
+        let can_do_better = match self.wanted() {
+            Some(Reservation::Cpus(cpus)) => self.stand_in.is_some() && !(&cpus & &self.machine).is_subset(exclusive),
+            Some(Reservation::Count(count)) => count > self.reserved.len() && has_free_cpus,
+            None => false,
+        };
+        can_do_better || self.reserved.is_subset(exclusive)
+    }
+
+    fn wanted(&self) -> Option<Reservation> {
+        configured(&self.setting).or(self.inferred.clone())
     }
 
     pub fn set_topology(&mut self, topology: Topology) {
@@ -177,19 +198,20 @@ impl Pools {
     }
 
     /// Chooses the reserved CPUs. If every CPU is granted, returns the one that has to be taken from its grant.
-    pub fn reserve(&mut self, exclusive: &CpuSet, displace: Displace) -> Option<usize> {
-        let configured = configured(&self.setting);
-        let may_take_granted = displace == Displace::Grants && configured.is_some();
-        let candidates = self.candidates(exclusive);
-        self.reserved = match configured.as_ref().or(self.inferred.as_ref()) {
+    pub fn reserve(&mut self, exclusive: &CpuSet, parked: &CpuSet, displace: Displace) -> Option<usize> {
+        let may_take_granted = displace == Displace::Grants && configured(&self.setting).is_some();
+        let candidates = self.candidates(exclusive, parked);
+        let wanted = self.wanted();
+        self.reserved = match &wanted {
             Some(Reservation::Cpus(cpus)) => cpus & &self.machine,
             Some(Reservation::Count(count)) => {
                 let first: CpuSet = candidates.iter().copied().take(*count).collect();
-                if may_take_granted { first } else { &first - exclusive }
+                if may_take_granted { first } else { &(&first - exclusive) - parked }
             }
             None => CpuSet::new(),
         };
 
+        self.stand_in = None;
         let mut taken_from_grant = None;
         if self.reserved.is_subset(exclusive)
             && let Some(&best) = candidates.first()
@@ -197,15 +219,18 @@ impl Pools {
             if exclusive.contains(best) {
                 taken_from_grant = Some(self.reserved.first().unwrap_or(best));
             }
-            self.reserved.insert(taken_from_grant.unwrap_or(best));
+            let cpu = taken_from_grant.unwrap_or(best);
+            let is_named = self.reserved.contains(cpu);
+            self.stand_in = Some(cpu).filter(|_| !is_named && matches!(wanted, Some(Reservation::Cpus(_))));
+            self.reserved.insert(cpu);
         }
         self.capacity = self.layout.capacity(&self.ordinary());
         taken_from_grant
     }
 
     /// The machine's CPUs in the order in which they are reserved: core by core from the first node on, with
-    /// isolated CPUs after the others, and granted ones last.
-    fn candidates(&self, exclusive: &CpuSet) -> Vec<usize> {
+    /// isolated CPUs after the others, then parked ones, and granted ones last.
+    fn candidates(&self, exclusive: &CpuSet, parked: &CpuSet) -> Vec<usize> {
         let topology = self.topology();
         let first_cpu_of_node = |core: &CpuSet| {
             let node = topology.nodes.iter().find(|node| node.cpus.intersects(core));
@@ -215,7 +240,7 @@ impl Pools {
         cores.sort_by_cached_key(|core| first_cpu_of_node(core));
         let mut cpus: Vec<usize> = cores.iter().flat_map(|core| core.iter()).collect();
         cpus.retain(|&cpu| self.machine.contains(cpu));
-        cpus.sort_by_key(|&cpu| (exclusive.contains(cpu), topology.isolated.contains(cpu)));
+        cpus.sort_by_key(|&cpu| (exclusive.contains(cpu), parked.contains(cpu), topology.isolated.contains(cpu)));
         cpus
     }
 

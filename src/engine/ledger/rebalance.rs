@@ -2,16 +2,13 @@
 
 use super::admission::Outcome;
 use super::pools::Displace;
-use super::{Assignment, Entry, Grant, Ledger, Mode, Reason, WhyShared};
+use super::{Assignment, Entry, Grant, Ledger, Mode, Reason};
 use crate::engine::model::{CpuSet, Kind};
 
 impl Ledger {
     pub fn rebalance(&mut self) {
         if self.mode != Mode::Standby {
-            let can_reserve_more = self.pools.reserves_too_few() && !self.free().is_empty();
-            if can_reserve_more || self.reserved().is_subset(self.exclusive()) {
-                self.reserve(Displace::Nobody);
-            }
+            self.reserve_if_needed();
             self.refit_grants();
             if self.pin_waiting() {
                 // What they were given may have come out of a pod-level grant, or have made that too large.
@@ -23,18 +20,6 @@ impl Ledger {
         self.settle_homes();
         self.settle_loans();
         self.check_invariants();
-    }
-
-    /// Whether `rebalance` might give more CPUs to a container, if some came free.
-    pub fn has_unmet_requests(&self) -> bool {
-        self.containers.iter().any(|entry| match &entry.assignment {
-            Assignment::Shared(why) => matches!(why, WhyShared::Waiting(_) | WhyShared::NothingLeftInPod),
-            Assignment::Pinned(grant) => !self.fits(entry, grant),
-        })
-    }
-
-    pub fn has_pod_level_sibling(&self, entry: &Entry) -> bool {
-        self.containers.pod_level(&entry.container.pod.uid).any(|other| other.container.id != entry.container.id)
     }
 
     fn fits(&self, entry: &Entry, grant: &Grant) -> bool {
@@ -51,8 +36,14 @@ impl Ledger {
     }
 
     pub(super) fn reserve(&mut self, displace: Displace) {
-        if let Some(cpu) = self.pools.reserve(self.containers.exclusive(), displace) {
+        if let Some(cpu) = self.pools.reserve(self.containers.exclusive(), &self.parked(), displace) {
             self.revoke(&CpuSet::from_iter([cpu]));
+        }
+    }
+
+    fn reserve_if_needed(&mut self) {
+        if self.pools.needs_reserving(self.exclusive(), !self.free().is_empty()) {
+            self.reserve(Displace::Nobody);
         }
     }
 
@@ -93,6 +84,7 @@ impl Ledger {
             }
             Ok(decision) if !lost.is_empty() => {
                 self.pin(id, decision.because(Reason::Replaced));
+                self.reserve_if_needed();
                 self.announce(Kind::Moved, id, &format!("lost CPUs {lost}, and is now"));
             }
             // It stays where it is. Containers that share the grant, and that a failed resize has left elsewhere, join it.

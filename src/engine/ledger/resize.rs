@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use super::entry::Resize;
-use super::pod_level::shown_millis;
 use super::{Decision, Entry, Ledger, Mode, Reason, Refusal, WhyShared};
 use crate::engine::model::policy::OnShortage;
 use crate::engine::model::{Kind, Resources};
@@ -58,8 +57,8 @@ impl Ledger {
             }
             None => Resized::Unchanged,
         };
-        let old_millis = shown_millis(&entry.container);
-        let new_millis = shown_millis(&resized.container);
+        let old_millis = entry.container.shown_millis();
+        let new_millis = resized.container.shown_millis();
         if new_millis == old_millis {
             return Ok(keep_current());
         }

@@ -1,17 +1,28 @@
 //! The operations with which `recovery` fills the ledger anew after a Synchronize.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use super::pod_level::shown_millis;
 use super::pools::Displace;
-use super::{
-    Assignment, Containers, Entry, Existing, Ledger, Park, Parking, Reason, Requester, Seniority, eligibility,
-};
-use crate::engine::model::{CpuSet, Id, Isolation, Kind, Phase, Pod};
+use super::{Assignment, Containers, Entry, Existing, Ledger, Park, Parking, Reason, Seniority, eligibility};
+use crate::engine::model::{CpuSet, Id, Kind, Phase, Pod, Qos, Requester};
 
 impl Ledger {
     pub fn parks(&self) -> impl Iterator<Item = &Park> {
         self.parking.iter()
+    }
+
+    /// What was decided of each container, running or not, in the pods that can have exclusive CPUs.
+    pub fn requesters(&self) -> impl Iterator<Item = (Id, BTreeMap<String, Requester>)> {
+        let matters = |pod: &Pod| {
+            pod.qos == Some(Qos::Guaranteed)
+                || self.containers.of_pod(&pod.uid).any(|one| one.container.may_be_pinned())
+        };
+        let decided = self.pods.requesters().filter(move |(pod, names)| !names.is_empty() && matters(pod));
+        decided.map(|(pod, names)| (pod.uid.clone(), names.clone()))
+    }
+
+    pub fn restore_requester(&mut self, uid: &str, name: &str, requester: Requester) {
+        self.pods.set_requester(uid, name, requester);
     }
 
     pub fn has_stopped(&self, id: &str) -> bool {
@@ -48,10 +59,9 @@ impl Ledger {
     }
 
     /// Adds a container without a grant. `adopt` or else `rebalance` gives it one.
-    pub fn restore(&mut self, existing: Existing, is_new: bool) {
-        let mut entry = Entry::existing(existing, self.now);
+    pub fn restore(&mut self, existing: Existing, requester: Requester, is_new: bool) {
+        let mut entry = Entry::existing(existing, requester, self.now);
         let id = entry.container.id.clone();
-        self.find_requester(&mut entry);
         entry.is_restart |= self.parking.get(&entry.container).is_some();
         // A container without a cpuset was created while corepin was away.
         let missed_first_start = is_new && !entry.is_restart && entry.container.resources.cpus.is_empty();
@@ -77,9 +87,15 @@ impl Ledger {
     /// How many CPUs the container can have at most, by what it shows and whatever the policy says.
     pub fn largest_grant(entry: &Entry) -> Option<usize> {
         let millis =
-            if entry.is_pod_level() { shown_millis(&entry.container) } else { entry.container.resources.millis() };
+            if entry.is_pod_level() { entry.container.shown_millis() } else { entry.container.resources.millis() };
         let count = eligibility::whole_cpus(millis, entry.container.asks_to_be_mixed()).ok();
-        count.filter(|_| entry.container.pod.isolation != Isolation::Gvisor)
+        count.filter(|_| !entry.container.pod.isolation.is_in_pod_cgroup())
+    }
+
+    /// How many CPUs the containers of its pod with requests of their own ask for.
+    pub fn requested_by_siblings(&self, entry: &Entry) -> usize {
+        let own = self.containers.of_pod(&entry.container.pod.uid).filter(|other| !other.is_pod_level());
+        own.filter_map(|other| self.allocator().cpus_due(other).ok()).sum()
     }
 
     /// Whether `cpus` are in no grant, or are the pod-level grant that the container would share.
@@ -87,14 +103,6 @@ impl Ledger {
         match self.containers.pod_level_grants(&entry.container.pod.uid).next() {
             Some(grant) if entry.is_pod_level() => grant.cpus == *cpus,
             _ => !cpus.intersects(self.exclusive()),
-        }
-    }
-
-    /// The container only seemed to show its pod's request.
-    pub fn set_own_request(&mut self, id: &str) {
-        if let Some(entry) = self.containers.get(id) {
-            self.pods.set_requester(&entry.container, Requester::Container);
-            self.containers.update(id, |entry| entry.requester = Requester::Container);
         }
     }
 

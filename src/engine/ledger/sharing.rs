@@ -32,7 +32,7 @@ impl Ledger {
         // busy the reserved CPUs are.
         if entry.is_waiting() || container.name == OWN_CONTAINER {
             None
-        } else if self.policy.reserved.namespaces.contains(&container.pod.namespace) {
+        } else if self.policy.reserved.namespaces.matches(&container.pod.namespace) {
             Some("its namespace is in reserved.namespaces")
         } else if eligibility::chosen_pool(container, &self.policy) == Some(Pool::Reserved) {
             Some("it has the annotation pool: reserved")
@@ -46,7 +46,7 @@ impl Ledger {
     }
 
     /// The reserved CPUs that are in no grant. There is always one.
-    pub(super) fn reserved_pool(&self) -> CpuSet {
+    pub fn reserved_pool(&self) -> CpuSet {
         self.reserved() - self.exclusive()
     }
 

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::{Entry, Ledger, Mode, eligibility};
-use crate::engine::model::policy::{Partitions, QuotaPolicy};
+use super::{Entry, Grant, Ledger, Mode, eligibility};
+use crate::engine::model::policy::{Partitions, Pool, QuotaPolicy};
 use crate::engine::model::{
     CgroupPath, Container, CpuSet, Id, Isolation, Partition, Pod, PodQuota, PodTarget, Qos, QuotaTarget, Target,
     Targets,
@@ -43,18 +43,20 @@ impl Ledger {
 
     /// Whether the container should run without a CFS quota.
     pub fn removes_quota(&self, entry: &Entry) -> bool {
-        entry.grant().is_some() && self.may_remove_quota(&entry.container)
+        // A pod-level grant grows with the first of its containers, and may then be larger than another's limit.
+        let is_within_limit = |grant: &Grant| grant.cpus.len() as u64 * 1000 <= entry.container.shown_millis();
+        entry.grant().is_some_and(is_within_limit) && self.may_remove_quota(&entry.container)
     }
 
     /// A sandbox is sized and limited by its quotas, so it keeps them.
     pub(super) fn may_remove_quota(&self, container: &Container) -> bool {
-        self.policy.quota == QuotaPolicy::Remove && !container.is_sandboxed()
+        self.policy.quota == QuotaPolicy::Remove && !container.annotations.keeps_quota && !container.is_sandboxed()
     }
 
     fn quota_target(&self, entry: &Entry) -> QuotaTarget {
         let limit = entry.container.resources.limit();
         // Under gVisor only the pod's quota counts.
-        if limit.micros.is_none() || entry.container.pod.isolation == Isolation::Gvisor {
+        if limit.micros.is_none() || entry.container.pod.isolation.is_in_pod_cgroup() {
             QuotaTarget::Untouched
         } else if self.removes_quota(entry) {
             QuotaTarget::Unlimited { period: limit.period }
@@ -67,17 +69,20 @@ impl Ledger {
 
     fn pod_target(&self, pod: &Pod) -> Option<PodTarget> {
         let members: Vec<&Entry> = self.containers.of_pod(&pod.uid).collect();
-        let touches_a_quota =
-            members.iter().any(|entry| entry.quota_was_removed && entry.container.resources.quota.is_some());
-        // A Guaranteed pod's limit equals its request. NRI reports that, but only as it was before any resize.
-        let was_resized = pod.has_size(pod.millis) == Some(false);
-        let limit_is_known = pod.qos == Some(Qos::Guaranteed) && pod.millis > 0 && !was_resized;
+        // kubelet gives a Guaranteed pod a quota if it gives its containers one. If that is gone, corepin has removed it,
+        // perhaps for a container that has exited since. A cgroup without a weight is not kubelet's.
+        let shows_pod_quota = |entry: &&Entry| {
+            entry.container.resources.quota.is_some() && (entry.quota_was_removed || pod.has_size(pod.millis).is_some())
+        };
+        let had_a_quota = members.iter().any(shows_pod_quota);
         let least_millis = least_pod_limit(&members);
+        // A Guaranteed pod's limit equals its request, which is its containers' unless one has stopped or it is larger.
+        let millis = if pod.has_size(least_millis) == Some(true) { least_millis } else { pod.present_millis() };
+        let limit_is_known = pod.qos == Some(Qos::Guaranteed) && millis > 0;
         Some(PodTarget {
             cgroup: pod.cgroup.clone()?,
             quota: self.pod_quota(&members),
-            assumed_millis: (touches_a_quota && limit_is_known)
-                .then_some(pod.millis.saturating_add(pod.overhead_millis)),
+            assumed_millis: (had_a_quota && limit_is_known).then_some(millis.saturating_add(pod.overhead_millis)),
             least_millis,
         })
     }
@@ -88,15 +93,16 @@ impl Ledger {
             // Between two instances of a container there is nobody to throttle.
             return PodQuota::Unchanged;
         }
-        let (unlimited, limited): (Vec<&Entry>, Vec<&Entry>) =
-            members.iter().partition(|entry| matches!(self.quota_target(entry), QuotaTarget::Unlimited { .. }));
-        if unlimited.is_empty() {
+        let is_unlimited = |entry: &&Entry| matches!(self.quota_target(entry), QuotaTarget::Unlimited { .. });
+        if !members.iter().any(is_unlimited) {
             return PodQuota::Limited;
         }
+        let (pinned, limited): (Vec<&Entry>, Vec<&Entry>) =
+            members.iter().partition(|entry| is_unlimited(entry) || self.pool(entry) == Pool::Exclusive);
         if limited.is_empty() {
             return PodQuota::UnlimitedIfAtLeast { millis: 0 };
         }
-        let pinned: CpuSet = unlimited.iter().filter_map(|entry| entry.grant()).map(|grant| &grant.cpus).collect();
+        let pinned: CpuSet = pinned.iter().filter_map(|entry| entry.grant()).map(|grant| &grant.cpus).collect();
         let mut millis = pinned.len() as u64 * 1000;
         for entry in limited {
             // A container without a limit, such as a debug container, is bounded only by the pod's.
@@ -127,7 +133,7 @@ impl Ledger {
 }
 
 fn limit_millis(entry: &Entry) -> Option<u64> {
-    entry.container.resources.limit().millis()
+    entry.container.resources.limit_millis()
 }
 
 /// The least that the pod's own limit can be, going by its containers' limits.

@@ -10,7 +10,7 @@ use crate::engine::model::{CrioAnnotations, MAX_CPUS};
 use crate::util::text;
 
 const ANNOTATION_DOMAIN: &str = ".corepin.nri";
-const KEYS: [&str; 12] = [
+const KEYS: [&str; 13] = [
     "pool",
     "numa",
     "distribute",
@@ -18,6 +18,7 @@ const KEYS: [&str; 12] = [
     "core-kind",
     "isolcpus",
     "memory",
+    "quota",
     "grow-to",
     "cpu-files",
     "podresources",
@@ -39,6 +40,7 @@ pub struct Annotations {
     core_kind: Option<CoreKind>,
     isolcpus: Option<Isolcpus>,
     memory: Option<Memory>,
+    pub keeps_quota: bool,
     pub grow_to: Option<usize>,
     pub cpu_files: Option<bool>,
     pub podresources: Option<bool>,
@@ -105,6 +107,11 @@ impl Annotations {
                 "core-kind" => choose(&mut parsed.core_kind, value),
                 "isolcpus" => choose(&mut parsed.isolcpus, value),
                 "memory" => choose(&mut parsed.memory, value),
+                "quota" if value.trim() == "keep" => {
+                    parsed.keeps_quota = true;
+                    Ok(())
+                }
+                "quota" => Err("the valid value is keep".into()),
                 "grow-to" => number(&mut parsed.grow_to, value, 1..=MAX_CPUS, "CPUs"),
                 "cpu-files" => choose(&mut parsed.cpu_files, value),
                 "podresources" => choose(&mut parsed.podresources, value),
@@ -228,7 +235,7 @@ mod tests {
             [
                 "annotation pool.corepin.nri/app: \"shared\" is ignored: it may end only in /pod or /container.NAME",
                 "annotation nmua.corepin.nri: \"x\" is ignored: the valid keys are pool, numa, distribute, smt, \
-                 core-kind, isolcpus, memory, grow-to, cpu-files, podresources, lend, wake-latency",
+                 core-kind, isolcpus, memory, quota, grow-to, cpu-files, podresources, lend, wake-latency",
                 "annotation smt.corepin.nri: \"on\\u{1b}\" is ignored: the valid values are pack, whole-cores, spread",
             ]
         );

@@ -34,6 +34,8 @@ pub enum DeviceKind {
 /// Otherwise shared RDMA, which gives a container the NICs of every socket, would cancel its GPU's node.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Locality {
+    /// The deciding kind.
+    pub kind: Option<DeviceKind>,
     /// The nodes with a device of the deciding kind.
     pub nodes: NodeSet,
     /// Those of `nodes` that its other kinds of device are on too. A kind that shares none of them has no say.
@@ -53,6 +55,7 @@ impl Locality {
         for (kind, node) in devices {
             *by_kind.entry(kind).or_default().entry(node).or_default() += 1;
         }
+        let kind = by_kind.keys().next().copied();
         let mut kinds = by_kind.into_values();
         let counts = kinds.next().unwrap_or_default();
         let nodes: NodeSet = counts.keys().copied().collect();
@@ -63,10 +66,11 @@ impl Locality {
                 common_nodes = with_both;
             }
         }
-        Self { nodes, common_nodes, counts, unknown: false, by_index: false }
+        Self { kind, nodes, common_nodes, counts, unknown: false, by_index: false }
     }
 
     /// From the node of each device, where all are of one kind.
+    #[cfg(test)]
     pub fn on(nodes: impl IntoIterator<Item = usize>) -> Self {
         Self::of(nodes.into_iter().map(|node| (DeviceKind::Other, node)))
     }

@@ -7,10 +7,12 @@ mod cpuset;
 pub mod crio_annotations;
 mod device;
 mod isolation;
+mod names;
 mod notice;
 mod pods_cpuset;
 pub mod policy;
 mod quirks;
+mod requester;
 mod shape;
 mod target;
 mod topology;
@@ -27,9 +29,11 @@ pub use cpuset::{CpuSet, MAX_CPUS, NodeSet};
 pub use crio_annotations::CrioAnnotations;
 pub use device::{Device, DeviceKind, Locality};
 pub use isolation::{Isolation, SandboxHandlers};
+pub use names::Names;
 pub use notice::{Kind, Notice, Subject};
 pub use pods_cpuset::PodsCpuset;
 pub use quirks::Quirks;
+pub use requester::Requester;
 pub use shape::Shape;
 pub use target::{Partition, PodQuota, PodTarget, QuotaTarget, Target, Targets};
 pub use topology::{Node, Topology};
@@ -37,7 +41,7 @@ pub use usage::Usage;
 pub use weight::Weight;
 pub use workload::{
     Container, DEFAULT_PERIOD, Id, KubeVirt, MAX_SHARES, MemoryNeed, Mount, ORDINARY, Phase, Pod, Qos, Quota,
-    Resources, millis_of_shares, shares_of_millis,
+    Resources, memory_resource, shares_of_millis,
 };
 
 /// The time since the Unix epoch. Within one process it never runs backwards.

@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::engine::model::{CpuSet, SandboxHandlers};
+use crate::engine::model::{CpuSet, Names, SandboxHandlers};
 
 /// corepin's configuration. Every key is optional.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -44,14 +44,24 @@ pub struct Policy {
     /// Which RuntimeClass handlers run pods in a sandbox.
     #[serde(deserialize_with = "or_default")]
     pub sandbox_handlers: SandboxHandlers,
-    /// Namespaces whose pods may use the annotations that cost other pods something, such as pool: mixed.
-    #[serde(deserialize_with = "or_default")]
-    pub trusted_namespaces: Vec<String>,
+    /// Namespaces whose pods may use the annotations that cost other pods something, such as pool: mixed. A name that
+    /// ends in * is a prefix.
+    #[serde(deserialize_with = "namespaces")]
+    #[schemars(extend("not" = { "type": "array", "contains": { "const": "" } }))]
+    pub trusted_namespaces: Names,
 }
 
 /// A key whose contents are all commented out is null.
 fn or_default<'de, D: serde::Deserializer<'de>, T: Deserialize<'de> + Default>(value: D) -> Result<T, D::Error> {
     Ok(Option::deserialize(value)?.unwrap_or_default())
+}
+
+fn namespaces<'de, D: serde::Deserializer<'de>>(value: D) -> Result<Names, D::Error> {
+    let names: Names = or_default(value)?;
+    if names.has_empty_name() {
+        return Err(serde::de::Error::custom("no namespace has an empty name; remove that entry"));
+    }
+    Ok(names)
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -66,9 +76,10 @@ pub struct Reserved {
     pub count: Option<usize>,
     /// Keep shared containers off the reserved CPUs too.
     pub strict: bool,
-    /// Shared containers of these namespaces run on the reserved CPUs only.
-    #[serde(deserialize_with = "or_default", skip_serializing_if = "Vec::is_empty")]
-    pub namespaces: Vec<String>,
+    /// Shared containers of these namespaces run on the reserved CPUs only. A name that ends in * is a prefix.
+    #[serde(deserialize_with = "namespaces", skip_serializing_if = "Names::is_empty")]
+    #[schemars(extend("not" = { "type": "array", "contains": { "const": "" } }))]
+    pub namespaces: Names,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{CpuSet, NodeSet};
+use super::{CpuSet, NodeSet, ORDINARY};
 
 /// Every set holds online CPUs only, and the groups of one list never overlap.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -33,11 +33,21 @@ pub struct Node {
     pub memory_bytes: Option<u64>,
     /// Bytes set aside as huge pages, by page size in bytes.
     pub hugepage_bytes: BTreeMap<u64, u64>,
+    /// Whether a GPU or another accelerator is attached to it.
+    pub has_accelerator: bool,
     /// Distances to the nodes, in the order of `Topology::nodes`; empty if unknown.
     pub distances: Vec<u32>,
 }
 
 impl Node {
+    /// How many bytes it has in pages of this size, if that is known.
+    pub fn capacity(&self, page_bytes: u64) -> Option<u64> {
+        if page_bytes != ORDINARY {
+            return self.hugepage_bytes.get(&page_bytes).copied();
+        }
+        Some(self.hugepage_bytes.values().fold(self.memory_bytes?, |left, huge| left.saturating_sub(*huge)))
+    }
+
     /// Such a node must not be a container's only one, or the kernel cannot allocate on the container's behalf.
     pub fn has_only_movable_memory(&self) -> bool {
         self.has_memory == Some(true) && self.has_normal_memory == Some(false)

@@ -1,9 +1,10 @@
 //! Pods and containers as the runtime describes them, in corepin's own terms.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use super::policy::Pool;
-use super::{Annotations, CgroupPath, Device, Isolation, Locality, Subject, Weight};
+use super::{Annotations, CgroupPath, Device, Isolation, Locality, Requester, Subject, Weight};
 use crate::engine::model::{CpuSet, NodeSet};
 
 /// The runtime's id of a container or sandbox.
@@ -12,6 +13,8 @@ pub type Id = Arc<str>;
 pub const DEFAULT_PERIOD: u64 = 100_000;
 /// kubelet gives this many shares to 256 CPUs and to anything larger.
 pub const MAX_SHARES: u64 = 262_144;
+/// The kernel takes no smaller quota, so kubelet rounds a small limit up to this.
+const MIN_QUOTA_MICROS: u64 = 1000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Qos {
@@ -59,7 +62,26 @@ impl Pod {
 
     /// Whether the pod requests `millis` now, going by its weight. `None` if that is not known.
     pub fn has_size(&self, millis: u64) -> Option<bool> {
-        Some(self.weight?.fits(shares_of_millis(millis.saturating_add(self.overhead_millis))))
+        let weight = self.weight?;
+        let fits = weight.pod_shares().contains(&shares_of_millis(millis.saturating_add(self.overhead_millis)));
+        // The kernel's default is also the weight of a cgroup that kubelet has not sized.
+        (fits || !weight.is_default()).then_some(fits)
+    }
+
+    /// What the pod can be requesting now, going by its weight. On cgroup v2 that is a range of about 26m.
+    pub fn sizes(&self) -> Option<RangeInclusive<u64>> {
+        let shares = self.weight.filter(|weight| !weight.is_default())?.pod_shares();
+        let millis = |shares: &u64| millis_of_shares(*shares).saturating_sub(self.overhead_millis);
+        Some(millis(shares.start())..=millis(shares.end()))
+    }
+
+    /// Its present request, as nearly as that can be told. Of the sizes that fit its weight, a whole one is likeliest.
+    pub fn present_millis(&self) -> u64 {
+        let Some(sizes) = self.sizes().filter(|_| self.has_size(self.millis) == Some(false)) else {
+            return self.millis;
+        };
+        let whole = sizes.end() / 1000 * 1000;
+        if sizes.contains(&whole) { whole } else { *sizes.start() }
     }
 }
 
@@ -79,6 +101,8 @@ pub struct Container {
     pub has_hook_devices: bool,
     /// What `COREPIN_CPUS` says in its environment, which cannot change after its creation.
     pub cpus_variable: Option<CpuSet>,
+    /// What corepin noted on it at its creation.
+    pub noted_requester: Option<Requester>,
     pub mounts: Vec<Mount>,
 }
 
@@ -113,6 +137,8 @@ pub struct Resources {
     pub quota_removed: bool,
     pub period: u64,
     pub memory: Vec<MemoryNeed>,
+    /// Its limit for memory and swap together is above that for memory.
+    pub may_swap: bool,
     pub cpus: CpuSet,
     pub mems: NodeSet,
 }
@@ -134,6 +160,16 @@ pub struct MemoryNeed {
     pub bytes: u64,
 }
 
+/// Kubernetes' name for the memory with this size of page.
+pub fn memory_resource(page_bytes: u64) -> String {
+    if page_bytes == ORDINARY {
+        return "memory".into();
+    }
+    let (shift, unit) =
+        [(30, "Gi"), (20, "Mi")].into_iter().find(|(shift, _)| page_bytes >> shift > 0).unwrap_or((10, "Ki"));
+    format!("hugepages-{}{unit}", page_bytes >> shift)
+}
+
 /// As kubelet turns a CPU request into shares.
 pub fn shares_of_millis(millis: u64) -> u64 {
     (millis.saturating_mul(1024) / 1000).clamp(2, MAX_SHARES)
@@ -151,6 +187,21 @@ impl Container {
             uid: self.pod.uid.to_string(),
             container: self.name.clone(),
         }
+    }
+
+    /// The amount that it would have from its pod: its limit in a Guaranteed pod, and else its request.
+    pub fn shown_millis(&self) -> u64 {
+        let request = self.resources.millis();
+        match self.resources.limit_millis() {
+            Some(limit) if self.pod.qos == Some(Qos::Guaranteed) => request.max(limit),
+            _ => request,
+        }
+    }
+
+    /// Whether it may have devices that neither the runtime nor systemd knows of: GPUs from a hook, or disks that
+    /// KubeVirt has plugged in. If either applies the container's settings again, it closes them.
+    pub fn has_unlisted_devices(&self) -> bool {
+        self.has_hook_devices || self.pod.kubevirt == Some(KubeVirt::Launcher)
     }
 
     /// Whether a sandboxing runtime runs it.
@@ -171,7 +222,7 @@ impl Container {
 
 impl Quota {
     pub fn of_millis(millis: u64, period: u64) -> Self {
-        Self { micros: Some((millis.saturating_mul(period) / 1000).max(1000)), period }
+        Self { micros: Some((millis.saturating_mul(period) / 1000).max(MIN_QUOTA_MICROS)), period }
     }
 
     pub fn millis(&self) -> Option<u64> {
@@ -183,6 +234,12 @@ impl Quota {
 impl Resources {
     pub fn limit(&self) -> Quota {
         Quota { micros: self.quota, period: if self.period == 0 { DEFAULT_PERIOD } else { self.period } }
+    }
+
+    /// The CPU limit in thousandths of a CPU. One that kubelet may have rounded up is taken to be the request.
+    pub fn limit_millis(&self) -> Option<u64> {
+        let limit = self.limit().millis()?;
+        Some(if self.quota == Some(MIN_QUOTA_MICROS) { limit.min(self.millis()) } else { limit })
     }
 
     /// The CPU request in thousandths of a CPU.

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use crate::engine::Engine;
 use crate::engine::ledger::Mode;
-use crate::engine::model::CpuSet;
+use crate::engine::model::{CpuSet, MemoryNeed, Node, ORDINARY, Requester};
+use crate::engine::placement::{Charge, MemoryRoom};
 
 #[derive(Debug, PartialEq)]
 pub enum CpuIds {
@@ -13,6 +14,8 @@ pub enum CpuIds {
     Managed {
         /// All that can ever be granted, as kubelet means it; not what is free.
         allocatable: CpuSet,
+        /// What each NUMA node has in all, of each size of page.
+        memory: Vec<Charge>,
         /// By namespace and name, since the API has no UIDs.
         pods: BTreeMap<(String, String), PodCpus>,
     },
@@ -22,9 +25,22 @@ pub enum CpuIds {
 #[derive(Debug, Default, PartialEq)]
 pub struct PodCpus {
     /// By name. Shared containers are left out, as under kubelet's static policy.
-    pub containers: BTreeMap<String, CpuSet>,
-    /// Whether a container has a pod-level grant. kubelet then lists all the CPUs for the pod itself too.
-    pub is_pod_level: bool,
+    pub containers: BTreeMap<String, ContainerCpus>,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct ContainerCpus {
+    pub cpus: CpuSet,
+    pub memory: Vec<Charge>,
+    pub requester: Requester,
+}
+
+fn memory_of(node: &Node) -> impl Iterator<Item = Charge> {
+    let sizes = [ORDINARY].into_iter().chain(node.hugepage_bytes.keys().copied());
+    let need = |page_bytes| MemoryNeed { page_bytes, bytes: MemoryRoom::default().left(node, page_bytes) };
+    sizes
+        .filter(|_| node.memory_bytes.is_some())
+        .map(move |page_bytes| Charge { node: node.id, need: need(page_bytes) })
 }
 
 impl Engine {
@@ -41,10 +57,12 @@ impl Engine {
             let Some(cpus) = entry.held().non_empty() else { continue };
             let container = &entry.container;
             let pod = pods.entry((container.pod.namespace.clone(), container.pod.name.clone())).or_default();
-            pod.is_pod_level |= entry.is_pod_level();
+            let memory = entry.grant().map(|grant| grant.charges.clone()).unwrap_or_default();
             // A pod that was deleted by force can still be running beside its successor of the same name.
-            *pod.containers.entry(container.name.clone()).or_default() |= &cpus;
+            let new = ContainerCpus { cpus: CpuSet::new(), memory, requester: entry.requester };
+            pod.containers.entry(container.name.clone()).or_insert(new).cpus |= &cpus;
         }
-        Some(CpuIds::Managed { allocatable: self.ledger.grantable(), pods })
+        let memory = self.ledger.topology().nodes.iter().flat_map(memory_of).collect();
+        Some(CpuIds::Managed { allocatable: self.ledger.grantable(), memory, pods })
     }
 }

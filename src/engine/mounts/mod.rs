@@ -11,8 +11,8 @@ mod tests;
 use std::collections::{BTreeMap, BTreeSet};
 
 pub use contents::{Contents, CpuLists};
-pub use cpu_ids::{CpuIds, PodCpus};
-pub use rules::{Setup, concerns_corepin};
+pub use cpu_ids::{ContainerCpus, CpuIds, PodCpus};
+pub use rules::{CPU_MANAGER_STATE, POD_RESOURCES, Setup, VIRT_HANDLER, concerns_corepin};
 
 use super::Engine;
 use super::ledger::{Ledger, Mode};
@@ -71,6 +71,8 @@ pub struct Planner {
     setup: Setup,
     /// Each container's requests that were granted or have been reported.
     answered: BTreeSet<(Id, Source)>,
+    /// Those that this process has mounted.
+    mounted: BTreeSet<(Id, Source)>,
     /// The latest instance of each container with CPU files, by pod UID and name.
     cpu_files: BTreeMap<(Id, String), (Id, CpuLists)>,
     /// A virt-handler may have `Source::CpuManagerState`, which then has to follow the policy.
@@ -83,6 +85,7 @@ impl Planner {
         Self {
             setup,
             answered: BTreeSet::new(),
+            mounted: BTreeSet::new(),
             cpu_files: BTreeMap::new(),
             has_state_file: false,
             notices: Vec::new(),
@@ -104,13 +107,27 @@ impl Planner {
     /// The mounts for a source that `create` has granted. If it could not be written, the container runs without it.
     pub fn mount(&mut self, container: &Container, source: &Source, written: Result<(), String>) -> Vec<Mount> {
         match written {
-            Ok(()) => self.setup.mounts(container, source),
+            Ok(()) => {
+                self.mounted.insert((container.id.clone(), source.clone()));
+                self.setup.mounts(container, source)
+            }
             Err(why) => {
                 self.notices
                     .push(source.not_mounted(container, &format!("{why}; restart the pod when that is mended")));
                 Vec::new()
             }
         }
+    }
+
+    /// Where the container lacks a mount that a restart would give it.
+    pub fn missing(&self, engine: &Engine, container: &Container) -> Vec<String> {
+        let is_missing = |source: &&Source| {
+            let has_it = self.setup.is_mounted(container, source)
+                || self.mounted.contains(&(container.id.clone(), (*source).clone()));
+            !has_it && self.setup.check(engine, container, source).is_ok()
+        };
+        let requests = rules::requests(container, engine.ledger().policy());
+        requests.iter().filter(is_missing).map(|source| source.destination().to_owned()).collect()
     }
 
     pub fn has_cpu_files(&self, id: &str) -> bool {
@@ -122,6 +139,7 @@ impl Planner {
         const TOO_LATE: &str = "the container was created while corepin could not add it; restart the pod";
         let ledger = engine.ledger();
         self.answered.retain(|(id, _)| ledger.get(id).is_some());
+        self.mounted.retain(|(id, _)| ledger.get(id).is_some());
         for container in ledger.entries().map(|entry| &entry.container) {
             for source in self.new_requests(ledger, container) {
                 if !self.setup.is_mounted(container, &source) {
@@ -132,9 +150,9 @@ impl Planner {
         }
     }
 
-    /// While corepin stands by or has unpinned everything it mounts nothing, and so answers no request.
+    /// Nothing is mounted after `unpin-all`. On standby it is, so that the container is ready for the takeover.
     fn new_requests(&mut self, ledger: &Ledger, container: &Container) -> Vec<Source> {
-        if ledger.mode() != Mode::Active {
+        if ledger.mode() == Mode::Unpinned {
             return Vec::new();
         }
         let mut sources = rules::requests(container, ledger.policy());

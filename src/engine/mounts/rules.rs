@@ -11,6 +11,7 @@ use crate::util::text;
 pub const CPU_FILES: &str = "/run/corepin";
 pub const POD_RESOURCES: &str = "/var/lib/kubelet/pod-resources";
 pub const CPU_MANAGER_STATE: &str = "/var/lib/kubelet/cpu_manager_state";
+pub const VIRT_HANDLER: &str = "virt-handler";
 const KUBELET_DIR: &str = "/var/lib/kubelet";
 /// `/run` has the last three, and a user namespace may not take them away.
 const OPTIONS: [&str; 6] = ["bind", "ro", "rprivate", "nosuid", "nodev", "noexec"];
@@ -52,7 +53,7 @@ pub fn requests(container: &Container, policy: &Policy) -> Vec<Source> {
 
 /// The label is on the pod, so the container's name is checked too.
 pub fn is_virt_handler(container: &Container) -> bool {
-    container.pod.kubevirt == Some(KubeVirt::Handler) && container.name == "virt-handler"
+    container.pod.kubevirt == Some(KubeVirt::Handler) && container.name == VIRT_HANDLER
 }
 
 pub fn keeps_cpu_files(container: &Container) -> bool {

@@ -8,7 +8,7 @@ use crate::engine::model::policy::Smt;
 /// Compared field by field, in the order of the ranking. Lower is better.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub struct Alignment {
-    parked_taken: usize,
+    expected_taken: usize,
     mixes_isolcpus: bool,
     away_from_devices: usize,
     device_nodes_left_out: usize,
@@ -33,7 +33,7 @@ impl Alignment {
         let kind = super::rank::kind_rank(only_kind, topology.kinds.len(), request.rules.core_kind);
         let split_cores = span.split_cores as isize;
         Self {
-            parked_taken: (&(cpus - request.current) & request.parked).len(),
+            expected_taken: (&(cpus - request.current) & request.expected).len(),
             mixes_isolcpus: cpus.intersects(&topology.isolated) && !cpus.is_subset(&topology.isolated),
             away_from_devices: if near.is_empty() { 0 } else { (cpus - &near).len() },
             device_nodes_left_out: (&request.devices.common_nodes - &span.nodes).len(),

@@ -11,6 +11,8 @@ use crate::engine::model::{CpuSet, NodeSet};
 
 /// One node's part of the request.
 struct Share<'a> {
+    /// In `Topology::nodes`.
+    position: usize,
     node_cpus: &'a CpuSet,
     devices: usize,
     /// CPUs on offer there, kept ones included.
@@ -50,8 +52,14 @@ fn shares<'a>(
     keep: &CpuSet,
     nodes: &NodeSet,
 ) -> Vec<Share<'a>> {
-    let on_offer = layout.topology.nodes.iter().filter(|node| nodes.contains(node.id) && node.cpus.intersects(pool));
-    let shares = on_offer.map(|node| Share {
+    let on_offer = layout
+        .topology
+        .nodes
+        .iter()
+        .enumerate()
+        .filter(|(_, node)| nodes.contains(node.id) && node.cpus.intersects(pool));
+    let shares = on_offer.map(|(position, node)| Share {
+        position,
         node_cpus: &node.cpus,
         devices: request.devices.counts.get(&node.id).copied().unwrap_or(1),
         room: (pool & &node.cpus).len(),
@@ -87,11 +95,7 @@ fn in_proportion(
 ) -> Option<CpuSet> {
     if shares.len() > most_nodes {
         // The numa rule outranks devices, so some nodes go without.
-        let even_share = request.count.div_ceil(most_nodes);
-        shares.sort_by_key(|share| {
-            (share.count == 0, share.room < even_share, Reverse(share.devices), Reverse(share.room))
-        });
-        shares.truncate(most_nodes);
+        shares = nearest_together(layout, shares, most_nodes, request.count.div_ceil(most_nodes));
     }
     let step = match request.rules.smt {
         Smt::WholeCores => layout.threads,
@@ -108,6 +112,29 @@ fn in_proportion(
         cpus |= &search.best(&search.room)?;
     }
     Some(cpus)
+}
+
+/// Chooses `count` of the shares: those that have kept CPUs, room for `even_share` and the most devices, and of such
+/// the ones that are nearest to one another.
+fn nearest_together<'a>(
+    layout: &Layout,
+    mut shares: Vec<Share<'a>>,
+    count: usize,
+    even_share: usize,
+) -> Vec<Share<'a>> {
+    let merit = |share: &Share<'_>| (share.count == 0, share.room < even_share, Reverse(share.devices));
+    let distance = |from: &Share<'_>, to: &Share<'_>| layout.topology.distance(from.position, to.position);
+    let around = |seed: &Share<'_>| {
+        let mut chosen: Vec<&Share<'_>> = shares.iter().collect();
+        chosen.sort_by_key(|share| (merit(share), distance(seed, share), Reverse(share.room)));
+        chosen.truncate(count);
+        let spread: u64 = chosen.iter().flat_map(|a| chosen.iter().map(|b| u64::from(distance(a, b)))).sum();
+        let room: usize = chosen.iter().map(|share| share.room).sum();
+        (spread, Reverse(room), chosen.iter().map(|share| share.position).collect::<Vec<_>>())
+    };
+    let (_, _, positions) = shares.iter().map(around).min().unwrap_or_default();
+    shares.retain(|share| positions.contains(&share.position));
+    shares
 }
 
 /// Hands out `left` CPUs, `step` at a time, always to the node that has the fewest for each of its devices.

@@ -3,6 +3,7 @@
 //! A container's request and its use are taken to be spread evenly over the shared CPUs of its home.
 
 use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
 
 use crate::engine::model::policy::SharedLocality;
 use crate::engine::model::{CpuSet, Topology};
@@ -12,6 +13,9 @@ const FULL: u64 = 1_000_000;
 /// A home is busy from this use on, and has room up to the lower one. The gap keeps containers from flapping.
 const BUSY: u64 = FULL * 85 / 100;
 const HAS_ROOM: u64 = FULL * 70 / 100;
+/// A home of several parts is grown from this many of the best single ones, so that the work does not grow with the
+/// square of the machine's size.
+const MOST_SEEDS: usize = 8;
 
 /// What a home has to hold for one container.
 pub struct Resident {
@@ -22,6 +26,8 @@ pub struct Resident {
     pub used_millis: u64,
     /// The CPUs of the nodes that its memory is bound to, unless empty.
     pub near_memory: CpuSet,
+    /// The CPUs of the nodes that its devices are on.
+    pub near_devices: CpuSet,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -32,6 +38,15 @@ pub enum HomeSearch {
     WithRoom,
     /// One that is not busy and includes the present home.
     WiderWithRoom,
+}
+
+/// What a resident would like its home to be near.
+#[derive(Clone, Copy)]
+pub struct Ties<'a> {
+    /// The home that it had, or empty.
+    pub present: &'a CpuSet,
+    /// Where the other containers of its pod run.
+    pub pod: &'a CpuSet,
 }
 
 /// A NUMA node or a cache.
@@ -48,6 +63,8 @@ struct Part {
 pub struct Homes<'a> {
     topology: &'a Topology,
     parts: Vec<Part>,
+    /// By CPU: a position in `parts`.
+    part_of: BTreeMap<usize, usize>,
     shared: usize,
     /// A part with more requests than this is crowded.
     most_requested: u64,
@@ -58,6 +75,8 @@ pub struct Homes<'a> {
 struct Rank {
     parts: usize,
     nodes: usize,
+    away_from_devices: bool,
+    away_from_pod: bool,
     /// Its memory stays behind when it leaves a node.
     leaves_its_node: bool,
     load: u64,
@@ -86,8 +105,10 @@ impl<'a> Homes<'a> {
         };
         // When the whole pool is nearly full, no part can be expected to do much better than the average.
         let average = per_cpu(request_millis, shared.len());
+        let positions = groups.iter().enumerate();
         Self {
             topology,
+            part_of: positions.flat_map(|(position, cpus)| cpus.iter().map(move |cpu| (cpu, position))).collect(),
             parts: groups.into_iter().map(part).collect(),
             shared: shared.len(),
             most_requested: FULL.max(average + average / 10),
@@ -100,7 +121,17 @@ impl<'a> Homes<'a> {
     }
 
     fn parts_of(&self, home: &CpuSet) -> impl Iterator<Item = &Part> {
-        self.parts.iter().filter(|part| part.cpus.intersects(home))
+        self.positions(home).into_iter().map(|position| &self.parts[position])
+    }
+
+    fn positions(&self, home: &CpuSet) -> Vec<usize> {
+        let mut positions = Vec::new();
+        let mut left = home & &self.topology.online;
+        while let Some(&position) = left.first().and_then(|cpu| self.part_of.get(&cpu)) {
+            positions.push(position);
+            left = &left - &self.parts[position].cpus;
+        }
+        positions
     }
 
     fn shared_in(&self, home: &CpuSet) -> usize {
@@ -117,7 +148,8 @@ impl<'a> Homes<'a> {
 
     fn count(&mut self, home: &CpuSet, resident: &Resident, change: fn(u64, u64) -> u64) {
         let cpus = self.shared_in(home);
-        for part in self.parts.iter_mut().filter(|part| part.cpus.intersects(home)) {
+        for position in self.positions(home) {
+            let part = &mut self.parts[position];
             part.requested = change(part.requested, per_cpu(resident.request_millis, cpus));
             part.used = change(part.used, per_cpu(resident.used_millis, cpus));
         }
@@ -140,22 +172,27 @@ impl<'a> Homes<'a> {
         self.parts.iter().any(|part| !part.cpus.intersects(home) && part.shared > 0 && part.used < HAS_ROOM)
     }
 
-    /// The best home for a resident that is not counted in. `present` is the one that it had, or empty.
-    pub fn choose(&self, resident: &Resident, present: &CpuSet, search: HomeSearch) -> Option<CpuSet> {
+    /// The best home for a resident that is not counted in.
+    pub fn choose(&self, resident: &Resident, ties: Ties<'_>, search: HomeSearch) -> Option<CpuSet> {
         let is_near_memory =
             |part: &Part| resident.near_memory.is_empty() || part.cpus.intersects(&resident.near_memory);
         let usable: Vec<&Part> = self.parts.iter().filter(|part| part.shared > 0 && is_near_memory(part)).collect();
-        let seeds: Vec<Vec<&Part>> = if search == HomeSearch::WiderWithRoom {
-            vec![self.parts_of(present).collect()]
+        let present_nodes: BTreeSet<usize> = self.parts_of(ties.present).filter_map(|part| part.node).collect();
+        let rank = |parts: &[&Part]| rank(parts, resident, ties.pod, &present_nodes, search);
+        let mut seeds: Vec<Vec<&Part>> = if search == HomeSearch::WiderWithRoom {
+            vec![self.parts_of(ties.present).collect()]
         } else {
             usable.iter().map(|part| vec![*part]).collect()
         };
-        let mut candidates: Vec<Vec<&Part>> =
-            seeds.iter().filter(|parts| self.holds(parts, resident, search)).cloned().collect();
-        if candidates.is_empty() {
-            candidates = seeds.into_iter().filter_map(|seed| self.widen(seed, &usable, resident, search)).collect();
-        }
-        let best = candidates.into_iter().min_by_key(|parts| self.rank(parts, resident, present, search))?;
+        seeds.sort_by_cached_key(|seed| rank(seed));
+        let best = match seeds.iter().position(|seed| self.holds(seed, resident, search)) {
+            Some(position) => seeds.swap_remove(position),
+            None => {
+                let widened =
+                    seeds.into_iter().take(MOST_SEEDS).filter_map(|seed| self.widen(seed, &usable, resident, search));
+                widened.min_by_key(|parts| rank(parts))?
+            }
+        };
         Some(best.into_iter().map(|part| &part.cpus).collect())
     }
 
@@ -197,16 +234,25 @@ impl<'a> Homes<'a> {
         let has_room = search == HomeSearch::ByRequests || used <= HAS_ROOM;
         cpus >= resident.cpus && requested <= self.most_requested && has_room
     }
+}
 
-    fn rank(&self, parts: &[&Part], resident: &Resident, present: &CpuSet, search: HomeSearch) -> Rank {
-        let nodes = self.topology.nodes_of(&parts.iter().map(|part| &part.cpus).collect());
-        let (requested, used) = highest_loads(parts, resident);
-        Rank {
-            parts: parts.len(),
-            nodes: nodes.len(),
-            leaves_its_node: !nodes.intersects(&self.topology.nodes_of(present)),
-            load: if search == HomeSearch::ByRequests { requested } else { used },
-        }
+fn rank(
+    parts: &[&Part],
+    resident: &Resident,
+    pod: &CpuSet,
+    present_nodes: &BTreeSet<usize>,
+    search: HomeSearch,
+) -> Rank {
+    let nodes: BTreeSet<usize> = parts.iter().filter_map(|part| part.node).collect();
+    let is_away_from = |cpus: &CpuSet| !parts.iter().any(|part| part.cpus.intersects(cpus));
+    let (requested, used) = highest_loads(parts, resident);
+    Rank {
+        parts: parts.len(),
+        nodes: nodes.len(),
+        away_from_devices: is_away_from(&resident.near_devices),
+        away_from_pod: is_away_from(pod),
+        leaves_its_node: nodes.is_disjoint(present_nodes),
+        load: if search == HomeSearch::ByRequests { requested } else { used },
     }
 }
 

@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 
 use super::layout::{Layout, nearest_normal_memory};
-use crate::engine::model::{CpuSet, MemoryNeed, Node, NodeSet, ORDINARY};
+use crate::engine::model::{CpuSet, MemoryNeed, Node, NodeSet};
 
 /// The part of a need that is counted against one node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Charge {
-    node: usize,
-    need: MemoryNeed,
+    pub node: usize,
+    pub need: MemoryNeed,
 }
 
 /// Bytes claimed, by node id and page size.
@@ -56,11 +56,10 @@ impl MemoryRoom {
 
     /// A node of unknown size has room for anything.
     pub fn left(&self, node: &Node, page_bytes: u64) -> u64 {
-        let Some(total) = node.memory_bytes else { return u64::MAX };
-        let size = match page_bytes {
-            ORDINARY => node.hugepage_bytes.values().fold(total, |left, huge| left.saturating_sub(*huge)),
-            _ => node.hugepage_bytes.get(&page_bytes).copied().unwrap_or(0),
-        };
+        if node.memory_bytes.is_none() {
+            return u64::MAX;
+        }
+        let size = node.capacity(page_bytes).unwrap_or(0);
         let claimed = self.0.get(&(node.id, page_bytes)).copied().unwrap_or(0);
         size.saturating_sub(u64::try_from(claimed).unwrap_or(u64::MAX))
     }

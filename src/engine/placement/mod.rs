@@ -1,6 +1,6 @@
 //! Chooses CPUs for one request. Pure: the same request on the same layout gets the same answer.
 //!
-//! What outranks the shape of a grant (hard rules, other pods' parked CPUs, devices) narrows the
+//! What outranks the shape of a grant (hard rules, CPUs that others expect, devices) narrows the
 //! pool here. Within a pool, `rank` decides.
 
 mod alignment;
@@ -16,7 +16,7 @@ mod shortage;
 mod tests;
 
 pub use alignment::Alignment;
-pub use homes::{HomeSearch, Homes, Resident};
+pub use homes::{HomeSearch, Homes, Resident, Ties};
 pub use layout::{Capacity, Layout, Span};
 pub use memory::{Charge, MemoryRoom};
 use rank::Search;
@@ -33,14 +33,15 @@ pub struct Request<'a> {
     pub free: &'a CpuSet,
     /// CPUs that would be free on an empty machine.
     pub grantable: &'a CpuSet,
-    /// What the container has now. The answer is a superset or a subset of it.
+    /// What the container has now. The answer is a superset or a subset of it, unless it leaves isolcpus behind.
     pub current: &'a CpuSet,
-    /// Free CPUs that other pods hope to get back.
-    pub parked: &'a CpuSet,
+    /// Free CPUs that other containers expect to get. They are taken only if nothing else meets the request.
+    pub expected: &'a CpuSet,
     /// Free CPUs that win a tie.
     pub preferred: &'a CpuSet,
     /// Free CPUs that lose a tie, because other containers expect to grow onto them.
     pub spare: &'a CpuSet,
+    pub pod: RestOfPod<'a>,
     /// Nodes that the answer must stay on, unless empty.
     pub bound_nodes: &'a NodeSet,
     /// Nodes that the answer should be on, unless empty.
@@ -51,7 +52,29 @@ pub struct Request<'a> {
     pub memory_room: &'a MemoryRoom,
 }
 
+/// The other containers of the request's pod.
+#[derive(Clone, Copy)]
+pub struct RestOfPod<'a> {
+    /// The CPUs that they have.
+    pub cpus: &'a CpuSet,
+    /// How many more they may come to ask for.
+    pub to_come: usize,
+}
+
 pub fn place(layout: &Layout, request: &Request<'_>) -> Result<CpuSet, Shortage> {
+    // The kernel balances no load between isolcpus. A container that grows leaves them unless it has asked for them.
+    let isolated = &layout.topology.isolated;
+    let grows = request.count > request.current.len();
+    if grows && request.current.intersects(isolated) && request.rules.isolcpus != Isolcpus::Prefer {
+        let (free, current) = (request.free - isolated, request.current - isolated);
+        if let Ok(cpus) = place_around_current(layout, &Request { free: &free, current: &current, ..*request }) {
+            return Ok(cpus);
+        }
+    }
+    place_around_current(layout, request)
+}
+
+fn place_around_current(layout: &Layout, request: &Request<'_>) -> Result<CpuSet, Shortage> {
     let topology = &layout.topology;
     let none = CpuSet::new();
     let (offered, keep) = match request.count < request.current.len() {
@@ -78,6 +101,12 @@ pub fn place(layout: &Layout, request: &Request<'_>) -> Result<CpuSet, Shortage>
     narrow(None, &|| Obstacle::TooFewCpus)?;
     // Nodes with memory only say nothing about CPUs.
     narrow(topology.cpus_of(request.bound_nodes).non_empty(), &|| Obstacle::Nodes(request.bound_nodes.clone()))?;
+    let by_devices = cpus_by_devices_rule(layout, request, keep);
+    let on_device_nodes = || Obstacle::DeviceNodes(request.devices.nodes.clone());
+    // Only a request that those nodes could never hold may go beyond them.
+    let holds_it =
+        |cpus: &CpuSet| request.rules.numa == Numa::SingleNode || (cpus & request.grantable).len() >= request.count;
+    narrow(by_devices.clone().filter(holds_it), &on_device_nodes)?;
     let whole_cores = request.rules.smt == Smt::WholeCores;
     let in_whole_cores = || Obstacle::WholeCores { threads: layout.threads };
     narrow(whole_cores.then(|| layout.whole_cores(&usable)), &in_whole_cores)?;
@@ -113,6 +142,7 @@ pub fn place(layout: &Layout, request: &Request<'_>) -> Result<CpuSet, Shortage>
         };
         for (pool, keep) in close.into_iter().chain([(&pool, keep)]) {
             match within(layout, request, pool, keep, most_nodes) {
+                Some(cpus) if by_devices.as_ref().is_some_and(|near| !near.intersects(&cpus)) => too_spread = true,
                 Some(cpus) if spread(layout, &cpus) <= most_nodes => return Ok(cpus),
                 Some(_) => too_spread = true,
                 None => {}
@@ -120,6 +150,14 @@ pub fn place(layout: &Layout, request: &Request<'_>) -> Result<CpuSet, Shortage>
         }
     }
     Err(refuse(if too_spread { Obstacle::Numa { most_nodes } } else { in_whole_cores() }))
+}
+
+/// As in kubelet, a hard `numa` rule covers the devices too. Returns the CPUs of their nodes if it applies.
+fn cpus_by_devices_rule(layout: &Layout, request: &Request<'_>, keep: &CpuSet) -> Option<CpuSet> {
+    let cpus = layout.topology.cpus_of(&request.devices.nodes).non_empty()?;
+    // A container that is elsewhere already cannot be brought there by a resize.
+    let can_be_there = request.current.is_empty() || keep.intersects(&cpus);
+    (request.rules.numa != Numa::BestEffort && can_be_there).then_some(cpus)
 }
 
 /// How many nodes the request would get on an empty machine, where isolcpus are mixed in only if they have to be.
@@ -135,17 +173,17 @@ fn nodes_on_empty_machine(layout: &Layout, request: &Request<'_>, keep: &CpuSet)
     sufficient.map(fewest).min().unwrap_or_else(|| fewest(&all))
 }
 
-/// The pools to try in turn: ordinary and isolated CPUs apart before mixed, and without parked ones first.
+/// The pools to try in turn: ordinary and isolated CPUs apart before mixed, and without the expected ones first.
 fn pools(layout: &Layout, request: &Request<'_>, all: &CpuSet, keep: &CpuSet) -> Vec<CpuSet> {
-    let isolated = &layout.topology.isolated;
-    let mut apart = [all - isolated, all & isolated];
-    if request.rules.isolcpus == Isolcpus::Prefer || request.count == 1 {
-        apart.reverse();
-    }
-    let unparked = |pool: &CpuSet| pool - &(request.parked - request.current);
-    let [first, second] = apart;
+    let (ordinary, isolated) = (all - &layout.topology.isolated, all & &layout.topology.isolated);
+    let unexpected = |pool: &CpuSet| pool - &(request.expected - request.current);
+    let apart = if request.rules.isolcpus == Isolcpus::Prefer || request.count == 1 {
+        [unexpected(&isolated), unexpected(&ordinary), isolated, ordinary]
+    } else {
+        [unexpected(&ordinary), ordinary, unexpected(&isolated), isolated]
+    };
     let mut pools: Vec<CpuSet> = Vec::new();
-    for pool in [unparked(&first), unparked(&second), first, second, unparked(all), all.clone()] {
+    for pool in apart.into_iter().chain([unexpected(all), all.clone()]) {
         if pool.len() >= request.count && keep.is_subset(&pool) && !pools.contains(&pool) {
             pools.push(pool);
         }

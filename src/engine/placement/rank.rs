@@ -25,6 +25,11 @@ struct Rank {
     not_preferred: usize,
     /// CPUs that other containers expect to grow onto.
     spare_taken: usize,
+    /// How many of the CPUs that the rest of its pod may ask for would not fit on the nodes.
+    pod_overflow: usize,
+    away_from_pod: bool,
+    /// Nodes with an accelerator, whose CPUs are left to the containers that have one.
+    accelerator_nodes: usize,
     /// Free CPUs left on the nodes; negated to balance.
     node_leftover: isize,
     fit: Fit,
@@ -152,7 +157,12 @@ impl<'a> Search<'a> {
             if best.as_ref().is_some_and(|(rank, _)| (rank.memory_short, rank.distance) < (memory_short, distance)) {
                 return;
             }
-            let node_free = set.iter().map(|&domain| self.room[domain]).sum::<usize>() as isize;
+            let node_free = set.iter().map(|&domain| self.room[domain]).sum::<usize>();
+            let pod = self.request.pod;
+            let pod_overflow = self.count.saturating_add(pod.to_come).saturating_sub(node_free);
+            let away_from_pod = !set.iter().any(|&domain| layout.domains[domain].cpus.intersects(pod.cpus));
+            let accelerator_nodes = self.accelerators_in_the_way(set);
+            let node_free = node_free as isize;
             for kind in (0..kind_count).map(Some).chain([None]) {
                 let cells = || {
                     let all = set.iter().flat_map(|&domain| layout.domains[domain].cells.clone());
@@ -169,6 +179,9 @@ impl<'a> Search<'a> {
                     off_core,
                     not_preferred,
                     spare_taken,
+                    pod_overflow,
+                    away_from_pod,
+                    accelerator_nodes,
                     node_leftover: if self.request.rules.node_order == NodeOrder::Pack {
                         node_free
                     } else {
@@ -188,6 +201,14 @@ impl<'a> Search<'a> {
             }
         });
         self.pick(best?.1)
+    }
+
+    fn accelerators_in_the_way(&self, domains: &[usize]) -> usize {
+        if !self.request.rules.follow_devices || !self.request.devices.nodes.is_empty() {
+            return 0;
+        }
+        let nodes = domains.iter().filter_map(|&domain| self.layout.domains[domain].node);
+        nodes.filter(|&node| self.layout.topology.nodes[node].has_accelerator).count()
     }
 
     fn pick(&self, mut cells: Vec<usize>) -> Option<CpuSet> {

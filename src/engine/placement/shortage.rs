@@ -27,6 +27,12 @@ pub enum Obstacle {
     },
     /// The container or its pod is tied to these nodes.
     Nodes(NodeSet),
+    /// A hard `numa` rule ties it to the nodes of its devices.
+    DeviceNodes(NodeSet),
+    /// It would fit, but this many CPUs are kept for stopped containers of other pods.
+    Parked {
+        kept: usize,
+    },
     /// It would fit, but this many CPUs are kept for containers that asked earlier.
     EarlierRequests {
         kept: usize,
@@ -34,16 +40,17 @@ pub enum Obstacle {
 }
 
 impl Obstacle {
-    pub const LABELS: [&str; 5] =
-        ["insufficient_cpus", "numa_alignment", "whole_cores", "bound_nodes", "earlier_requests"];
+    pub const LABELS: [&str; 6] =
+        ["insufficient_cpus", "numa_alignment", "whole_cores", "bound_nodes", "earlier_requests", "parked_cpus"];
 
     pub fn label(&self) -> &'static str {
         Self::LABELS[match self {
             Self::TooFewCpus => 0,
-            Self::Numa { .. } => 1,
+            Self::Numa { .. } | Self::DeviceNodes(_) => 1,
             Self::WholeCores { .. } => 2,
             Self::Nodes(_) => 3,
             Self::EarlierRequests { .. } => 4,
+            Self::Parked { .. } => 5,
         }]
     }
 }
@@ -64,6 +71,14 @@ impl fmt::Display for Shortage {
             Obstacle::Nodes(nodes) => {
                 write!(f, " on NUMA node {nodes}, to which it is bound")?;
                 "lower the request or free some CPUs there"
+            }
+            Obstacle::DeviceNodes(nodes) => {
+                write!(f, " on NUMA node {nodes}, where its devices are")?;
+                "free some CPUs there, or relax the numa rule"
+            }
+            Obstacle::Parked { kept } => {
+                write!(f, " beside {kept} that other pods keep for a restart")?;
+                "free some CPUs, or delete a pod whose container keeps stopping"
             }
             Obstacle::EarlierRequests { kept } => {
                 write!(f, " behind pods that asked earlier for {kept}")?;

@@ -69,9 +69,6 @@ impl Claim {
 
 /// Containers that get nothing here are placed afresh when the ledger is rebalanced.
 pub(super) fn adopt(ledger: &mut Ledger, evidence: &Evidence<'_>) {
-    for id in only_seem_pod_level(ledger, evidence) {
-        ledger.set_own_request(&id);
-    }
     let pools = shared_pools(ledger, evidence);
     let mut claims: Vec<Claim> = ledger.entries().flat_map(|entry| claims(entry, ledger, evidence, &pools)).collect();
     claims.sort();
@@ -102,30 +99,6 @@ pub(super) fn adopt(ledger: &mut Ledger, evidence: &Evidence<'_>) {
         ledger.adopt(&claim.id, claim.cpus, saved_reasons);
         ledger.restore_seniority(&claim.id, &oldest_first);
     }
-}
-
-/// Resizes can give containers the size that their pod once had. If the state file is lost too, what tells is that
-/// such a container has its whole request for itself although a sibling has other CPUs.
-fn only_seem_pod_level(ledger: &Ledger, evidence: &Evidence<'_>) -> Vec<Id> {
-    let mut with_whole_request: BTreeMap<&Id, Vec<(&Entry, &CpuSet)>> = BTreeMap::new();
-    for entry in ledger.entries() {
-        if let Some(cpus) = evidence.cpuset(entry)
-            && Ledger::largest_grant(entry) == Some(cpus.len())
-            && (entry.quota_was_removed || !cpus.intersects(ledger.reserved()))
-        {
-            with_whole_request.entry(&entry.container.pod.uid).or_default().push((entry, cpus));
-        }
-    }
-    let mut ids = Vec::new();
-    for in_pod in with_whole_request.values() {
-        for (entry, cpus) in in_pod {
-            let is_guess = entry.container.pod.weight.is_none() && evidence.saved_grant(entry).is_none();
-            if entry.is_pod_level() && is_guess && in_pod.iter().any(|(_, other)| !other.intersects(cpus)) {
-                ids.push(entry.container.id.clone());
-            }
-        }
-    }
-    ids
 }
 
 /// How many CPUs the container may keep. One that lost its right to them in a reload still keeps what it has.
@@ -176,7 +149,8 @@ fn claims(entry: &Entry, ledger: &Ledger, evidence: &Evidence<'_>, pools: &BTree
         let Some(said) = said else { continue };
         let Some(cpus) = (said & ledger.machine()).non_empty() else { continue };
         let is_saved = in_state_file == Some(said);
-        if !is_saved && looks_like_shared_pool(said, count, ledger, pools) {
+        let fits = has_size_of_grant(said, count, entry, ledger);
+        if !is_saved && looks_like_shared_pool(said, fits, ledger, pools) {
             continue;
         }
         if !is_saved && cpus.len() != count && entry.container.asks_to_be_mixed() {
@@ -185,7 +159,7 @@ fn claims(entry: &Entry, ledger: &Ledger, evidence: &Evidence<'_>, pools: &BTree
         }
         let is_forbidden = ledger.policy().reserved.cpus.as_ref().is_some_and(|reserved| cpus.intersects(reserved));
         let doubt = Doubt {
-            does_not_fit: cpus.len() != count || is_forbidden,
+            does_not_fit: !has_size_of_grant(&cpus, count, entry, ledger) || is_forbidden,
             not_in_cgroup: in_cgroup != Some(said),
             phase: Reverse(entry.phase),
             has_quota: !is_saved && !entry.quota_was_removed,
@@ -199,11 +173,23 @@ fn claims(entry: &Entry, ledger: &Ledger, evidence: &Evidence<'_>, pools: &BTree
     claims
 }
 
-fn looks_like_shared_pool(cpus: &CpuSet, count: usize, ledger: &Ledger, pools: &BTreeSet<CpuSet>) -> bool {
+/// `count` is the most that the container can have. A pod-level grant is less by what the pod's others have taken.
+fn has_size_of_grant(cpus: &CpuSet, count: usize, entry: &Entry, ledger: &Ledger) -> bool {
+    if cpus.len() == count {
+        return true;
+    }
+    if !entry.is_pod_level() || cpus.len() > count {
+        return false;
+    }
+    // A sibling may have exited meanwhile. Then only the lack of a quota shows that these are not the shared pool.
+    entry.container.resources.quota_removed || cpus.len() + ledger.requested_by_siblings(entry) == count
+}
+
+fn looks_like_shared_pool(cpus: &CpuSet, has_size_of_grant: bool, ledger: &Ledger, pools: &BTreeSet<CpuSet>) -> bool {
     // A set of the wrong size can be a grant from before a resize, but not if it has a reserved CPU, or is more
     // than a shared container's home.
     let holds_a_home = pools.iter().any(|pool| !pool.is_empty() && pool != cpus && pool.is_subset(cpus));
-    if cpus.len() != count && (cpus.intersects(ledger.reserved()) || holds_a_home) {
+    if !has_size_of_grant && (cpus.intersects(ledger.reserved()) || holds_a_home) {
         return true;
     }
     // Two versions of the shared pool overlap. A set apart from the others is a grant that a resize has outlived.

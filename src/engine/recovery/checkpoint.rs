@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use crate::engine::enforce::{Enforcer, Presence};
 use crate::engine::ledger::{Entry, Ledger, Mode, Park, Reason, Seniority};
 use crate::engine::model::policy::SharedLocality;
-use crate::engine::model::{CpuSet, Id, NodeSet, Quota, Time};
+use crate::engine::model::{CpuSet, Id, NodeSet, Quota, Requester, Time};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Checkpoint {
@@ -13,6 +13,8 @@ pub struct Checkpoint {
     pub containers: BTreeMap<Id, SavedContainer>,
     /// The CPUs of each running pinned container are here too, in case it exits while corepin is down.
     pub parks: Vec<Park>,
+    /// By pod UID and container name.
+    pub requesters: BTreeMap<Id, BTreeMap<String, Requester>>,
     /// By pod UID: kubelet's quota of each pod that is without it.
     pub pod_quotas: BTreeMap<Id, Quota>,
     /// The setting under which the `homes` were chosen.
@@ -44,6 +46,7 @@ impl Checkpoint {
     /// Adds the present containers, parked CPUs and pod quotas.
     pub fn add(&mut self, ledger: &Ledger, enforcer: &Enforcer) {
         self.parks.extend(ledger.parks().cloned());
+        self.requesters.extend(ledger.requesters());
         self.pod_quotas.extend(enforcer.removed_pod_quotas());
         if ledger.mode() == Mode::Standby {
             return;

@@ -17,8 +17,8 @@ pub struct Survey {
     pub(super) containers: Vec<(ListedContainer, Option<CgroupValues>)>,
     /// The containers that are listed, but have exited or been replaced.
     pub(super) ended: Vec<Id>,
-    /// How many containers were left out because of the limit.
-    pub(super) over_limit: usize,
+    /// The containers that were left out because of the limit.
+    pub(super) over_limit: Vec<Container>,
     pub(super) quirks: Quirks,
 }
 
@@ -46,10 +46,10 @@ pub fn survey(
 ) -> Survey {
     let quirks = enforcer.quirks();
     let (mut listed, mut ended) = newest_instances(listing.containers);
-    let over_limit = listed.len().saturating_sub(MAX_CONTAINERS);
-    if over_limit > 0 {
+    let mut over_limit = Vec::new();
+    if listed.len() > MAX_CONTAINERS {
         listed.sort_by_key(|listed| listed.container.pod.qos != Some(Qos::Guaranteed));
-        listed.truncate(MAX_CONTAINERS);
+        over_limit = listed.drain(MAX_CONTAINERS..).map(|listed| listed.container).collect();
     }
 
     let readings: Vec<Reading> = listed.iter().map(|listed| read(&listed.container, quirks, cgroups)).collect();

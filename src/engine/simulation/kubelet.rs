@@ -1,6 +1,6 @@
 //! The model's kubelet: it makes pods and their cgroups, starts and resizes containers, and deletes pods.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::pools::wanted_cpus;
 use super::runtime::{Instance, Stage};
@@ -9,6 +9,8 @@ use crate::engine::Event;
 use crate::engine::model::{CgroupPath, Container, DEFAULT_PERIOD, Device, Id, Pod, Qos, Resources, shares_of_millis};
 
 const SIZES: [u64; 8] = [500, 1000, 1000, 1500, 2000, 2000, 3000, 4000];
+/// With 450m, a pod of 2 + 2 has the weight that the quadratic formula gives each of the two.
+const SIDECAR_SIZES: [u64; 6] = [5, 200, 200, 450, 450, 1000];
 const POD_SLOTS: usize = 7;
 const GUARANTEED_SLOTS: usize = 5;
 /// It comes after the others, and only on a node that may lend.
@@ -20,12 +22,14 @@ pub struct ModelPod {
     pub specs: BTreeMap<String, Container>,
     /// Its request, if it has pod-level resources.
     pub pod_level: Option<u64>,
+    /// The names of the containers that have the pod's limit, and so share the pod-level grant.
+    pub inheritors: BTreeSet<String>,
     /// The quota that kubelet wrote to the pod's cgroup last.
     pub quota: u64,
-    /// corepin crashed with the quota removed and not saved, so it cannot know the value.
+    /// corepin crashed with the quota removed and not saved, so it can know the value only from the pod's weight.
     pub quota_is_lost: bool,
-    /// corepin lost its note of a container that has only a request. With the quota removed, there may be nothing
-    /// left to show that its limit is the pod's.
+    /// Neither the state file nor the runtime has corepin's note of a container that has only a request. With the
+    /// quota removed, there may be nothing left to show that its limit is the pod's.
     pub limit_is_lost: bool,
 }
 
@@ -38,20 +42,32 @@ impl ModelPod {
 fn cpu(request: u64, limit: u64) -> Resources {
     Resources {
         shares: shares_of_millis(request),
-        quota: Some(limit * 100),
+        quota: Some((limit * 100).max(1000)),
         period: DEFAULT_PERIOD,
         ..Resources::default()
     }
 }
 
 impl World {
-    fn random_resources(&mut self, qos: Qos) -> Resources {
+    fn random_resources(&mut self, qos: Qos, name: &str) -> Resources {
         if qos == Qos::BestEffort {
             return Resources { shares: 2, ..Resources::default() };
         }
-        let request = self.rng.choice(SIZES).unwrap();
+        let sizes: &[u64] = if name == "sidecar" { &SIDECAR_SIZES } else { &SIZES };
+        let request = *self.rng.choice(sizes).unwrap();
         let limit = if qos == Qos::Guaranteed { request } else { request + self.rng.u64(..3) * 1000 };
         cpu(request, limit)
+    }
+
+    /// A container of a pod that requests `pod_millis` as a whole, of which the others have `left` unclaimed.
+    /// It has resources of its own, only a request, or nothing.
+    fn random_part_of(&mut self, pod_millis: u64, left: &mut u64) -> Resources {
+        let request = self.rng.choice([500, 1000, 1000, 2000, 3000]).unwrap();
+        if request > *left || request == pod_millis || self.chance(35) {
+            return cpu(pod_millis, pod_millis);
+        }
+        *left -= request;
+        if request == 500 || self.chance(30) { cpu(request, pod_millis) } else { cpu(request, request) }
     }
 
     fn make_pod(&mut self, slot: usize) {
@@ -64,17 +80,21 @@ impl World {
         };
         self.serial += 1;
         let uid: Id = format!("pod{slot}x{}", self.serial).into();
-        let mut resources = [("app", self.random_resources(qos)), ("sidecar", self.random_resources(qos))];
-        let mut millis = resources.iter().map(|(_, resources)| resources.millis()).sum();
-        let pod_level = (qos == Qos::Guaranteed && self.chance(25)).then(|| self.rng.u64(2..=4) * 1000);
-        if let Some(request) = pod_level {
-            // The sidecar has no resources of its own, and the app all, only a request, or none.
-            millis = request;
-            let own = self.rng.u64(1..=request / 1000) * 1000;
-            let app =
-                self.rng.choice([cpu(own, own), cpu(own, own), cpu(own, request), cpu(request, request)]).unwrap();
-            resources = [("app", app), ("sidecar", cpu(request, request))];
+        let pod_level = (qos == Qos::Guaranteed && self.chance(30)).then(|| self.rng.u64(2..=4) * 1000);
+        let names = *self.rng.choice(&[&["app"][..], &["app", "sidecar"], &["app", "second", "sidecar"]]).unwrap();
+        let mut left = pod_level.unwrap_or(0);
+        let mut resources: Vec<(&str, Resources)> = Vec::new();
+        for name in names {
+            let own = match pod_level {
+                Some(millis) => self.random_part_of(millis, &mut left),
+                None if *name == "second" && self.chance(50) => resources[0].1.clone(),
+                None => self.random_resources(qos, name),
+            };
+            resources.push((name, own));
         }
+        let millis = pod_level.unwrap_or(resources.iter().map(|(_, resources)| resources.millis()).sum());
+        let inheritors = resources.iter().filter(|(_, own)| pod_level.is_some() && own.limit().millis() == pod_level);
+        let inheritors = inheritors.map(|(name, _)| name.to_string()).collect();
         let pod = Pod {
             sandbox: uid.clone(),
             name: uid.to_string(),
@@ -96,15 +116,17 @@ impl World {
             }
             specs.insert(name.to_owned(), spec);
         }
-        self.pods
-            .insert(slot, ModelPod { pod, specs, pod_level, quota: 0, quota_is_lost: false, limit_is_lost: false });
+        let pod = ModelPod { pod, specs, pod_level, inheritors, quota: 0, quota_is_lost: false, limit_is_lost: false };
+        self.pods.insert(slot, pod);
         self.write_pod_quota(slot, 0);
     }
 
     /// Sets the pod's quota to the sum of its containers' limits, or to `at_least`.
     fn write_pod_quota(&mut self, slot: usize, at_least: u64) {
         let pod = self.pods.get_mut(&slot).unwrap();
-        let limits: u64 = pod.specs.values().filter_map(|spec| spec.resources.quota).sum();
+        // A container's quota is at least 1 ms, but the pod's comes from the limits themselves.
+        let limit = |own: &Resources| own.quota.map(|quota| if quota == 1000 { own.millis() * 100 } else { quota });
+        let limits: u64 = pod.specs.values().filter_map(|spec| limit(&spec.resources)).sum();
         let requests: u64 = pod.specs.values().map(|spec| spec.resources.millis()).sum();
         let quota = pod.pod_level.map_or(limits.max(at_least), |millis| millis * 100);
         let path = pod.cgroup().clone();
@@ -113,7 +135,7 @@ impl World {
         if quota != pod.quota {
             pod.quota = quota;
             pod.quota_is_lost = false;
-            cgroup.quota = Some(quota);
+            cgroup.quota = Some(quota.max(1000));
         }
     }
 
@@ -125,12 +147,12 @@ impl World {
     /// The request of the container's pod, if the container has none of its own and shares the pod-level grant.
     pub fn pod_level_request(&self, spec: &Container) -> Option<u64> {
         let pod = self.pods.values().find(|pod| pod.pod.uid == spec.pod.uid)?;
-        pod.pod_level.filter(|millis| spec.resources.quota == Some(millis * 100))
+        pod.pod_level.filter(|_| pod.inheritors.contains(&spec.name))
     }
 
     /// Notes the pods in which corepin `forgets` a container that has only a request.
-    pub fn note_lost_limits(&mut self, forgets: impl Fn(&Instance) -> bool) {
-        for instance in self.instances.values().filter(|instance| forgets(instance)) {
+    pub fn note_forgotten(&mut self, forgets: impl Fn(&Instance) -> bool) {
+        for instance in self.instances.values().filter(|one| one.spec.noted_requester.is_none() && forgets(one)) {
             let resources = &instance.spec.resources;
             let has_only_a_request = resources.limit().millis() > Some(resources.millis());
             if let Some(pod) = self.pods.values_mut().find(|pod| pod.pod.uid == instance.spec.pod.uid) {
@@ -145,18 +167,23 @@ impl World {
         if !self.pods.contains_key(&slot) {
             self.make_pod(slot);
         }
-        let name = if self.chance(25) { "sidecar" } else { "app" };
-        let mut spec = self.pods[&slot].specs[name].clone();
-        let is_same = |instance: &&Instance| instance.spec.pod.uid == spec.pod.uid && instance.spec.name == name;
+        let names: Vec<String> = self.pods[&slot].specs.keys().cloned().collect();
+        let name = self.rng.choice(&names).unwrap().as_str();
+        let uid = self.pods[&slot].pod.uid.clone();
+        let is_same = |instance: &&Instance| instance.spec.pod.uid == uid && instance.spec.name == name;
         if self.instances.values().filter(is_same).any(|instance| instance.stage != Stage::Exited) {
             return;
         }
+        if self.pods[&slot].specs[name].restarts > 0 && self.chance(15) {
+            self.resize_while_stopped(slot, name);
+        }
+        let mut spec = self.pods[&slot].specs[name].clone();
         self.serial += 1;
         spec.id = format!("c{}", self.serial).into();
         spec.cgroup = CgroupPath::parse(&format!("/{}/{}", self.pods[&slot].cgroup().as_str(), spec.id));
         self.trace(|| format!("{} is {}/{name}, {:?} {:?}", spec.id, spec.pod.uid, spec.resources, spec.devices));
 
-        let is_shared = wanted_cpus(&spec).is_none();
+        let is_shared = wanted_cpus(&spec).is_none() && self.pod_level_request(&spec).is_none();
         let id = spec.id.clone();
         let pod_is_known = self.ledger().is_some_and(|ledger| {
             self.running().any(|other| other.spec.pod.uid == spec.pod.uid && ledger.get(&other.spec.id).is_some())
@@ -164,8 +191,50 @@ impl World {
         let is_latecomer = self.pod_level_request(&spec).is_some() && pod_is_known;
         self.create(spec.clone(), is_shared || is_latecomer || spec.restarts > 0);
         if self.instances.contains_key(&id) {
+            if self.connected {
+                self.remembered.insert((uid, name.to_owned()));
+            }
             self.pods.get_mut(&slot).unwrap().specs.get_mut(name).unwrap().restarts += 1;
         }
+    }
+
+    /// As under the resize policy `RestartContainer`. kubelet has been known to leave the pod's cgroup as it was.
+    fn resize_while_stopped(&mut self, slot: usize, name: &str) {
+        let pod = &self.pods[&slot];
+        let (uid, qos) = (pod.pod.uid.clone(), pod.pod.qos.unwrap());
+        let is_busy = self.instances.values().any(|one| one.spec.pod.uid == uid && one.resize.is_some());
+        if pod.pod_level.is_some() || is_busy {
+            return;
+        }
+        let resources = self.random_resources(qos, name);
+        self.pods.get_mut(&slot).unwrap().specs.get_mut(name).unwrap().resources = resources;
+        let is_remembered = self.connected && self.remembered.contains(&(uid.clone(), name.to_owned()));
+        if is_remembered && self.chance(50) {
+            self.outdated_pods.insert(uid);
+        } else {
+            self.write_pod_quota(slot, 0);
+        }
+    }
+
+    /// kubelet raises the pod's cgroup, and then the containers that have the pod's limit, one at a time.
+    fn grow_pod(&mut self, slot: usize) {
+        let millis = self.pods[&slot].pod_level.unwrap() + self.rng.u64(1..=2) * 1000;
+        let pod = self.pods.get_mut(&slot).unwrap();
+        let before = pod.pod_level.replace(millis);
+        for name in &pod.inheritors {
+            let resources = &mut pod.specs.get_mut(name).unwrap().resources;
+            let has_request = Some(resources.millis()) != before;
+            *resources = cpu(if has_request { resources.millis() } else { millis }, millis);
+        }
+        self.write_pod_quota(slot, 0);
+    }
+
+    /// Whether kubelet has yet to give some container of the pod the pod's new limit.
+    pub fn is_growing(&self, uid: &Id) -> bool {
+        let lags = |one: &Instance| {
+            self.pod_level_request(&one.spec).is_some_and(|millis| one.spec.resources.limit().millis() != Some(millis))
+        };
+        self.instances.values().any(|one| one.spec.pod.uid == *uid && one.stage != Stage::Exited && lags(one))
     }
 
     pub fn resize_something(&mut self, id: &Id) {
@@ -174,15 +243,24 @@ impl World {
         if qos == Qos::BestEffort {
             return;
         }
-        let only_memory = self.chance(20) || self.pods[&self.slot_of(id)].pod_level.is_some();
-        let mut asked = if only_memory { spec.resources.clone() } else { self.random_resources(qos) };
+        let slot = self.slot_of(id);
+        if let Some(millis) = self.pods[&slot].pod_level {
+            if millis < 6000 && !self.is_growing(&spec.pod.uid) && self.chance(30) {
+                self.grow_pod(slot);
+            }
+            let asked = self.pods[&slot].specs[&spec.name].resources.clone();
+            return self.begin_resize(id, asked);
+        }
+        let mut asked = if self.chance(20) { spec.resources.clone() } else { self.random_resources(qos, &spec.name) };
         if qos == Qos::Burstable && self.chance(50) {
             // Only the limit changes.
             asked.quota = asked.quota.max(Some(spec.resources.millis() * 100));
             asked.shares = spec.resources.shares;
         }
         // kubelet raises the pod's quota and weight before the container's, and lowers it afterwards.
-        let slot = self.slot_of(id);
+        if self.outdated_pods.remove(&spec.pod.uid) {
+            self.write_pod_quota(slot, 0);
+        }
         let growth = asked.quota.unwrap().saturating_sub(spec.resources.quota.unwrap());
         let pod_cgroup = self.pods[&slot].cgroup().clone();
         let shares = self.cgroups.files[&pod_cgroup].shares + asked.shares.saturating_sub(spec.resources.shares);
@@ -195,6 +273,9 @@ impl World {
     pub fn resized(&mut self, id: &Id) {
         let slot = self.slot_of(id);
         let spec = self.instances[id].spec.clone();
+        if self.pods[&slot].pod_level.is_some() {
+            return;
+        }
         self.pods.get_mut(&slot).unwrap().specs.get_mut(&spec.name).unwrap().resources = spec.resources;
         let another_is_resizing =
             self.instances.values().any(|other| other.spec.pod.uid == spec.pod.uid && other.resize.is_some());

@@ -1,5 +1,6 @@
 //! The model's cgroups and devices.
 
+use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::engine::model::{
@@ -27,6 +28,19 @@ pub struct ModelCgroups {
     /// A cgroup without an entry has used nothing.
     pub usage: BTreeMap<CgroupPath, Usage>,
     pub is_old_kernel: bool,
+    pub weights: Weights,
+    /// How often a cpuset has been read.
+    pub reads: Cell<usize>,
+}
+
+/// How CPU shares show in a cgroup. On v2, kubelet always gives a pod its weight by the linear formula.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Weights {
+    #[default]
+    V1,
+    Linear,
+    /// Newer versions of runc and crun use this formula for containers.
+    Quadratic,
 }
 
 impl Cgroup {
@@ -63,20 +77,29 @@ impl Cgroups for ModelCgroups {
         self.files.contains_key(cgroup).then(|| self.usage.get(cgroup).copied().unwrap_or_default())
     }
 
-    fn is_populated(&mut self, cgroup: &CgroupPath) -> Option<bool> {
+    fn is_populated(&self, cgroup: &CgroupPath) -> Option<bool> {
         self.files.contains_key(cgroup).then(|| !self.emptied.contains(cgroup))
     }
 
-    fn cpus(&mut self, cgroup: &CgroupPath) -> Result<CpuSet, CgroupError> {
+    fn cpus(&self, cgroup: &CgroupPath) -> Result<CpuSet, CgroupError> {
+        self.reads.set(self.reads.get() + 1);
         self.files.get(cgroup).map(|cgroup| cgroup.cpus.clone()).ok_or(CgroupError::Missing)
     }
 
-    fn quota(&mut self, cgroup: &CgroupPath) -> Option<Quota> {
+    fn quota(&self, cgroup: &CgroupPath) -> Option<Quota> {
         Some(Quota { micros: self.files.get(cgroup)?.quota, period: DEFAULT_PERIOD })
     }
 
-    fn weight(&mut self, cgroup: &CgroupPath) -> Option<Weight> {
-        Some(Weight::V1(self.files.get(cgroup)?.shares))
+    fn weight(&self, cgroup: &CgroupPath) -> Option<Weight> {
+        let shares = self.files.get(cgroup)?.shares.max(2);
+        let log = (shares as f64).log2();
+        Some(match self.weights {
+            Weights::V1 => Weight::V1(shares),
+            Weights::Quadratic if cgroup.pod_class().is_none() => {
+                Weight::V2((10f64.powf((log * log + 125.0 * log) / 612.0 - 7.0 / 34.0) - 1e-9).ceil() as u64)
+            }
+            _ => Weight::V2(1 + (shares - 2) * 9999 / 262_142),
+        })
     }
 
     fn write(&mut self, cgroup: &CgroupPath, change: &Change) -> Result<(), CgroupError> {

@@ -6,7 +6,7 @@ use super::runtime::{Instance, Stage};
 use super::world::World;
 use crate::engine::ledger::{Entry, Ledger};
 use crate::engine::model::policy::{Choice, Lend, Lending, Partitions, Policy, Pool, SharedLocality};
-use crate::engine::model::{Annotations, Container, CpuSet, Id, Pod, Qos};
+use crate::engine::model::{Annotations, Container, CpuSet, Id, Names, Pod, Qos};
 
 /// A run in which one of these never came about has not tested it.
 pub const FEATURES: [&str; 5] = ["borrowed CPUs", "a home", "a mixed container", "the reserved pool", "spare CPUs"];
@@ -35,11 +35,11 @@ impl World {
     }
 
     pub fn add_pools_to(&mut self, policy: &mut Policy) {
-        policy.trusted_namespaces = vec![TRUSTED.into()];
+        policy.trusted_namespaces = Names::of(&[TRUSTED]);
         policy.shared.locality = self.any();
         policy.lending = self.any();
         if self.chance(60) {
-            policy.reserved.namespaces = vec![SYSTEM.into()];
+            policy.reserved.namespaces = Names::of(&[SYSTEM]);
         }
     }
 
@@ -138,7 +138,7 @@ impl World {
         let cpus = &self.runs_on(instance) - &self.may_borrow(instance);
         let (shared, reserved) = (ledger.shared(), ledger.reserved() - ledger.exclusive());
         let waits = ledger.get(id).is_some_and(|entry| entry.is_waiting());
-        let is_system_pod = self.policy.reserved.namespaces.contains(&spec.pod.namespace)
+        let is_system_pod = self.policy.reserved.namespaces.matches(&spec.pod.namespace)
             || spec.annotations.pool == Some(Pool::Reserved);
         let expected = match self.grant_of(id) {
             Some(grant) if spec.asks_to_be_mixed() => {

@@ -200,7 +200,7 @@ impl World {
         }
     }
 
-    /// A restart gets the CPUs of its last instance, unless they were needed for something else meanwhile.
+    /// A restart gets the CPUs of its last instance, unless its own pod or the reservation needed them meanwhile.
     fn check_restarts(&mut self) {
         let mut expected = std::mem::take(&mut self.expected_restarts);
         expected.retain(|(uid, name), (cpus, since)| {
@@ -215,6 +215,12 @@ impl World {
             let ledger = engine.ledger();
             let is_same = |container: &Container| container.pod.uid == *uid && container.name == *name;
             let is_taken = ledger.entries().any(|entry| !is_same(&entry.container) && entry.held().intersects(cpus));
+            let is_taken_by_another_pod =
+                ledger.entries().any(|entry| entry.container.pod.uid != *uid && entry.held().intersects(cpus));
+            assert!(
+                !is_taken_by_another_pod,
+                "promise 3: another pod has been granted the parked CPUs {cpus} of {uid}"
+            );
             if is_taken || cpus.intersects(ledger.reserved()) {
                 return false;
             }
@@ -241,6 +247,29 @@ impl World {
         self.expected_restarts = expected;
     }
 
+    /// A pod-level grant changes when another container of its pod comes, goes or is resized, and at no other time.
+    pub fn pod_changes(&mut self, uid: &Id) {
+        let is_pod_level = |one: &Instance| one.spec.pod.uid == *uid && self.pod_level_request(&one.spec).is_some();
+        for id in self.ids(is_pod_level) {
+            self.instance(&id).owns = None;
+        }
+    }
+
+    /// Whether the pod holds all that it requested, and corepin knows just the containers that it has.
+    fn pod_is_steady(&self, uid: &Id, millis: u64, ledger: &Ledger) -> bool {
+        let mut cpus = CpuSet::new();
+        for entry in ledger.entries().filter(|entry| entry.container.pod.uid == *uid) {
+            let runs = self.instances.get(&entry.container.id).is_some_and(|one| one.stage == Stage::Running);
+            if !runs || entry.is_resizing() || entry.is_waiting() {
+                return false;
+            }
+            cpus |= &entry.held();
+        }
+        let mut live = self.instances.values().filter(|one| one.spec.pod.uid == *uid && one.stage != Stage::Exited);
+        let is_intact = !cpus.intersects(ledger.reserved()) || self.policy.reserved.cpus.is_none();
+        live.all(|one| ledger.get(&one.spec.id).is_some()) && cpus.len() as u64 * 1000 == millis && is_intact
+    }
+
     /// After every step.
     pub fn check(&mut self) {
         // Promise 3 lets a grant go only when one of its CPUs does.
@@ -251,16 +280,20 @@ impl World {
             _ => self.policy.reserved.cpus.clone().unwrap_or_default(),
         };
         let lost = &self.offline | &reserved;
-        for instance in self.instances.values_mut() {
-            instance.owns.take_if(|cpus| cpus.intersects(&lost));
+        for id in self.ids(|one| one.owns.as_ref().is_some_and(|cpus| cpus.intersects(&lost))) {
+            let uid = self.instance(&id).spec.pod.uid.clone();
+            self.instance(&id).owns = None;
+            self.pod_changes(&uid);
         }
         self.check_restarts();
         let Some(ledger) = self.ledger() else { return self.forgive_contested_grants() };
         let mut held = CpuSet::new();
         for entry in ledger.entries() {
             for other in ledger.entries().filter(|other| other.container.id < entry.container.id) {
-                let may_share = entry.container.pod.uid == other.container.pod.uid;
-                assert!(may_share || !entry.held().intersects(&other.held()), "two pods hold {}", entry.held());
+                let is_deleted = self.pods.values().all(|pod| pod.pod.uid != entry.container.pod.uid);
+                let may_share = is_deleted || self.share_a_grant(&entry.container, &other.container);
+                let (id, other_id, both) = (&entry.container.id, &other.container.id, &entry.held() & &other.held());
+                assert!(may_share || both.is_empty(), "promise 1: {id} and {other_id} both hold {both}");
             }
             held |= &entry.held();
         }
@@ -298,9 +331,11 @@ impl World {
             }
             if let Some(grant) = grant.filter(|grant| shows_grant(&instance.spec, &actual, grant) && !self.disturbed) {
                 self.assert_alone(id, &grant);
-                // A pod-level grant changes with the pod's other containers.
-                let is_own = self.pod_level_request(&instance.spec).is_none();
-                if is_own && !is_resizing && wanted_cpus(&instance.spec) == Some(grant.len()) {
+                let is_complete = match self.pod_level_request(&instance.spec) {
+                    Some(millis) => self.pod_is_steady(&instance.spec.pod.uid, millis, ledger),
+                    None => wanted_cpus(&instance.spec) == Some(grant.len()),
+                };
+                if is_complete && !is_resizing {
                     settled.push((id.clone(), grant));
                 }
             }

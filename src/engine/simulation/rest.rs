@@ -17,6 +17,11 @@ impl World {
         self.disturbed |= !self.cgroups.unwritable.is_empty();
         self.cgroups.unwritable.clear();
         self.finish_starts_and_resizes();
+        // kubelet tries a pod's resize again until it succeeds.
+        for id in self.ids(|one| one.stage == Stage::Running && self.is_growing(&one.spec.pod.uid)) {
+            self.resize_something(&id);
+            self.finish_starts_and_resizes();
+        }
         for id in self.exits_that_need_an_event() {
             self.remove(&id);
         }
@@ -97,6 +102,7 @@ impl World {
         let is_excused = has < due && ledger.free().len() < due - usable && shortfall.is_some();
         let limit_is_lost = self.pods.values().any(|pod| pod.pod.uid == instance.spec.pod.uid && pod.limit_is_lost);
         let is_excused = is_excused || (has < due && limit_is_lost);
+        let is_excused = is_excused || (has < due && self.is_growing(&instance.spec.pod.uid));
         assert!(has == due || is_excused, "promises 5 and 7: {id} has {has} of {due} CPUs");
 
         let quota = asked.quota.filter(|_| grant.is_none() || self.policy.quota == QuotaPolicy::Keep);
@@ -106,7 +112,9 @@ impl World {
 
         let Some(grant) = grant else { return };
         let near = &self.cpus_near_device(&instance.spec) & &self.online();
-        let is_away = !near.is_empty() && !near.intersects(&grant) && self.machine.nodes.len() > 1;
+        let would_fit = (&near - ledger.reserved()).len() >= grant.len();
+        let is_away = !near.intersects(&grant) || (would_fit && !grant.is_subset(&near));
+        let is_away = is_away && !near.is_empty() && self.machine.nodes.len() > 1;
         let is_said_to_be_away = shortfall.is_some_and(|shortfall| shortfall.contains("its devices"));
         assert_eq!(is_said_to_be_away, is_away, "promise 7: whether {id} is away from its device");
         let is_stale = instance.spec.cpus_variable.as_ref() != Some(&grant);
@@ -114,7 +122,7 @@ impl World {
     }
 
     fn check_pod_quotas(&self) {
-        for pod in self.pods.values() {
+        for pod in self.pods.values().filter(|pod| !self.outdated_pods.contains(&pod.pod.uid)) {
             let uid = &pod.pod.uid;
             let members: Vec<&Instance> = self.running().filter(|instance| instance.spec.pod.uid == *uid).collect();
             let has_pinned = members.iter().any(|instance| self.grant_of(&instance.spec.id).is_some());
@@ -128,15 +136,13 @@ impl World {
                 let shared = members.iter().filter(|one| self.grant_of(&one.spec.id).is_none());
                 let could_use =
                     pinned.len() as u64 * 100_000 + shared.filter_map(|one| one.spec.resources.quota).sum::<u64>();
-                assert!(
-                    quota.is_some() || could_use <= pod.quota || pod.quota_is_lost,
-                    "promise 8: {uid} can exceed its limit"
-                );
+                assert!(quota.is_some() || could_use <= pod.quota, "promise 8: {uid} can exceed its limit");
             } else if has_pinned && self.policy.quota == QuotaPolicy::Remove {
                 assert_eq!(quota, None, "the quota of {uid} throttles a pinned container");
-            } else if pod.quota_is_lost {
-                let needed: u64 = members.iter().filter_map(|instance| instance.spec.resources.quota).sum();
-                assert!(quota.is_none_or(|quota| quota >= needed.min(pod.quota)), "the quota of {uid} starves it");
+            } else if pod.quota_is_lost && !members.is_empty() && pod.quota > 0 {
+                // On cgroup v2 a weight stands for any of some 26 thousandths of a CPU.
+                let is_close = quota.is_some_and(|quota| quota.abs_diff(pod.quota) <= 2600);
+                assert!(is_close, "promise 8: the quota of {uid} is {quota:?}, and was {}", pod.quota);
             } else if !members.is_empty() && pod.quota > 0 {
                 assert_eq!(quota, Some(pod.quota), "the quota of {uid} is not kubelet's");
             }

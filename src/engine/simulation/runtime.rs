@@ -91,6 +91,7 @@ impl World {
 
     pub fn create(&mut self, mut spec: Container, must_succeed: bool) {
         let id = spec.id.clone();
+        self.pod_changes(&spec.pod.uid);
         let room_near_device = self.room_near_device(&spec);
         if spec.restarts == 0 {
             // A first start ends the parking in its pod.
@@ -124,8 +125,8 @@ impl World {
         let mut record = Cgroup { cpus: CpuSet::new(), quota: spec.resources.quota, shares: spec.resources.shares };
         if let Some(adjustment) = &reply.adjustment {
             record.apply(&adjustment.change);
-            let cpus = adjustment.pinned_nodes.as_ref().and(adjustment.change.cpus.as_ref());
-            spec.cpus_variable = cpus.map(|cpus| cpus - &adjustment.shared_cpus.clone().unwrap_or_default());
+            spec.cpus_variable = adjustment.environment.as_ref().map(|environment| environment.exclusive.clone());
+            spec.noted_requester = adjustment.requester.filter(|_| self.keeps_notes);
         }
         let instance = Instance {
             spec,
@@ -181,6 +182,9 @@ impl World {
             // The post-start event can come after the stop.
             Stage::Running | Stage::Exited => {
                 if std::mem::take(&mut self.instance(id).post_start_owed) && !self.chance(3) {
+                    if instance.stage == Stage::Exited {
+                        self.pod_changes(&instance.spec.pod.uid);
+                    }
                     self.hook("post-start", id, Event::PostStart(instance.reported()));
                 }
             }
@@ -192,6 +196,8 @@ impl World {
         if self.instance(id).stage < Stage::Running || self.instance(id).resize.is_some() {
             self.doubt_everyone();
         }
+        let uid = self.instance(id).spec.pod.uid.clone();
+        self.pod_changes(&uid);
         let instance = self.instances.get_mut(id).unwrap();
         if instance.stage != Stage::Exited {
             let name = (instance.spec.pod.uid.clone(), instance.spec.name.clone());
@@ -225,6 +231,7 @@ impl World {
         self.trace(|| format!("  {id} wants shares {} and quota {:?}", asked.shares, asked.quota));
         let spec = Container { resources: asked.clone(), ..self.instance(id).spec.clone() };
         let room_near_device = self.room_near_device(&spec);
+        self.pod_changes(&spec.pod.uid);
         let event = Event::Resize(self.instance(id).reported(), Box::new(asked.clone()));
         let reply = self.hook("resize", id, event);
         if reply.is_none() && self.connected {
@@ -301,8 +308,9 @@ impl World {
         for instance in self.instances.values().filter(|one| one.spec.restarts == 0 && one.record.cpus.is_empty()) {
             self.expected_restarts.retain(|(uid, _), _| *uid != instance.spec.pod.uid);
         }
-        let saved = self.engine.as_ref().unwrap().checkpoint().containers;
-        self.note_lost_limits(|instance| instance.stage == Stage::Hooked || !saved.contains_key(&instance.spec.id));
+        let saved = self.engine.as_ref().unwrap().checkpoint().requesters;
+        let is_saved = |spec: &Container| saved.get(&spec.pod.uid).is_some_and(|names| names.contains_key(&spec.name));
+        self.note_forgotten(|instance| instance.stage == Stage::Hooked || !is_saved(&instance.spec));
         self.connected = true;
         self.send(Input::Connected(self.quirks));
         self.doubt_everyone();

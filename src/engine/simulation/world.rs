@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::kubelet::ModelPod;
-use super::node::{Cgroup, ModelCgroups, ModelDevices};
+use super::node::{Cgroup, ModelCgroups, ModelDevices, Weights};
 use super::pools::shows_grant;
 use super::runtime::{Instance, Stage};
 use crate::engine::model::policy::{Enforcement, OnShortage, Partitions, Policy, QuotaPolicy};
 use crate::engine::model::{CgroupPath, Change, CpuSet, Id, Pod, Quirks, Shape, Time, Topology};
-use crate::engine::{Checkpoint, Engine, Input, KubeletSettings, Reply};
+use crate::engine::{Checkpoint, Engine, Input, KubeletConfig, KubeletReserved, KubeletSettings, Reading, Reply};
 
 pub const AUDIT: Duration = Duration::from_secs(10);
 const SHAPES: [&str; 4] = [
@@ -35,6 +35,8 @@ enum Step {
     Crash,
     RestartRuntime,
     Reload,
+    /// kubelet is restarted with other reserved CPUs.
+    ReserveInKubelet,
     Tamper,
     BreakOrMendWrites,
     Hotplug,
@@ -45,7 +47,7 @@ enum Step {
 }
 
 /// How many of a thousand steps are of each kind.
-const STEPS: [(Step, u16); 19] = [
+const STEPS: [(Step, u16); 20] = [
     (Step::Start, 140),
     (Step::Advance, 420),
     (Step::Exit, 40),
@@ -64,7 +66,8 @@ const STEPS: [(Step, u16); 19] = [
     (Step::Hotplug, 10),
     (Step::TurnBusyOrIdle, 15),
     (Step::Calm, 15),
-    (Step::Nothing, 10),
+    (Step::ReserveInKubelet, 8),
+    (Step::Nothing, 2),
 ];
 
 pub struct World {
@@ -78,11 +81,18 @@ pub struct World {
     pub is_crio: bool,
     /// An exited container's cgroup stays until the container is removed.
     pub keeps_cgroups: bool,
+    /// Without corepin's notes, containers are as an earlier release created them.
+    pub keeps_notes: bool,
     pub cgroups: ModelCgroups,
     /// By slot.
     pub pods: BTreeMap<usize, ModelPod>,
     /// Deleted pods that the runtime still lists.
     pub stopped_pods: Vec<Pod>,
+    /// By UID: pods whose cgroup kubelet has left as it was before a container's resize.
+    pub outdated_pods: BTreeSet<Id>,
+    /// By pod UID and name: the containers that corepin has seen being created since it last crashed or waited long.
+    pub remembered: BTreeSet<(Id, String)>,
+    pub kubelet: KubeletSettings,
     pub instances: BTreeMap<Id, Instance>,
     /// By pod UID and container name: the CPUs that a restart has to get back, and since when.
     pub expected_restarts: BTreeMap<(Id, String), (CpuSet, Time)>,
@@ -112,6 +122,7 @@ impl World {
         let mut world = Self {
             machine: rng.choice(SHAPES).unwrap().parse::<Shape>().unwrap().build(),
             keeps_cgroups: is_crio && rng.bool(),
+            keeps_notes: rng.u8(..4) > 0,
             has_more_pools: !seed.is_multiple_of(3),
             features_seen: BTreeSet::new(),
             quirks,
@@ -124,6 +135,9 @@ impl World {
             cgroups: ModelCgroups::default(),
             pods: BTreeMap::new(),
             stopped_pods: Vec::new(),
+            outdated_pods: BTreeSet::new(),
+            remembered: BTreeSet::new(),
+            kubelet: KubeletSettings::default(),
             instances: BTreeMap::new(),
             expected_restarts: BTreeMap::new(),
             engine: None,
@@ -139,6 +153,8 @@ impl World {
             world.cgroups.files.insert(CgroupPath::parse(parent).unwrap(), Cgroup::default());
         }
         world.cgroups.is_old_kernel = world.chance(25);
+        world.cgroups.weights = world.rng.choice([Weights::V1, Weights::Linear, Weights::Quadratic]).unwrap();
+        world.kubelet.runs_static = world.chance(50).then_some(false);
         world.policy = world.random_policy();
         world.trace(|| format!("{:?} on {} with {:?}", world.quirks, world.machine.online, world.policy));
         world.connect();
@@ -186,7 +202,7 @@ impl World {
             if notice.message.contains("never started") {
                 // For all corepin knows, the updates in the reply to that creation were discarded.
                 self.doubt_everyone();
-                self.note_lost_limits(|instance| instance.stage != Stage::Running);
+                self.note_forgotten(|instance| instance.stage != Stage::Running);
             }
         }
         Some(output.reply)
@@ -220,8 +236,7 @@ impl World {
             // Partitions that a lost state file does not tell of are beyond what corepin promises.
             let saved = Checkpoint { partitioned: true, ..self.saved.clone() };
             self.engine = Some(Engine::new(self.machine.without(&self.offline), self.policy.clone(), saved, AUDIT));
-            let runs_static = self.chance(50).then_some(false);
-            self.send(Input::Kubelet(KubeletSettings { runs_static, ..KubeletSettings::default() }));
+            self.send(Input::Kubelet(self.kubelet.clone()));
         }
         if !self.connected {
             self.synchronize();
@@ -245,6 +260,7 @@ impl World {
     fn crash(&mut self) {
         self.disconnect();
         self.engine = None;
+        self.remembered.clear();
         if self.chance(30) {
             self.trace(|| "  the state file is lost".into());
             self.saved = Checkpoint::default();
@@ -283,6 +299,7 @@ impl World {
     fn wait(&mut self) {
         self.finish_starts_and_resizes();
         self.doubt_everyone();
+        self.remembered.clear();
         let long = Duration::from_secs(self.rng.u64(5..90));
         self.pass(long);
     }
@@ -304,6 +321,14 @@ impl World {
         }
         let in_force = self.engine.as_ref().map(|engine| engine.ledger().policy());
         assert!(in_force.is_none_or(|policy| *policy == self.policy), "a rejected file is in force");
+    }
+
+    fn reserve_in_kubelet(&mut self) {
+        let cpus = &self.random_cpu() | &self.random_cpu();
+        self.trace(|| format!("kubelet reserves {cpus}"));
+        let reserved = KubeletReserved { millis: cpus.len() as u64 * 1000, cpus: self.chance(70).then_some(cpus) };
+        self.kubelet.files = Reading::Known(KubeletConfig { is_static: false, reserved });
+        self.send(Input::Kubelet(self.kubelet.clone()));
     }
 
     fn hotplug(&mut self) {
@@ -392,6 +417,7 @@ impl World {
             (Step::Crash, _) => self.crash(),
             (Step::RestartRuntime, _) => self.restart_runtime(),
             (Step::Reload, _) => self.reload(),
+            (Step::ReserveInKubelet, _) => self.reserve_in_kubelet(),
             (Step::Tamper, Some(id)) if self.connected => self.tamper(&id),
             (Step::BreakOrMendWrites, Some(id)) if self.connected => self.break_or_mend_writes(&id),
             (Step::Hotplug, _) => self.hotplug(),

@@ -2,7 +2,7 @@
 
 use super::model_node::{ModelNode, guaranteed, pod, policy};
 use crate::engine::Input;
-use crate::engine::model::{Container, Kind, Qos, set};
+use crate::engine::model::{CgroupPath, Container, Kind, Locality, Qos, set};
 
 /// Nodes 0-7, 8-15, 16-23 and 24-31, each with two caches.
 const FOUR_NODES: &str = "sockets=2,nodes=2,caches=2,cores=4";
@@ -137,4 +137,15 @@ fn a_container_that_fills_any_home_alone_gets_a_wider_one() {
         node.wait(50.0);
         assert_eq!(node.cpus("a"), cpus);
     }
+}
+
+/// kubernetes/kubernetes#102324
+#[test]
+fn a_pods_containers_have_one_home_and_it_is_near_their_devices() {
+    let mut node = numa();
+    let app = burstable("a", 1000, 2000);
+    let cgroup = CgroupPath::parse("/kubepods/burstable/poda/proxy");
+    let proxy = Container { id: "proxy".into(), name: "proxy".into(), cgroup, ..app.clone() };
+    assert_eq!([node.start(app), node.start(proxy)], ["0-7"; 2]);
+    assert_eq!(node.start(Container { locality: Locality::on([3]), ..burstable("gpu", 1000, 2000) }), "24-31");
 }

@@ -1,7 +1,7 @@
 //! Who lends to whom, and what ends a loan. The controller's own tests have the load traces.
 
 use super::model_node::{ModelNode, annotated, guaranteed, pod, policy};
-use crate::engine::model::{CgroupPath, Kind, KubeVirt, Qos, set};
+use crate::engine::model::{CgroupPath, Kind, KubeVirt, Qos, Time, set};
 use crate::engine::{Event, Input};
 
 /// The owner has 4-7, `batch` is BestEffort, and the loan is in force.
@@ -132,4 +132,30 @@ fn a_core_whose_other_thread_comes_online_is_no_longer_lent() {
     node.input(Input::Hotplug(whole)).unwrap();
     node.wait(7.0);
     assert_eq!(node.cpus("batch"), "0-1,3");
+}
+
+#[test]
+fn the_back_off_outlasts_the_borrowers() {
+    let mut node = lending("all");
+    for (round, calm_for) in [10.0, 20.0].into_iter().enumerate() {
+        node.loads.insert("owner", (4.0, 0.0));
+        node.wait(0.2);
+        node.loads.insert("owner", (0.0, 0.0));
+        node.delete("batch");
+        node.start(pod("batch", Qos::BestEffort, 0, 0));
+        node.wait(calm_for - 2.0);
+        assert_eq!(node.cpus("batch"), "0-3", "round {round}");
+        node.wait(4.0);
+        assert_eq!(node.cpus("batch"), "0-7", "round {round}");
+    }
+}
+
+#[test]
+fn the_status_shows_no_loan_that_the_cgroup_lacks() {
+    let mut node = lending("all");
+    let lent = |node: &ModelNode| node.engine.status(Time::ZERO, &node.cgroups).pools.lent.to_string();
+    assert_eq!(lent(&node), "4-7");
+    let cgroup = pod("batch", Qos::BestEffort, 0, 0).cgroup.unwrap();
+    node.cgroups.files.get_mut(&cgroup).unwrap().cpus = set("0-3");
+    assert_eq!(lent(&node), "");
 }

@@ -10,8 +10,8 @@ use std::time::Duration;
 use super::ledger::MAX_CONTAINERS;
 use super::model::policy::{Choice, Placement};
 use super::model::{
-    Annotations, Container, CpuSet, Kind, KubeVirt, Locality, MemoryNeed, ORDINARY, Phase, Pod, Qos, Resources, Shape,
-    set,
+    Annotations, Container, CpuSet, Kind, KubeVirt, Locality, MemoryNeed, Names, ORDINARY, Phase, Pod, Qos, Resources,
+    Shape, set,
 };
 use super::*;
 
@@ -108,7 +108,7 @@ fn create_slowly(node: &mut Node) -> Container {
 }
 
 #[test]
-fn a_slow_start_keeps_its_cpus_if_others_can_do_without_and_else_is_told_that_its_variable_is_wrong() {
+fn a_slow_start_keeps_its_cpus_while_they_are_parked_and_else_is_told_that_its_variable_is_wrong() {
     let stale = |node: &Node| node.notices.iter().filter(|notice| notice.kind == Kind::StaleEnvironment).count();
     let mut node = Node::small();
     let slow = create_slowly(&mut node);
@@ -119,8 +119,11 @@ fn a_slow_start_keeps_its_cpus_if_others_can_do_without_and_else_is_told_that_it
     let mut node = Node::small();
     let slow = create_slowly(&mut node);
     node.start(container("b1", "b", 5000));
+    node.send(Event::Create(container("c0", "c", 2000))).unwrap_err();
+    node.wait(610);
     node.start(container("c1", "c", 2000));
     node.send(Event::Stop("b1".into())).unwrap();
+    node.send(Event::StopPod("b".into())).unwrap();
     node.send(Event::Start(slow)).unwrap();
     assert_eq!(stale(&node), 1);
 }
@@ -187,8 +190,8 @@ fn any_policy(rng: &mut fastrand::Rng) -> Policy {
     (policy.reserved.strict, policy.reserved.count) = (rng.bool(), rng.bool().then(|| rng.usize(1..4)));
     policy.shared.locality = any(rng);
     policy.kubevirt = rng.bool();
-    policy.trusted_namespaces = if rng.bool() { vec![String::new()] } else { Vec::new() };
-    policy.reserved.namespaces = if rng.u8(..4) == 0 { vec![String::new()] } else { Vec::new() };
+    policy.trusted_namespaces = if rng.bool() { Names::of(&[""]) } else { Names::default() };
+    policy.reserved.namespaces = if rng.u8(..4) == 0 { Names::of(&[""]) } else { Names::default() };
     policy
 }
 

@@ -242,3 +242,24 @@ fn the_load_on_the_reserved_cpus_counts_in_the_home_that_has_them() {
     node.start(in_namespace("kube-system", guaranteed("dns", 900)));
     assert_eq!(node.start(guaranteed("web", 500)), "4-7");
 }
+
+#[test]
+fn a_pod_level_pod_with_nothing_left_makes_no_event_read_more_cgroups() {
+    let reads_of_a_start = |with_that_pod: bool| {
+        let mut node = ModelNode::new("cores=8", "{}");
+        for number in 0..50 {
+            node.start(pod(&format!("web-{number}"), Qos::Burstable, 10, 0));
+        }
+        let mut bare = guaranteed("db", 2000);
+        bare.pod.millis = 2000;
+        for name in ["a", "b", "bare"].into_iter().filter(|_| with_that_pod) {
+            let cgroup = CgroupPath::parse(&format!("/kubepods/poddb/{name}"));
+            let resources = guaranteed(name, if name == "bare" { 2000 } else { 1000 }).resources;
+            node.start(Container { id: name.into(), name: name.into(), cgroup, resources, ..bare.clone() });
+        }
+        node.cgroups.reads.set(0);
+        node.start(pod("late", Qos::Burstable, 10, 0));
+        node.cgroups.reads.get()
+    };
+    assert_eq!(reads_of_a_start(true), reads_of_a_start(false));
+}

@@ -17,6 +17,8 @@ case "$*" in
   *"get pods"*nodeName=n1*) grep n1 pods ;;
   *"get pods"*nodeName=*) ;;
   *"get pods"*) cat pods ;;
+  *"get nodes"*) cat cordoned ;;
+  *"get cpumaps"*) cat cpumaps ;;
   *"get pod db"*) printf 'shop/db n1' ;;
   *continue=next) cat page2 ;;
   *continue=) cat page1 ;;
@@ -30,7 +32,7 @@ impl Workstation {
     fn new(may_exec: &str, nodes: &[&str]) -> Self {
         let workstation = Self(tempfile::tempdir().unwrap());
         workstation.put("may", may_exec);
-        let pods: String = nodes.iter().map(|node| format!("kube-system\tcorepin-{node}\t{node}\n")).collect();
+        let pods: String = nodes.iter().map(|node| format!("kube-system\tcorepin-{node}\t{node}\tRunning\n")).collect();
         workstation.put("pods", &pods);
         workstation.put("script", KUBECTL);
         // A file that this process has had open for writing can be busy, if another test forks meanwhile.
@@ -104,10 +106,43 @@ fn the_overview_reads_every_page_and_shows_up_missing_stale_and_malformed_cpumap
     let first = [cpumap("n1", active.clone()), cpumap("n2", active)];
     workstation.put("page1", &json!({ "metadata": { "continue": "next" }, "items": first }).to_string());
     workstation.put("page2", &json!({ "items": [cpumap("n3", json!({ "pools": 7 }))] }).to_string());
-    let table = "n1 active 5 2 3 0 - n2 active 5 2 3 0 NoPod n3 unknown - - - - BadCpuMap n4 unknown - - - - NoCpuMap";
+    let table = "n1 active 5 2 3 0 0 0 - n2 unknown 5 2 3 0 0 0 NoPod n3 unknown - - - - - - BadCpuMap n4 unknown - - - - - - NoCpuMap";
     assert_contains(&workstation.run("status").stdout, table);
 
     workstation.put("may", "no");
     let overview: Value = serde_json::from_str(&workstation.run("status -o json").stdout).unwrap();
     assert_eq!((overview["nodes"].as_array().unwrap().len(), &overview["nodes"][1]["troubles"]), (3, &json!([])));
+}
+
+fn with_two_active_nodes() -> Workstation {
+    let workstation = Workstation::new("yes", &["n1", "n2"]);
+    let status = json!({ "state": "active", "summary": { "freeCpus": 5, "exclusiveCpus": 0 } });
+    let items = ["n1", "n2"].map(|node| json!({ "metadata": { "name": node }, "status": status }));
+    workstation.put("page1", &json!({ "items": items }).to_string());
+    workstation.put("cpumaps", "n1 n2");
+    workstation.put("cordoned", "");
+    workstation
+}
+
+#[test]
+fn a_bare_status_shows_the_node_whose_pod_is_down_and_fails() {
+    let workstation = with_two_active_nodes();
+    assert_eq!(workstation.run("status").code, 0);
+    for second_pod in ["", "kube-system\tp\tn2\tPending\n", "kube-system\tp\tn2\tRunning\tCrashLoopBackOff\n"] {
+        workstation.put("pods", &format!("kube-system\tcorepin-n1\tn1\tRunning\n{second_pod}"));
+        let status = workstation.run("status");
+        assert_contains(&status.stdout, "Active on 1 of 2 nodes");
+        assert_contains(&status.stdout, "n2: NoPod");
+        assert_eq!(status.code, 1);
+    }
+}
+
+#[test]
+fn a_cordoned_node_has_no_free_capacity() {
+    let workstation = with_two_active_nodes();
+    assert_contains(&workstation.run("status").stdout, "with 10 CPUs free");
+    workstation.put("cordoned", "n2");
+    let status = workstation.run("status").stdout;
+    assert_contains(&status, "n2 active,cordoned 5");
+    assert_contains(&status, "with 5 CPUs free");
 }

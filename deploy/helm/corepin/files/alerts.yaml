@@ -19,6 +19,18 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: corepin on {{ $labels.node }} keeps refusing a container ({{ $labels.reason }}).
+      - alert: CorepinUnpinnedContainers
+        expr: corepin_unpinned_containers > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Containers on {{ $labels.node }} should have exclusive CPUs and run in the shared pool; corepin status names them.
+      - alert: CorepinIncompleteContainers
+        expr: corepin_incomplete_containers > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: Containers on {{ $labels.node }} lack corepin's variables or mounts until they restart; corepin status names them.
       - alert: CorepinDegradedContainers
         expr: corepin_degraded_containers > 0
         for: 30m

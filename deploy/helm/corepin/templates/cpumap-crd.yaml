@@ -27,6 +27,8 @@ spec:
         - {name: Exclusive, type: integer, jsonPath: .status.summary.exclusiveCpus}
         - {name: Largest, type: integer, jsonPath: .status.summary.largestSingleNodeRequest}
         - {name: Waiting, type: integer, jsonPath: .status.summary.waitingContainers}
+        - {name: Unpinned, type: integer, jsonPath: .status.summary.unpinnedContainers}
+        - {name: Incomplete, type: integer, jsonPath: .status.summary.incompleteContainers}
         - {name: Troubles, type: string, jsonPath: .status.summary.troubles}
         - {name: Version, type: string, jsonPath: .status.version, priority: 1}
         - {name: Runtime, type: string, jsonPath: .status.runtime, priority: 1}
@@ -52,6 +54,8 @@ spec:
                       type: integer
                       description: The most CPUs that one more container could get on a single NUMA node.
                     waitingContainers: {type: integer, description: How many containers were refused and still ask.}
+                    unpinnedContainers: {type: integer, description: How many should be pinned and run in the shared pool.}
+                    incompleteContainers: {type: integer, description: How many lack corepin's variables or mounts.}
                     troubles: {type: string, description: The kinds of the node's present troubles.}
 {{- end }}
 {{- end }}

@@ -1,3 +1,8 @@
+{{- /*
+Only helm runs a hook as a test. The output of helm template may go to kubectl apply, which would create this pod at
+once, and there lookup finds nothing.
+*/}}
+{{- if or ($.Values.test | default dict).alwaysRender (lookup "v1" "Namespace" "" "kube-system") }}
 {{- range $group := include "corepin.groups" . | fromJsonArray }}
 {{- $wholeCores := eq (toString ($group.config.placement | default dict).smt) "whole-cores" }}
 ---
@@ -23,7 +28,7 @@ spec:
     - name: test
       image: {{ include "corepin.image" $ | quote }}
       imagePullPolicy: {{ $.Values.image.pullPolicy }}
-      args: [probe, pinned]
+      args: [probe, pinned, --config=/etc/corepin/config.yaml]
       terminationMessagePolicy: FallbackToLogsOnError
       resources:
         limits:
@@ -36,4 +41,9 @@ spec:
         readOnlyRootFilesystem: true
         capabilities: {drop: [ALL]}
         seccompProfile: {type: RuntimeDefault}
+      volumeMounts:
+        - {name: config, mountPath: /etc/corepin, readOnly: true}
+  volumes:
+    - {name: config, configMap: {name: {{ $group.fullname }}}}
+{{- end }}
 {{- end }}

@@ -76,6 +76,9 @@ pub fn group(containers: Vec<ContainerReport>, shared_pool: &CpuSet) -> Vec<Grou
             remedy: container.remedy,
             degraded: container.degraded,
             stale_environment: container.stale_environment,
+            should_be_pinned: container.should_be_pinned,
+            lacks_variables: container.lacks_variables,
+            missing_mounts: container.missing_mounts,
             ignored_annotations: container.ignored_annotations,
             ..ContainerReport::default()
         });

@@ -8,7 +8,7 @@ mod publish;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use containers::{Group, subject_of};
 pub(super) use publish::keep_current;
@@ -59,10 +59,16 @@ pub struct CpuMap {
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Summary {
-    pub free_cpus: usize,
-    pub exclusive_cpus: usize,
-    pub largest_single_node_request: usize,
+    /// These three are left out on standby, when only kubelet knows them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub free_cpus: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub exclusive_cpus: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub largest_single_node_request: Option<usize>,
     pub waiting_containers: usize,
+    pub unpinned_containers: usize,
+    pub incomplete_containers: usize,
     /// Their kinds, with commas between.
     pub troubles: String,
 }
@@ -85,7 +91,7 @@ pub struct Waiting {
     pub cpus: usize,
 }
 
-/// Loans come and go by the second. They are kept apart from the rest, so that they can be written seldom.
+/// Loans come and go by the second. They are kept apart from `pools`, whose changes are written at once.
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 struct Loans {
@@ -99,14 +105,7 @@ impl CpuMap {
         let warnings = warnings(&report);
         // The trouble about writing the CpuMap is left out, since it is over once this write succeeds.
         report.troubles.retain(|trouble| !publish::is_own_failure(trouble));
-        let kinds: Vec<&str> = report.troubles.iter().map(|trouble| trouble.kind.as_str()).collect();
-        let summary = Summary {
-            free_cpus: report.pools.free.len(),
-            exclusive_cpus: report.pools.exclusive.len(),
-            largest_single_node_request: report.largest_single_node_request,
-            waiting_containers: report.waiting.len(),
-            troubles: kinds.join(","),
-        };
+        let summary = Summary::of(&report);
         let (pinned, mut shared): (Vec<_>, Vec<_>) = report.containers.into_iter().partition(|c| c.is_pinned());
         let unlisted = shared.len().saturating_sub(MAX_SHARED);
         shared.truncate(MAX_SHARED);
@@ -170,7 +169,7 @@ impl CpuMap {
             node: node.to_owned(),
             state: self.state,
             version: self.version,
-            largest_single_node_request: self.summary.largest_single_node_request,
+            largest_single_node_request: self.summary.largest_single_node_request.unwrap_or(0),
             troubles: self.troubles.into_iter().map(Warning::into_item).collect(),
             waiting: self.waiting.into_iter().map(waiting).collect(),
             synchronized: self.synchronized,
@@ -188,6 +187,22 @@ impl CpuMap {
         };
         report.sort_containers();
         Ok(report)
+    }
+}
+
+impl Summary {
+    fn of(report: &Report) -> Self {
+        let kinds: BTreeSet<&str> = report.troubles.iter().map(|trouble| trouble.kind.as_str()).collect();
+        let is_known = !report.troubles.iter().any(|trouble| trouble.kind == Kind::Standby.name());
+        Self {
+            free_cpus: is_known.then_some(report.pools.free.len()),
+            exclusive_cpus: is_known.then_some(report.pools.exclusive.len()),
+            largest_single_node_request: is_known.then_some(report.largest_single_node_request),
+            waiting_containers: report.waiting.len(),
+            unpinned_containers: report.unpinned_containers(),
+            incomplete_containers: report.incomplete_containers(),
+            troubles: Vec::from_iter(kinds).join(","),
+        }
     }
 }
 

@@ -19,9 +19,8 @@ const ACTION: &str = "write the CpuMap";
 const URGENT_KEYS: [&str; 5] = ["state", "summary", "pools", "pinned", "waiting"];
 const BURST: u32 = 10;
 const SUSTAINED_GAP: Duration = Duration::from_secs(30);
-/// For the other keys, above all the shared containers.
+/// For the other keys, above all the shared containers and the loans.
 const ROUTINE_GAP: Duration = Duration::from_secs(60);
-const LOANS_GAP: Duration = Duration::from_secs(300);
 
 pub fn is_own_failure(trouble: &Item) -> bool {
     trouble.message.starts_with(&format!("cannot {ACTION}"))
@@ -47,12 +46,12 @@ impl Pace {
     /// How long to wait before replacing `written` with `wanted`. `None` if they are the same.
     pub fn delay(&self, now: Instant, written: &Value, wanted: &Value) -> Option<Duration> {
         let keys = wanted.as_object().into_iter().flat_map(|fields| fields.keys());
-        let delay_for = |key: &String| match key.as_str() {
-            "loans" => (self.last_write + LOANS_GAP).saturating_duration_since(now),
-            key if URGENT_KEYS.contains(&key) => {
+        let delay_for = |key: &String| {
+            if URGENT_KEYS.contains(&key.as_str()) {
                 self.full_at.saturating_duration_since(now).saturating_sub(SUSTAINED_GAP * (BURST - 1))
+            } else {
+                (self.last_write + ROUTINE_GAP).saturating_duration_since(now)
             }
-            _ => (self.last_write + ROUTINE_GAP).saturating_duration_since(now),
         };
         keys.filter(|key| written[key] != wanted[key]).map(delay_for).min()
     }

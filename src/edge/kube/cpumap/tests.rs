@@ -101,7 +101,7 @@ fn writes_in_an_hour(change: impl Fn(&mut Report, usize)) -> usize {
 #[test]
 fn the_rate_of_writes_has_a_ceiling_for_each_kind_of_change() {
     assert_eq!(writes_in_an_hour(|_, _| {}), 0);
-    assert_eq!(writes_in_an_hour(|node, second| *node = report(if second / 300 % 2 == 1 { "2" } else { "3" })), 12);
+    assert_eq!(writes_in_an_hour(|node, second| *node = report(&(2 + second % 7).to_string())), 60);
     assert_eq!(writes_in_an_hour(|node, second| node.containers[7].subject.pod = second.to_string()), 60);
     assert_eq!(writes_in_an_hour(|node, second| node.containers[0].subject.pod = second.to_string()), 129);
 }

@@ -56,25 +56,28 @@ pub struct Controller {
     offer: Offer,
     last: Option<(Time, Usage)>,
     lent: usize,
-    /// How long the owner has to be calm for, since when it has been, and the least that it allowed in that time.
-    calm_for: Duration,
+    backoff: Backoff,
+    /// Since when the owner has been calm, and the least that it allowed in that time.
     calm_since: Time,
     least_allowed: usize,
-    /// When `calm_for` last changed.
+}
+
+/// What an owner's recalls have taught. It holds for as long as the owner runs, also while nobody borrows.
+#[derive(Clone, Copy, Debug)]
+pub struct Backoff {
+    /// How long the owner has to be calm for.
+    calm_for: Duration,
     adjusted_at: Time,
 }
 
 impl Controller {
-    pub fn new(offer: Offer, now: Time) -> Self {
-        Self {
-            offer,
-            last: None,
-            lent: 0,
-            calm_for: SHORTEST_CALM,
-            calm_since: now,
-            least_allowed: 0,
-            adjusted_at: now,
-        }
+    pub fn new(offer: Offer, backoff: Option<Backoff>, now: Time) -> Self {
+        let backoff = backoff.unwrap_or(Backoff { calm_for: SHORTEST_CALM, adjusted_at: now });
+        Self { offer, last: None, lent: 0, backoff, calm_since: now, least_allowed: 0 }
+    }
+
+    pub fn backoff(&self) -> Backoff {
+        self.backoff
     }
 
     pub fn offer(&self) -> &Offer {
@@ -103,9 +106,9 @@ impl Controller {
         if allowed < self.lent {
             self.lent = allowed;
             // A ramp recalls core after core, and counts as one recall.
-            if now.saturating_sub(self.adjusted_at) >= SHORTEST_CALM {
-                self.calm_for = (self.calm_for * 2).min(LONGEST_CALM);
-                self.adjusted_at = now;
+            if now.saturating_sub(self.backoff.adjusted_at) >= SHORTEST_CALM {
+                self.backoff.calm_for = (self.backoff.calm_for * 2).min(LONGEST_CALM);
+                self.backoff.adjusted_at = now;
             }
         }
         // More is lent only with a margin, so that a steady load near a threshold does not cross it all the time.
@@ -113,13 +116,13 @@ impl Controller {
         self.least_allowed = self.least_allowed.min(self.offer.allows(with_margin));
         if self.least_allowed <= self.lent {
             self.begin_calm(now);
-        } else if now.saturating_sub(self.calm_since) >= self.calm_for {
+        } else if now.saturating_sub(self.calm_since) >= self.backoff.calm_for {
             self.lent = self.least_allowed;
             self.begin_calm(now);
         }
-        if now.saturating_sub(self.adjusted_at) >= 2 * LONGEST_CALM {
-            self.calm_for = (self.calm_for / 2).max(SHORTEST_CALM);
-            self.adjusted_at = now;
+        if now.saturating_sub(self.backoff.adjusted_at) >= 2 * LONGEST_CALM {
+            self.backoff.calm_for = (self.backoff.calm_for / 2).max(SHORTEST_CALM);
+            self.backoff.adjusted_at = now;
         }
         Some(load)
     }
@@ -142,7 +145,7 @@ mod tests {
 
     /// The cores that are lent after each sample. `counters` gives the total use at each step.
     fn run(offer: Offer, steps: u32, mut counters: impl FnMut(u32) -> Option<Usage>) -> Vec<usize> {
-        let mut controller = Controller::new(offer, Time::ZERO);
+        let mut controller = Controller::new(offer, None, Time::ZERO);
         let sample = |step| {
             controller.sample(STEP * step, counters(step));
             controller.lent()
@@ -241,7 +244,7 @@ mod tests {
 
     #[test]
     fn a_long_gap_between_samples_recalls() {
-        let mut controller = Controller::new(offer(Lend::All, 1, 1), Time::ZERO);
+        let mut controller = Controller::new(offer(Lend::All, 1, 1), None, Time::ZERO);
         (0..100).for_each(|step| _ = controller.sample(STEP * step, Some(Usage::default())));
         assert_eq!(controller.lent(), 1);
         controller.sample(STEP * 200, Some(Usage::default()));

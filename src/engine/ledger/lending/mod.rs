@@ -6,7 +6,7 @@ mod controller;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use controller::{Controller, Offer};
+use controller::{Backoff, Controller, Offer};
 
 use super::{Containers, Entry, Ledger, Mode, Readings, eligibility};
 use crate::engine::model::policy::{Lend, Lending, Partitions, Pool};
@@ -28,6 +28,7 @@ struct Owner {
 pub(super) struct Loans {
     /// Empty while there is nobody to borrow, so that nothing is sampled.
     owners: BTreeMap<Id, Owner>,
+    backoffs: BTreeMap<Id, Backoff>,
     lent: CpuSet,
     /// Whether corepin can watch the owners and move the borrowers.
     is_possible: bool,
@@ -104,6 +105,7 @@ impl Ledger {
 
     /// Brings the owners up to date with the grants. One whose grant has changed starts anew.
     pub(super) fn settle_loans(&mut self) {
+        self.loans.backoffs.retain(|id, _| self.containers.get(id).is_some());
         let is_on = self.policy.lending != Lending::None && self.mode == Mode::Active && self.loans.is_possible;
         if !is_on || !self.entries().any(|entry| self.borrows(entry)) {
             self.loans.recall_all();
@@ -120,7 +122,7 @@ impl Ledger {
             let (lend, id) = (self.lends(entry), &entry.container.id);
             let Some(grant) = entry.grant().filter(|_| lend != Lend::None) else { continue };
             let is_unchanged = |owner: &Owner| owner.grant == grant.cpus && owner.controller.offer().lend == lend;
-            let owner = before.remove(id).filter(is_unchanged).unwrap_or_else(|| self.new_owner(&grant.cpus, lend));
+            let owner = before.remove(id).filter(is_unchanged).unwrap_or_else(|| self.new_owner(id, &grant.cpus, lend));
             if !owner.cores.is_empty() {
                 owners.insert(id.clone(), owner);
             }
@@ -129,14 +131,18 @@ impl Ledger {
         self.loans.add_up(self.now);
     }
 
-    fn new_owner(&self, grant: &CpuSet, lend: Lend) -> Owner {
+    fn new_owner(&self, id: &str, grant: &CpuSet, lend: Lend) -> Owner {
         // A borrower on one thread of a core would slow whoever is on the other. Programs tend to put their main
         // threads on their first CPUs, so the last are lent first.
         let lendable = grant - &self.topology().isolated;
         let cores: Vec<CpuSet> =
             self.topology().cores.iter().rev().filter(|core| core.is_subset(&lendable)).cloned().collect();
         let offer = Offer { lend, cpus: grant.len(), cores: cores.iter().map(CpuSet::len).collect() };
-        Owner { grant: grant.clone(), cores, controller: Controller::new(offer, self.now) }
+        Owner {
+            grant: grant.clone(),
+            cores,
+            controller: Controller::new(offer, self.loans.backoffs.get(id).copied(), self.now),
+        }
     }
 
     /// Takes the owners' counters. An owner that is missing from them lends nothing.
@@ -147,6 +153,7 @@ impl Ledger {
         for (id, owner) in &mut loans.owners {
             let was_lent = (&owner.grant & &loans.lent).len() as u64 * 1000;
             let Some(load) = owner.controller.sample(self.now, readings.get(id).copied()) else { continue };
+            loans.backoffs.insert(id.clone(), owner.controller.backoff());
             let idle_millis = (owner.grant.len() as u64 * 1000).saturating_sub(load.used_millis);
             loans.on_offer += interval.mul_f64(was_lent.min(idle_millis) as f64 / 1000.0);
         }

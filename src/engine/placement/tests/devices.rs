@@ -83,7 +83,7 @@ fn other_kinds_of_device_narrow_the_gpus_nodes_while_the_request_fits() {
 }
 
 #[test]
-fn devices_never_cause_a_refusal_nor_break_a_rule() {
+fn devices_break_no_rule_and_cause_a_refusal_only_under_a_hard_one() {
     let layout = Layout::new(machine(FOUR_NODES));
     let mut rng = fastrand::Rng::with_seed(12);
     for _ in 0..2000 {
@@ -96,7 +96,10 @@ fn devices_never_cause_a_refusal_nor_break_a_rule() {
         for count in [rng.usize(1..30), rng.usize(1..40)] {
             let plain = Case { rules: case.rules, current: case.current.clone(), ..Case::default() };
             let Ok(cpus) = case.attempt(&layout, &free, count) else {
-                assert!(plain.attempt(&layout, &free, count).is_err(), "{count} out of {free} by {nodes:?}");
+                // It is refused only if it fits nowhere, or under a hard rule nowhere on its devices' nodes.
+                let near = &layout.topology.cpus_of(&nodes.iter().copied().collect()) & &free;
+                let allowed = if case.rules.numa == Numa::BestEffort { &free } else { &near };
+                assert!(plain.attempt(&layout, allowed, count).is_err(), "{count} out of {free} by {nodes:?}");
                 break;
             };
             let span = layout.span(&cpus, &layout.topology.online);
@@ -113,4 +116,14 @@ fn devices_never_cause_a_refusal_nor_break_a_rule() {
             case.current = cpus;
         }
     }
+}
+
+/// kubernetes/kubernetes#122295
+#[test]
+fn a_hard_rule_takes_those_of_the_devices_nodes_that_are_nearest_together() {
+    let layout = Layout::new(machine("sockets=2,nodes=4,cores=8"));
+    let mut case = with_devices(&[3, 4, 5, 6, 7]);
+    case.rules.numa = Numa::Restricted;
+    let cpus = case.attempt(&layout, &set("1-63"), 16).unwrap();
+    assert!(cpus.is_subset(&set("32-63")), "{cpus} crosses sockets");
 }

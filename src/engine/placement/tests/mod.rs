@@ -11,7 +11,7 @@ const D16: &str = "sockets=2,cores=4,threads=2,siblings=split";
 struct Case {
     rules: Placement,
     current: CpuSet,
-    parked: CpuSet,
+    expected: CpuSet,
     preferred: CpuSet,
     bound: NodeSet,
     near: NodeSet,
@@ -38,7 +38,8 @@ impl Case {
             free,
             grantable: &layout.topology.online,
             current: &self.current,
-            parked: &self.parked,
+            expected: &self.expected,
+            pod: RestOfPod { cpus: &CpuSet::new(), to_come: 0 },
             preferred: &self.preferred,
             spare: &CpuSet::new(),
             bound_nodes: &self.bound,
@@ -177,11 +178,11 @@ fn restricted_neither_counts_on_isolcpus_nor_mixes_them_in_to_stay_on_one_node()
 }
 
 #[test]
-fn the_order_of_precedence_is_bound_nodes_then_parked_cpus_then_devices() {
+fn the_order_of_precedence_is_bound_nodes_then_expected_cpus_then_devices() {
     let (machine, mut case) = (machine(D16), Case { near: set("1"), ..Case::default() });
     assert_eq!(case.on(&machine, "1-7,9-15", 2), "4,12");
     assert_eq!(case.on(&machine, "1-3,7,9-11,15", 4), "1,7,9,15", "all that is near, and then the rest");
-    case.parked = set("4-7,12-15");
+    case.expected = set("4-7,12-15");
     assert_eq!(case.on(&machine, "1-7,9-15", 2), "1,9");
     case.bound = set("1");
     assert_eq!(case.on(&machine, "1-7,9-15", 2), "4,12");

@@ -1,0 +1,73 @@
+//! Whose request each listed container shows, and the limit that it had where that is lost.
+//!
+//! Nearly always the container's annotation or the state file says so. What follows is for a container that has
+//! neither: it was created while corepin was away, or the state file is lost too. Its cpuset then counts for more
+//! than its size, which a resize can have changed, because nobody should be moved.
+
+use super::requested::Found;
+use crate::engine::model::{Container, CpuSet, MAX_SHARES, Quota, Requester};
+
+/// Takes the live containers of one pod, and returns a requester for each. `machine` is the CPUs that pods can use.
+pub(super) fn settle(pod: &mut [Found], machine: &CpuSet) -> Vec<Requester> {
+    let requesters: Vec<Requester> =
+        pod.iter().map(|found| found.requester.unwrap_or_else(|| infer(found, pod))).collect();
+    for (found, requester) in pod.iter_mut().zip(&requesters) {
+        if found.limit_is_lost {
+            assume_limit(&mut found.existing.container, *requester, machine);
+        }
+    }
+    requesters
+}
+
+fn infer(found: &Found, pod: &[Found]) -> Requester {
+    let container = &found.existing.container;
+    let siblings: Vec<&Found> = pod.iter().filter(|other| other.existing.container.id != container.id).collect();
+    by_cpusets(found, &siblings).unwrap_or_else(|| {
+        let is_pod_level =
+            |other: &&&Found| other.requester.is_some_and(Requester::is_pod_level) && !other.limit_is_lost;
+        let shown_by_sibling =
+            siblings.iter().filter(is_pod_level).map(|other| other.existing.container.shown_millis());
+        let pod_millis = shown_by_sibling.max().unwrap_or(container.pod.millis);
+        let siblings: Vec<&Container> = siblings.iter().map(|other| &other.existing.container).collect();
+        Requester::infer(container, &siblings, pod_millis)
+    })
+}
+
+/// What the CPUs that the pod's containers are pinned to show, if anything.
+fn by_cpusets(found: &Found, siblings: &[&Found]) -> Option<Requester> {
+    let container = &found.existing.container;
+    let cpus = found.pinned_to.as_ref()?;
+    let request = container.resources.millis();
+    let of_siblings: CpuSet = siblings.iter().filter_map(|other| other.pinned_to.as_ref()).collect();
+    let has_company = cpus.intersects(&of_siblings);
+    let has_millis = cpus.len() as u64 * 1000;
+
+    // A pod-level container has less than it shows as soon as a sibling has CPUs of its own.
+    if has_millis == container.shown_millis() && !has_company && !of_siblings.is_empty() {
+        return Some(Requester::Container);
+    }
+    let pod_millis = container.pod.present_millis();
+    let may_have_pods_limit = found.limit_is_lost && request < pod_millis && request != container.pod.millis;
+    if !may_have_pods_limit || !pod_millis.is_multiple_of(1000) || container.resources.shares == MAX_SHARES {
+        return None;
+    }
+    // Its request does not explain its CPUs. Either the pod's does, or something else has changed its cpuset.
+    let pod_holds_its_request = (cpus | &of_siblings).len() as u64 * 1000 == pod_millis;
+    let is_unexplained = has_company || has_millis > request;
+    let could_not_be_pinned = !request.is_multiple_of(1000);
+    (could_not_be_pinned || (is_unexplained && pod_holds_its_request)).then_some(Requester::PodLimit)
+}
+
+/// For a container whose quota was removed, and not saved.
+pub(super) fn assume_limit(container: &mut Container, requester: Requester, machine: &CpuSet) {
+    let resources = &container.resources;
+    let mut limit = resources.millis();
+    if requester == Requester::PodLimit {
+        limit = limit.max(container.pod.present_millis());
+    }
+    // Shares stop counting at 256 CPUs, but the cpuset does not.
+    if resources.shares == MAX_SHARES && resources.cpus != *machine && !container.asks_to_be_mixed() {
+        limit = limit.max(resources.cpus.len() as u64 * 1000);
+    }
+    container.resources.quota = Quota::of_millis(limit, resources.limit().period).micros;
+}
