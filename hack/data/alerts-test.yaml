@@ -12,6 +12,10 @@ tests:
       - {series: 'corepin_trouble{node="a", kind="ConfigRejected"}', values: 0x40}
       - {series: 'corepin_refusals_total{node="a", reason="whole_cores"}', values: 0+5x40}
       - {series: 'corepin_refusals_total{node="once", reason="whole_cores"}', values: 0x25 1x15}
+      - {series: 'corepin_unpinned_containers{node="a"}', values: 1x40}
+      - {series: 'corepin_unpinned_containers{node="briefly"}', values: 0x25 1x15}
+      - {series: 'corepin_incomplete_containers{node="a"}', values: 1x40}
+      - {series: 'corepin_incomplete_containers{node="briefly"}', values: 0x20 1x20}
       - {series: 'corepin_degraded_containers{node="a"}', values: 2x40}
       - {series: 'corepin_degraded_containers{node="briefly"}', values: 0x20 1x20}
       - {series: 'corepin_reply_duration_seconds_bucket{node="a", le="0.25"}', values: 0+90x40}
@@ -37,6 +41,16 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, node: a, reason: whole_cores}
             exp_annotations: {summary: corepin on a keeps refusing a container (whole_cores).}
+      - alertname: CorepinUnpinnedContainers
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, node: a}
+            exp_annotations: {summary: Containers on a should have exclusive CPUs and run in the shared pool; corepin status names them.}
+      - alertname: CorepinIncompleteContainers
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: {severity: warning, node: a}
+            exp_annotations: {summary: Containers on a lack corepin's variables or mounts until they restart; corepin status names them.}
       - alertname: CorepinDegradedContainers
         eval_time: 35m
         exp_alerts:

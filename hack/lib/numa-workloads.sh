@@ -101,4 +101,18 @@ pod_level() {
   resize db 2
   expect "and follows a resize" 79 look ../cpu.weight db
   delete db
+
+  # The pod's weight by kubelet's formula is then that of 2 CPUs by runc's.
+  pod_of twins "containers: [$(container one 2), $(container two 2), $(container app 200m)]" && await twins
+  local before
+  before=$(cpus twins/one twins/two)
+  resize twins 450m
+  expect "the sidecar of two pinned containers is resized" 174 look ../cpu.weight twins
+  kubectl --namespace kube-system delete pods --selector app.kubernetes.io/name=corepin >/dev/null
+  expect "corepin is back after a restart" active status .state
+  stays "and both keep their own CPUs" "$before" cpus twins/one twins/two
+  on_node sh -c 'rm /var/lib/corepin/state.json; pkill -9 -x corepin'
+  expect "corepin is back without its state file" active status .state
+  stays "and they still do" "$before" cpus twins/one twins/two
+  delete twins
 }
