@@ -7,6 +7,7 @@ mod cli;
 mod daemon;
 mod edge;
 mod engine;
+mod paths;
 mod util;
 
 /// Runs the `corepin` command.
@@ -22,9 +23,11 @@ pub mod internals {
     pub use crate::edge::nri::frames::Demux;
     pub use crate::edge::store::format as state_format;
     pub use crate::edge::sysfs::Sysfs;
-    pub use crate::engine::ledger::Ledger;
     pub use crate::engine::model::policy::{Numa, Placement, Policy, SharedLocality};
     pub use crate::engine::model::{Annotations, Container, Pod, Qos, Resources};
     pub use crate::engine::model::{CpuSet, Shape, Topology};
     pub use crate::engine::placement::{Layout, MemoryRoom, Request, RestOfPod, place};
+    pub use crate::engine::report::span;
+    pub use crate::engine::sharing::shared_pool;
+    pub use crate::engine::{Checkpoint, Decider, Event, Input, Observed};
 }

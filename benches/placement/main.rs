@@ -66,7 +66,7 @@ impl Machine {
             expected: none,
             pod: corepin::internals::RestOfPod { cpus: none, to_come: 0 },
             preferred: none,
-            spare: none,
+            growth: none,
             bound_nodes: none,
             near_nodes: none,
             devices: &Default::default(),

@@ -1,9 +1,11 @@
-//! Replays seeded churn against the ledger, for what depends on more than one request: homes and room to grow.
+//! Replays seeded churn against the decider, for what depends on more than one request: homes and room to grow.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use corepin::internals::{
-    Annotations, Container, CpuSet, Ledger, Pod, Policy, Qos, Resources, SharedLocality, Topology,
+    Annotations, Checkpoint, Container, CpuSet, Decider, Event, Input, Observed, Pod, Policy, Qos, Resources,
+    SharedLocality, Topology, shared_pool, span,
 };
 
 use crate::SIZES;
@@ -14,7 +16,7 @@ const GROWTHS: usize = 200;
 const GRANTS_BEFORE_GROWTH: usize = 20;
 
 struct Node {
-    ledger: Ledger,
+    decider: Decider,
     rng: fastrand::Rng,
     pinned: Vec<String>,
     shared: Vec<String>,
@@ -36,9 +38,9 @@ impl Node {
         let mut policy = Policy::default();
         policy.shared.locality = locality;
         policy.reserved.cpus = Some(topology.cores[0].clone());
-        let ledger = Ledger::new(topology.clone(), policy);
+        let decider = Decider::new(topology.clone(), policy, Checkpoint::default());
         let rng = fastrand::Rng::with_seed(1);
-        Self { ledger, rng, pinned: Vec::new(), shared: Vec::new(), serial: 0, grants: 0, misaligned: 0 }
+        Self { decider, rng, pinned: Vec::new(), shared: Vec::new(), serial: 0, grants: 0, misaligned: 0 }
     }
 
     fn start(&mut self, qos: Qos, resources: Resources, grow_to: Option<usize>) -> String {
@@ -48,45 +50,49 @@ impl Node {
         let mut annotations = Annotations::default();
         annotations.grow_to = grow_to;
         let container = Container { id: id.as_str().into(), pod, resources, annotations, ..Container::default() };
-        self.ledger.create(container).expect("the node is under half full");
-        self.settle();
-        if let Some(grant) = self.ledger.get(&id).and_then(|entry| entry.grant()) {
-            let span = self.ledger.span(grant);
+        self.send(Event::Create(container));
+        let ledger = &self.decider.ledger;
+        if let Some(grant) = ledger.containers.get(&id.as_str().into()).and_then(|entry| ledger.containers.grant(entry))
+        {
+            let span = span(ledger, grant);
             self.grants += 1;
             self.misaligned += usize::from(span.node_count > span.fewest_nodes || span.caches > span.fewest_caches);
         }
         id
     }
 
-    fn settle(&mut self) {
-        self.ledger.rebalance();
-        self.ledger.take_notices();
+    fn send(&mut self, event: Event) {
+        let decided = self.decider.decide(Duration::ZERO, &Observed::nothing_but(Input::Event(event)));
+        assert_eq!(decided.refused, None, "the node is under half full");
     }
 
     fn delete(&mut self, id: &str) {
-        self.ledger.stop(&id.into(), "stopped");
-        self.ledger.forget_pods(&[id.into()].into());
-        self.settle();
+        self.send(Event::StopPod(id.into(), id.into()));
+    }
+
+    fn container(&self, id: &str) -> &Container {
+        &self.decider.ledger.containers.get(&id.into()).unwrap().container
     }
 
     fn grant(&self, id: &str) -> CpuSet {
-        self.ledger.get(id).and_then(|entry| entry.grant()).map(|grant| grant.cpus.clone()).unwrap_or_default()
+        let containers = &self.decider.ledger.containers;
+        containers.granted(containers.get(&id.into()).unwrap())
     }
 
     fn resize(&mut self, id: &str, cpus: u64) -> CpuSet {
-        self.ledger.begin_resize(id, &resources(cpus * 1000, cpus * 1000)).expect("the node is under half full");
-        self.ledger.end_resize(id, true);
-        self.settle();
+        let (before, asked) = (self.container(id).clone(), resources(cpus * 1000, cpus * 1000));
+        self.send(Event::Resize(before.clone(), Box::new(asked.clone())));
+        self.send(Event::PostResize(Container { resources: asked, ..before }));
         self.grant(id)
     }
 
     /// Starts a pinned container or, if that would take the node past 45%, stops one. Returns whether it started one.
     fn churn_pinned(&mut self) -> bool {
-        let most = self.ledger.grantable().len() * 45 / 100;
+        let most = self.decider.ledger.pools.grantable().len() * 45 / 100;
         let sizes = SIZES.iter().filter(|(size, _)| *size <= most / 2);
         let sizes: Vec<usize> = sizes.flat_map(|(size, weight)| vec![*size; *weight]).collect();
         let count = sizes[self.rng.usize(..sizes.len())];
-        let fits = self.ledger.exclusive().len() + count <= most;
+        let fits = self.decider.ledger.containers.exclusive().len() + count <= most;
         if fits {
             let id = self.start(Qos::Guaranteed, resources(count as u64 * 1000, count as u64 * 1000), None);
             self.pinned.push(id);
@@ -101,9 +107,8 @@ impl Node {
     fn churn_shared(&mut self) {
         let request = self.rng.choice([100, 100, 250, 250, 500, 500, 1000, 2000]).unwrap();
         let limit = request * self.rng.choice([0, 2, 4]).unwrap();
-        let requested: u64 =
-            self.shared.iter().map(|id| self.ledger.get(id).unwrap().container.resources.millis()).sum();
-        if requested + request <= self.ledger.machine().len() as u64 * 400 {
+        let requested: u64 = self.shared.iter().map(|id| self.container(id).resources.request().0).sum();
+        if requested + request <= self.decider.ledger.pools.machine().len() as u64 * 400 {
             let id = self.start(Qos::Burstable, resources(request, limit), None);
             self.shared.push(id);
         } else {
@@ -114,11 +119,12 @@ impl Node {
 
     /// By id: each shared container's CPUs, its home, and its request.
     fn shared_containers(&self) -> BTreeMap<String, (CpuSet, Option<CpuSet>, u64)> {
-        let pool = self.ledger.shared();
+        let Decider { ledger, sharing, .. } = &self.decider;
+        let pool = shared_pool(ledger);
         let describe = |id: &String| {
-            let entry = self.ledger.get(id).unwrap();
-            let home = entry.home.as_ref().map(|home| home.cpus.clone());
-            (id.clone(), (self.ledger.target(entry, &pool).cpus, home, entry.container.resources.millis()))
+            let entry = ledger.containers.get(&id.as_str().into()).unwrap();
+            let home = sharing.homes.of(&entry.container).cloned();
+            (id.clone(), (sharing.cpus(ledger, entry, &pool), home, entry.container.resources.request().0))
         };
         self.shared.iter().map(describe).collect()
     }

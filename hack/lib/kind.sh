@@ -109,6 +109,11 @@ kind_up() {
   export KUBECONFIG=$work/kubeconfig KIND_EXPERIMENTAL_PROVIDER=$engine
   trap kind_down EXIT
   [[ -z ${COREPIN_KIND_PRIVATE-} ]] || private_podman
+  # The kubectl plugin is the image's own binary.
+  mkdir "$work/bin"
+  tar -xOf "$1" layer.tar | tar -xO ./usr/bin/corepin >"$work/bin/kubectl-corepin"
+  chmod +x "$work/bin/kubectl-corepin"
+  PATH=$work/bin:$PATH
   say "creating a kind cluster from $node_image"
   cluster_config >"$work/kind.yaml"
   quietly kind create cluster --name "$cluster" --image "$node_image" --config "$work/kind.yaml"

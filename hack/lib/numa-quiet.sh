@@ -45,7 +45,6 @@ quiet() {
   install_noise
   at_once "the host starts as the kernel made it" "$as_found" noise settings
   quiet_through_a_crash
-  quiet_by_crio_annotations
   quiet_beside_irqbalance
 }
 
@@ -77,14 +76,6 @@ quiet_through_a_crash() {
   expect "the pod is gone and corepin is back, and so is the host" "$as_found" noise settings
   expect "with every interrupt, the new one too" "$before" noise affinities
   expect "and no journal is left" "" journals
-}
-
-quiet_by_crio_annotations() {
-  configure 'trustedNamespaces: [default]'
-  guaranteed telco 2 '' 'irq-load-balancing.crio.io: disable, cpu-c-states.crio.io: disable'
-  expect "CRI-O's annotations shield their pod's CPUs" "0 f3 ff n/a n/a 0" noise settings
-  delete telco
-  expect "until it stops" "$as_found" noise settings
 }
 
 quiet_beside_irqbalance() {

@@ -6,7 +6,6 @@ source "$(dirname "${BASH_SOURCE[0]}")/node-image.sh"
 source "$repo/hack/lib/checks.sh"
 
 chart=$repo/deploy/helm/corepin
-PATH=$repo/deploy:$PATH
 # Over WebSockets, `kubectl exec` now and then logs a race of its own into a check's output.
 export KUBECTL_REMOTE_COMMAND_WEBSOCKETS=false
 # More fields for every pod's spec, each with a trailing comma.

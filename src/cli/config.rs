@@ -4,11 +4,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
 
-use crate::daemon::SysfsRoot;
 use crate::edge::sysfs::Sysfs;
 use crate::edge::{config, kubelet};
 use crate::engine::model::CpuSet;
 use crate::engine::model::policy::Policy;
+use crate::paths::SysfsRoot;
 use crate::util::yaml::Problem;
 use crate::util::{files, text};
 
@@ -52,8 +52,8 @@ pub fn read_text(file: &Path, limit: usize) -> Result<String> {
         true => files::read_limited(std::io::stdin(), limit),
         false => std::fs::File::open(file).and_then(|file| files::read_limited(file, limit)),
     };
-    let text = bytes.map_err(|error| format!("cannot be read: {error}")).and_then(|bytes| files::decode(&bytes));
-    text.map_err(|why| anyhow!(Problem::new(why).in_file(file)))
+    let text = bytes.and_then(|bytes| files::decode(&bytes).map(str::to_owned));
+    text.map_err(|error| anyhow!(Problem::new(format!("cannot be read: {error}")).in_file(file)))
 }
 
 pub fn load(file: &Path, online: Option<&CpuSet>) -> Result<Policy> {

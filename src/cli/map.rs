@@ -57,7 +57,7 @@ pub fn draw(report: &Report, keys: &Keys, width: usize) -> String {
     let pools = &report.pools;
     let all: CpuSet = report.map.iter().flat_map(|node| &node.caches).flatten().collect();
     let pinned: Vec<&ContainerReport> = report.containers.iter().filter(|c| c.is_pinned()).collect();
-    let owned: CpuSet = pinned.iter().map(|c| c.grant()).collect();
+    let owned: CpuSet = pinned.iter().map(|c| &c.exclusive_cpus).collect();
     // Every CPU's mark is as wide as a key.
     let mark = |style, sign: &str| paint(style, sign.repeat(1 + keys.digits));
     // Later ones are drawn over earlier ones.
@@ -77,7 +77,7 @@ pub fn draw(report: &Report, keys: &Keys, width: usize) -> String {
         fill(mark, cpus);
     }
     for owner in &pinned {
-        fill(&keys.of(owner), owner.grant());
+        fill(&keys.of(owner), &owner.exclusive_cpus);
     }
     fill(&lent.0, &lent.2);
 

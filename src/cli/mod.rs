@@ -155,7 +155,7 @@ fn note(message: &str) {
     let _ = writeln!(io::stderr(), "{}", text::bounded(message, 2000));
 }
 
-fn fetch_report(state: &daemon::StateDir) -> Result<Report> {
+fn fetch_report(state: &crate::paths::StateDir) -> Result<Report> {
     let mut report: Report = serde_json::from_str(&admin::ask(&state.state_dir, Question::Status)?)?;
     if !report.cgroup_root.exists() {
         // The daemon is in a pod, and this command on the node.

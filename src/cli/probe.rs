@@ -7,9 +7,9 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::daemon::{StateDir, SysfsRoot};
 use crate::edge::sysfs::Sysfs;
 use crate::engine::model::CpuSet;
+use crate::paths::{StateDir, SysfsRoot};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Probe {

@@ -5,9 +5,9 @@ use serde_json::{Map, Value, json};
 
 use super::Output;
 use super::screen::{self, BOLD, paint, wrap};
-use crate::daemon::SysfsRoot;
 use crate::edge::sysfs::Sysfs;
 use crate::engine::model::{CpuSet, Node, NodeSet, Topology};
+use crate::paths::SysfsRoot;
 use crate::util::text::count;
 
 #[derive(clap::Args)]

@@ -6,9 +6,10 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 
 use super::unpin_all::for_unpinning;
-use crate::daemon::{self, Goal, OnStandby, Options, Paths};
+use crate::daemon::{self, Goal, OnStandby, Options};
 use crate::edge::host::journal;
 use crate::edge::store;
+use crate::paths::Paths;
 
 /// What corepin keeps in the state directory. The backups of `corepin migrate` are the operator's, and stay.
 const OWN_FILES: [&str; 9] = [

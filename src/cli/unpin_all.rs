@@ -11,7 +11,7 @@ use crate::edge::config;
 use crate::edge::host::journal;
 use crate::edge::http::Listen;
 use crate::edge::sysfs::Sysfs;
-use crate::engine::report::Report;
+use crate::engine::report::{Method, Report};
 use crate::util::query::Question;
 use crate::util::text;
 
@@ -22,7 +22,7 @@ pub fn run(options: Options) -> Result<()> {
             let report: Report = serde_json::from_str(&answer?)?;
             journal::await_given_back(&options.paths.state.state_dir, Duration::from_secs(10))
                 .map_err(|why| anyhow!("{why}; corepin status says why"))?;
-            (report.containers.len(), if report.enforcement == "direct" { 0 } else { report.stale_records })
+            (report.containers.len(), if report.enforcement == Method::Direct { 0 } else { report.stale_records })
         }
     };
     print(&format!("Unpinned: {} may use all CPUs.\n", text::count(containers, "container")))?;

@@ -5,12 +5,11 @@ use std::time::Duration;
 use clap::Args;
 
 use super::{Daemon, options};
-use crate::edge::kube::cpumap::{CpuMap, STOPPED};
+use crate::edge::kube::cpumap::CpuMap;
 use crate::edge::kube::{Kube, Readiness, TaintKey};
-use crate::engine::ledger::Mode;
+use crate::engine::Input;
 use crate::engine::model::policy::OnShortage;
-use crate::engine::report::Report;
-use crate::engine::reschedule::Rescheduler;
+use crate::engine::report::{Report, State};
 
 #[derive(Clone, Debug, Args)]
 pub struct FleetOptions {
@@ -29,24 +28,20 @@ pub struct FleetOptions {
     pub reschedule_after: Duration,
 }
 
+#[derive(Default)]
 pub struct Fleet {
-    rescheduler: Rescheduler,
     /// Whether the engine has had an input since the last CpuMap was made.
     pub has_news: bool,
     /// Until then, whatever an earlier corepin wrote stays.
     has_reported: bool,
 }
 
-impl Fleet {
-    pub fn new(options: &FleetOptions) -> Self {
-        Self { rescheduler: Rescheduler::new(options.reschedule_after), has_news: false, has_reported: false }
-    }
-}
-
 impl Daemon {
     /// Runs at each poll, so it takes no time from a reply and covers a burst of events at once.
     pub(super) fn publish_to_cluster(&mut self) {
-        self.reschedule();
+        if let Some(outcome) = self.reporters.kube.as_mut().and_then(Kube::take_outcome) {
+            let _ = self.handle(Input::TaskDone(outcome));
+        }
         let (Some(kube), Some(readiness)) = (&self.reporters.kube, self.readiness()) else { return };
         kube.show_readiness(readiness);
         self.fleet.has_reported = true;
@@ -62,49 +57,29 @@ impl Daemon {
         let Some(kube) = self.reporters.kube.as_ref().filter(|_| self.fleet.has_reported) else { return };
         kube.show_readiness(Readiness::Stopped);
         if self.options.fleet.publish_cpumap {
-            kube.publish_cpumap(&CpuMap::of(Report { state: STOPPED.into(), ..self.report() }));
+            kube.publish_cpumap(&CpuMap::of(Report { state: State::Stopped, ..self.report() }));
         }
         kube.finish(timeout);
     }
 
     /// `None` for the first moments, in which it would only be noise.
     fn readiness(&self) -> Option<Readiness> {
-        let is_synchronized = self.engine.is_synchronized();
-        match self.engine.ledger().mode() {
-            _ if !is_synchronized && self.down.is_none() => None,
-            Mode::Standby => Some(Readiness::Standby),
-            Mode::Unpinned => Some(Readiness::Unpinned),
-            Mode::Active if is_synchronized => Some(Readiness::Active),
-            Mode::Active => Some(Readiness::Connecting),
-        }
-    }
-
-    fn reschedules(&self) -> bool {
-        self.engine.ledger().policy().on_shortage == OnShortage::Reschedule
-    }
-
-    fn reschedule(&mut self) {
-        let (now, reschedules) = (self.clock.now(), self.reschedules());
-        let Some(kube) = &mut self.reporters.kube else { return };
-        let rescheduler = &mut self.fleet.rescheduler;
-        if let Some(outcome) = kube.take_outcome() {
-            rescheduler.finish(now, outcome);
-        }
-        if let Some(task) = rescheduler.next_task(now, self.engine.ledger().waiting().filter(|_| reschedules)) {
-            kube.start_task(task);
-        }
-        for notice in rescheduler.take_notices() {
-            self.reporters.notify(now, &notice);
+        match self.engine.state() {
+            _ if !self.engine.is_synchronized() && self.down.is_none() => None,
+            State::Standby => Some(Readiness::Standby),
+            State::Unpinned => Some(Readiness::Unpinned),
+            State::Active => Some(Readiness::Active),
+            _ => Some(Readiness::Connecting),
         }
     }
 
     /// What corepin was asked to do in the cluster and cannot.
     pub(super) fn cluster_trouble(&self) -> Option<String> {
         let mut messages = Vec::new();
-        if self.reschedules() && self.reporters.kube.is_none() {
+        if self.engine.policy().on_shortage == OnShortage::Reschedule && self.reporters.kube.is_none() {
             messages.push("refused pods are not handed back: onShortage: reschedule needs --node-name".to_owned());
         }
-        if let Some(why) = self.fleet.rescheduler.trouble() {
+        if let Some(why) = self.engine.reschedule_error() {
             messages.push(format!("cannot hand a refused pod back: {why}"));
         }
         messages.extend(self.reporters.kube.iter().flat_map(Kube::troubles));

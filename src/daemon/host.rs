@@ -19,7 +19,7 @@ impl Daemon {
     }
 
     pub(super) fn follow_hotplug(&mut self) {
-        let known = &self.engine.ledger().topology().online;
+        let known = self.engine.online_cpus();
         if self.sysfs.online().is_some_and(|online| online != *known)
             && let Ok(topology) = self.sysfs.topology()
         {
@@ -32,15 +32,16 @@ impl Daemon {
         if self.engine.awaits_recovery() {
             return;
         }
-        let online = self.engine.ledger().topology().online.clone();
+        let online = self.engine.online_cpus().clone();
         let mut settings = std::mem::take(&mut self.settings);
-        let is_new = settings.reload(&online, |policy| self.handle(Input::Reload(policy)).map(drop));
+        let is_new = settings
+            .reload(&online, |policy| self.handle(Input::Reload(policy)).map(drop).map_err(|why| why.to_string()));
         self.settings = settings;
         let now = self.clock.now();
         if is_new {
             self.reporters.notify(now, &Notice::node(Kind::ConfigApplied, "the configuration file is in force"));
             self.publish_at = Some(now);
-            if self.engine.ledger().policy().partitions != Partitions::None && self.privileges.can_regain_admin() {
+            if self.engine.policy().partitions != Partitions::None && self.privileges.can_regain_admin() {
                 tracing::info!("partitions need CAP_SYS_ADMIN, which was dropped; executing corepin again");
                 self.exit = Some(Exit::Again);
             }

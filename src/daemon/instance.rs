@@ -11,10 +11,10 @@ use std::{io, thread};
 use anyhow::{Result, ensure};
 use tokio::sync::mpsc;
 
-use super::Paths;
 use super::signals::Signals;
 use crate::edge::admin;
 use crate::edge::store::lock::{Lock, Outcome};
+use crate::paths::Paths;
 
 /// After this long, the holder of the lock is more than a predecessor that is on its way out.
 const SHORT_WAIT: Duration = Duration::from_secs(3);

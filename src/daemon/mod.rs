@@ -20,7 +20,7 @@ use std::time::{Duration, Instant};
 use fleet::Fleet;
 use kubelet::KubeletSources;
 use mounts::Mounts;
-pub use options::{Options, Paths, ProcRoot, StateDir, SysfsRoot};
+pub use options::Options;
 use quiet::Quiet;
 use reporters::Reporters;
 use settings::Settings;
@@ -35,7 +35,7 @@ use crate::edge::nri::{Message, Peer};
 use crate::edge::store::Store;
 use crate::edge::sysfs::{DeviceFiles, Sysfs};
 use crate::engine::model::{Change, Time};
-use crate::engine::{Engine, Input, Reply};
+use crate::engine::{Engine, Input, Refused, Reply};
 use crate::util::query::Query;
 
 /// How often the online CPUs, kubelet's files and the configuration are looked at.
@@ -58,7 +58,7 @@ pub struct OnStandby(String);
 enum Exit {
     Done,
     OnStandby(String),
-    Failed(String),
+    Failed(anyhow::Error),
     /// Execute the binary again, in this process.
     Again,
 }
@@ -118,7 +118,7 @@ impl Daemon {
         if self.goal == Goal::UnpinAll
             && let Err(why) = self.handle(Input::UnpinAll)
         {
-            return Ok(Exit::OnStandby(why));
+            return Ok(Exit::OnStandby(why.to_string()));
         }
         loop {
             let timers = [self.engine.next_audit(), self.engine.next_sample(), self.publish_at];
@@ -139,13 +139,16 @@ impl Daemon {
     }
 
     /// Hands an input to the engine, and passes on all of its output but the reply.
-    fn handle(&mut self, input: Input) -> Result<Reply, String> {
+    fn handle(&mut self, input: Input) -> Result<Reply, Refused> {
         let now = self.clock.now();
         let output = self.engine.handle(now, input, &mut self.cgroups, &self.devices);
         self.reporters.output(now, &output);
         if !output.is_idle {
             self.publish_at.get_or_insert(now + PUBLISH_DELAY);
             self.fleet.has_news = true;
+        }
+        if let (Some(task), Some(kube)) = (output.task, &mut self.reporters.kube) {
+            kube.start_task(task);
         }
         if !output.unsolicited.is_empty() && self.unsolicited.try_send(output.unsolicited).is_err() {
             let _ = self.handle(Input::CallReturned { succeeded: false });

@@ -6,13 +6,12 @@ use std::time::Duration;
 use anyhow::Context;
 use clap::Args;
 
-use super::{Daemon, Options};
+use super::Options;
 use crate::edge::mounts::{self, MountedFiles};
 use crate::edge::podresources::{self, PodResources};
 use crate::engine::Engine;
-use crate::engine::model::{Kind, Mount, Notice};
-use crate::engine::mounts::{Planner, Setup, Source};
-use crate::engine::report::Report;
+use crate::engine::model::{Trouble, TroubleKind};
+use crate::engine::outputs::mounts::{PlannedMount, Setup, Source};
 
 #[derive(Clone, Debug, Args)]
 pub struct MountOptions {
@@ -22,13 +21,13 @@ pub struct MountOptions {
 }
 
 pub struct Mounts {
-    planner: Planner,
     files: MountedFiles,
     podresources: Option<PodResources>,
 }
 
 impl Mounts {
-    pub fn start(options: &Options) -> anyhow::Result<Self> {
+    /// Also returns what the engine has to know in order to plan mounts.
+    pub fn start(options: &Options) -> anyhow::Result<(Self, Setup)> {
         let root = mounts::root(&options.paths.socket)?;
         let kubelet_dir = &options.paths.kubelet_dir;
         let mut podresources = None;
@@ -42,31 +41,17 @@ impl Mounts {
             kubelet_dir: kubelet_dir.clone(),
             serves_podresources: podresources.is_some(),
         };
-        Ok(Self { planner: Planner::new(setup), files: MountedFiles::new(root), podresources })
+        Ok((Self { files: MountedFiles::new(root), podresources }, setup))
     }
 
-    /// The mounts for a container that is being created. Their sources exist when this returns.
-    pub fn create(&mut self, engine: &Engine, id: &str) -> Vec<Mount> {
-        let Some(entry) = engine.ledger().get(id) else { return Vec::new() };
-        let sources = self.planner.create(engine, &entry.container);
-        if sources.is_empty() {
-            return Vec::new();
-        }
+    /// Writes the files, and waits for that. Takes out of `planned`, and returns, the sources that are not there.
+    pub fn write_before_reply(&mut self, engine: &Engine, planned: &mut Vec<PlannedMount>) -> Vec<(Source, String)> {
         self.write_files(engine);
         self.files.wait();
-        let mut mounts = Vec::new();
-        for source in sources {
-            mounts.extend(self.planner.mount(&entry.container, &source, self.files.check(&source)));
-        }
-        mounts
-    }
-
-    /// Lets a container's files change before the runtime changes its cgroup.
-    pub fn resize(&mut self, engine: &Engine, id: &str) {
-        if self.planner.has_cpu_files(id) {
-            self.write_files(engine);
-            self.files.wait();
-        }
+        let failure = |mount: &PlannedMount| Some((mount.source.clone(), self.files.check(&mount.source).err()?));
+        let failed: Vec<(Source, String)> = planned.iter().filter_map(failure).collect();
+        planned.retain(|mount| failed.iter().all(|(source, _)| *source != mount.source));
+        failed
     }
 
     pub fn publish(&mut self, engine: &Engine) {
@@ -74,7 +59,6 @@ impl Mounts {
         self.publish_cpu_ids(engine);
     }
 
-    /// Call it before a reply too: network plugins ask as soon as a container has been created.
     pub fn publish_cpu_ids(&self, engine: &Engine) {
         if let Some(podresources) = &self.podresources
             && let Some(cpu_ids) = engine.cpu_ids()
@@ -84,39 +68,21 @@ impl Mounts {
     }
 
     fn write_files(&mut self, engine: &Engine) {
-        if let Some(contents) = self.planner.contents(engine) {
+        if let Some(contents) = engine.mounted_files() {
             self.files.post(contents);
         }
     }
 
-    pub fn add_to_report(&self, engine: &Engine, report: &mut Report) {
-        for container in &mut report.containers {
-            if let Some(entry) = engine.ledger().get(&container.id) {
-                container.missing_mounts = self.planner.missing(engine, &entry.container);
-            }
-        }
-    }
-
-    pub fn troubles(&self) -> Vec<Notice> {
+    pub fn troubles(&self) -> Vec<Trouble> {
         let mut troubles = self.files.troubles();
         if let Some(why) = self.podresources.as_ref().and_then(PodResources::trouble) {
-            troubles.retain(|trouble| trouble.kind != Kind::PodResourcesUnavailable);
-            troubles.push(Notice::node(Kind::PodResourcesUnavailable, why));
+            troubles.retain(|trouble| trouble.kind != TroubleKind::PodResourcesUnavailable);
+            troubles.push(Trouble::new(TroubleKind::PodResourcesUnavailable, why));
         }
         troubles
     }
 
     pub fn finish(&self, timeout: Duration) {
         self.files.finish(timeout);
-    }
-}
-
-impl Daemon {
-    /// Tells of the containers that go without a mount.
-    pub(super) fn report_mounts(&mut self) {
-        self.mounts.planner.review(&self.engine);
-        for notice in self.mounts.planner.take_notices() {
-            self.reporters.notify(self.clock.now(), &notice);
-        }
     }
 }

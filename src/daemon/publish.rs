@@ -6,8 +6,8 @@ use super::Daemon;
 use crate::edge::host::journal;
 use crate::edge::store::State;
 use crate::engine::Input;
-use crate::engine::ledger::Mode;
-use crate::engine::model::{Kind, Notice};
+use crate::engine::model::{Trouble, TroubleKind};
+use crate::engine::report::State as NodeState;
 
 /// For each kind of slow work. systemd takes some milliseconds for each of what may be hundreds of units.
 const WAIT_AT_EXIT: Duration = Duration::from_secs(3);
@@ -15,15 +15,15 @@ const WAIT_AT_EXIT: Duration = Duration::from_secs(3);
 impl Daemon {
     pub(super) fn review_troubles(&mut self) {
         let of_edges = [
-            (Kind::Disconnected, self.down.clone()),
-            (Kind::ConfigRejected, self.settings.trouble()),
-            (Kind::MetricsUnavailable, self.http.trouble()),
-            (Kind::StateUnavailable, self.store.trouble()),
-            (Kind::ClusterUnavailable, self.cluster_trouble()),
-            (Kind::SystemdUnavailable, self.cgroups.systemd_trouble()),
+            (TroubleKind::Disconnected, self.down.clone()),
+            (TroubleKind::ConfigRejected, self.settings.trouble()),
+            (TroubleKind::MetricsUnavailable, self.http.trouble()),
+            (TroubleKind::StateUnavailable, self.store.trouble()),
+            (TroubleKind::ClusterUnavailable, self.cluster_trouble()),
+            (TroubleKind::SystemdUnavailable, self.cgroups.systemd_trouble()),
         ];
         let mut troubles = self.engine.troubles(&self.cgroups);
-        troubles.extend(of_edges.into_iter().filter_map(|(kind, message)| Some(Notice::node(kind, message?))));
+        troubles.extend(of_edges.into_iter().filter_map(|(kind, message)| Some(Trouble::new(kind, message?))));
         troubles.extend(self.quiet.troubles());
         troubles.extend(self.mounts.troubles());
         self.reporters.set_troubles(self.clock.now(), troubles);
@@ -36,15 +36,14 @@ impl Daemon {
         self.save();
         self.publish_quiet();
         self.mounts.publish(&self.engine);
-        self.report_mounts();
         self.reporters.save();
         if let Some(kube) = &self.reporters.kube
             && self.options.publish_topology
         {
-            if self.engine.ledger().mode() != Mode::Active {
+            if matches!(self.engine.state(), NodeState::Standby | NodeState::Unpinned) {
                 kube.withdraw_topology();
-            } else if self.engine.is_synchronized() {
-                kube.publish_topology(self.engine.ledger());
+            } else if let Some(zones) = self.engine.zones() {
+                kube.publish_topology(&zones);
             }
         }
     }

@@ -7,12 +7,13 @@ use std::sync::mpsc::{self, SyncSender, TrySendError};
 use clap::Args;
 use tokio::sync::oneshot;
 
-use super::{Daemon, Paths};
+use super::Daemon;
 use crate::edge::cgroup::CgroupFs;
 use crate::edge::kube::Kube;
 use crate::edge::metrics::{ContainerMetrics, EdgeCounts};
 use crate::engine::Input;
 use crate::engine::report::Report;
+use crate::paths::Paths;
 use crate::util::query::{Query, Question};
 use crate::util::text;
 
@@ -93,9 +94,9 @@ impl Daemon {
                 Err("corepin is not connected to the runtime; see corepin status".into())
             }
             Question::UnpinAll => {
-                self.handle(Input::UnpinAll)?;
+                self.handle(Input::UnpinAll).map_err(|why| why.to_string())?;
                 self.publish();
-                self.engine.check_unpinned(self.clock.now(), &self.cgroups)?;
+                self.engine.check_unpinned(self.clock.now(), &self.cgroups).map_err(|why| why.to_string())?;
                 self.status()
             }
         }
@@ -108,7 +109,7 @@ impl Daemon {
 
     fn report_for_metrics(&mut self) -> Report {
         self.review_troubles();
-        Report { troubles: self.reporters.trouble_items(), ..self.engine_report() }
+        Report { troubles: self.reporters.trouble_items(), ..self.engine.status(self.clock.now(), &self.cgroups) }
     }
 
     fn node_metrics(&self, report: &Report) -> String {
@@ -125,12 +126,6 @@ impl Daemon {
         serde_json::to_string(&self.report()).map_err(|error| error.to_string())
     }
 
-    fn engine_report(&self) -> Report {
-        let mut report = self.engine.status(self.clock.now(), &self.cgroups);
-        self.mounts.add_to_report(&self.engine, &mut report);
-        report
-    }
-
     pub(super) fn report(&self) -> Report {
         Report {
             node: self.options.node_name.clone().unwrap_or_else(hostname),
@@ -140,7 +135,7 @@ impl Daemon {
             cgroup_root: printable(&self.options.paths.cgroup_root),
             troubles: self.reporters.trouble_items(),
             history: self.reporters.history_items(),
-            ..self.engine_report()
+            ..self.engine.status(self.clock.now(), &self.cgroups)
         }
     }
 }

@@ -8,8 +8,8 @@ use crate::edge::host::journal::{self, Journals};
 use crate::edge::host::wake_latency::WakeLatency;
 use crate::edge::host::workqueues::Workqueues;
 use crate::engine::Engine;
-use crate::engine::model::{Kind, Notice};
-use crate::engine::quiet::{Steer, WakeLatencies};
+use crate::engine::model::{Kind, Notice, Trouble, TroubleKind};
+use crate::engine::outputs::quiet::{Steer, WakeLatencies};
 use crate::util::worker::{Job, Worker};
 
 #[derive(Default)]
@@ -40,9 +40,9 @@ impl<T: Send + 'static> LazyWorker<T> {
         }
     }
 
-    fn trouble(&self, kind: Kind) -> Option<Notice> {
+    fn trouble(&self, kind: TroubleKind) -> Option<Trouble> {
         let error = self.worker.as_ref().map_or_else(|| self.spawn_error.clone(), Worker::error);
-        error.map(|message| Notice::node(kind, message))
+        error.map(|message| Trouble::new(kind, message))
     }
 
     fn drain(&self, timeout: Duration) {
@@ -73,11 +73,11 @@ impl Quiet {
         journals.set_aside.into_iter().map(|message| Notice::node(Kind::StateSetAside, message)).collect()
     }
 
-    pub fn troubles(&self) -> Vec<Notice> {
+    pub fn troubles(&self) -> Vec<Trouble> {
         let troubles = [
-            self.interrupts.trouble(Kind::InterruptsUnavailable),
-            self.workqueues.trouble(Kind::WorkqueuesUnavailable),
-            self.wake_latency.trouble(Kind::WakeLatencyUnavailable),
+            self.interrupts.trouble(TroubleKind::InterruptsUnavailable),
+            self.workqueues.trouble(TroubleKind::WorkqueuesUnavailable),
+            self.wake_latency.trouble(TroubleKind::WakeLatencyUnavailable),
         ];
         troubles.into_iter().flatten().collect()
     }

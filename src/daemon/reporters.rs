@@ -10,9 +10,9 @@ use crate::edge::log::{self, Log};
 use crate::edge::metrics::Metrics;
 use crate::edge::store::history::{self, HistoryStore};
 use crate::engine::Output;
-use crate::engine::history::History;
-use crate::engine::model::{Kind, Notice, Time};
+use crate::engine::model::{Kind, Notice, Time, Trouble, TroubleKind};
 use crate::engine::report::Item;
+use crate::engine::report::history::History;
 
 /// The history is written whole, and a busy node adds to it many times a second.
 const SAVE_HISTORY_EVERY: Duration = Duration::from_secs(5);
@@ -27,8 +27,8 @@ pub struct Reporters {
     history_store: HistoryStore,
     history_is_saved: bool,
     next_history_save: Instant,
-    /// The present troubles, by their kind and message, and since when.
-    troubles: BTreeMap<(Kind, String), Time>,
+    /// The present troubles, and since when.
+    troubles: BTreeMap<Trouble, Time>,
 }
 
 impl Reporters {
@@ -98,27 +98,26 @@ impl Reporters {
     }
 
     /// Takes the troubles that the node has now, and reports those that have begun, changed or ended.
-    pub fn set_troubles(&mut self, now: Time, mut troubles: Vec<Notice>) {
+    pub fn set_troubles(&mut self, now: Time, mut troubles: Vec<Trouble>) {
         // The history is lost for the same reason as the state file, which matters more.
-        if !troubles.iter().any(|trouble| trouble.kind == Kind::StateUnavailable) {
-            troubles.extend(self.history_store.trouble().map(|why| Notice::node(Kind::StateUnavailable, why)));
+        if !troubles.iter().any(|trouble| trouble.kind == TroubleKind::StateUnavailable) {
+            troubles.extend(self.history_store.trouble().map(|why| Trouble::new(TroubleKind::StateUnavailable, why)));
         }
         let before = std::mem::take(&mut self.troubles);
         for trouble in troubles {
-            let key = (trouble.kind, trouble.message.clone());
-            if !before.contains_key(&key) && !self.troubles.contains_key(&key) {
-                self.notify(now, &trouble);
+            if !before.contains_key(&trouble) && !self.troubles.contains_key(&trouble) {
+                self.notify(now, &trouble.notice());
             }
-            let since = before.get(&key).copied().unwrap_or(now);
-            self.troubles.insert(key, since);
+            let since = before.get(&trouble).copied().unwrap_or(now);
+            self.troubles.insert(trouble, since);
         }
-        for (kind, _) in before.keys().filter(|(kind, _)| self.troubles.keys().all(|(present, _)| present != kind)) {
-            tracing::info!(kind = kind.name(), "the trouble is over");
+        for ended in before.keys().filter(|old| self.troubles.keys().all(|present| present.kind != old.kind)) {
+            tracing::info!(kind = ended.kind.name(), "the trouble is over");
         }
     }
 
     pub fn trouble_items(&self) -> Vec<Item> {
-        self.troubles.iter().map(|((kind, message), since)| Item::new(*since, &Notice::node(*kind, message))).collect()
+        self.troubles.iter().map(|(trouble, since)| Item::new(*since, &trouble.notice())).collect()
     }
 
     pub fn history_items(&self) -> Vec<Item> {

@@ -2,8 +2,8 @@
 
 use super::{Daemon, Exit, Goal};
 use crate::edge::config;
-use crate::edge::nri::{self, Answer, Call, Message, Peer};
-use crate::engine::{Event, Input};
+use crate::edge::nri::{self, Call, Message, Peer};
+use crate::engine::{Event, Input, Refused, Reply};
 use crate::util::files;
 
 impl Daemon {
@@ -31,25 +31,21 @@ impl Daemon {
         self.reporters.metrics.replied(method, received.elapsed());
         if is_synchronize {
             self.down = None;
-            let ledger = self.engine.ledger();
-            let containers = ledger.entries().count();
-            tracing::info!(containers, exclusive = %ledger.exclusive(), shared = %ledger.shared(), "synchronized");
+            tracing::info!(containers = self.engine.container_count(), "synchronized");
         }
     }
 
-    fn answer_event(&mut self, event: Event) -> Result<Answer, String> {
-        let (created, resized) = match &event {
-            Event::Create(container) => (Some(container.id.clone()), None),
-            Event::Resize(container, _) => (None, Some(container.id.clone())),
-            _ => (None, None),
-        };
-        let reply = self.handle(Input::Event(event))?;
-        if let Some(id) = resized {
-            self.mounts.resize(&self.engine, &id);
-        }
-        let mounts = created.map(|id| self.mounts.create(&self.engine, &id)).unwrap_or_default();
+    fn answer_event(&mut self, event: Event) -> Result<Reply, Refused> {
+        let id = event.container().map(|container| container.id.clone()).unwrap_or_default();
+        let mut reply = self.handle(Input::Event(event))?;
+        // Network plugins ask for a container's CPUs as soon as it has been created.
         self.mounts.publish_cpu_ids(&self.engine);
-        Ok(Answer { reply, mounts })
+        if reply.awaits_mounted_files {
+            for (source, why) in self.mounts.write_before_reply(&self.engine, &mut reply.mounts) {
+                let _ = self.handle(Input::MountFailed { id: id.clone(), source, why });
+            }
+        }
+        Ok(reply)
     }
 
     fn on_connected(&mut self, peer: Peer) {
@@ -67,7 +63,7 @@ impl Daemon {
             let _ = self.handle(Input::Disconnected);
         }
         if self.goal == Goal::UnpinAll {
-            self.exit = Some(Exit::Failed(format!("cannot reach the runtime: {why}")));
+            self.exit = Some(Exit::Failed(anyhow::anyhow!("cannot reach the runtime: {why}")));
         } else if nri::launched_by_runtime() {
             // Only the runtime can start the next instance.
             self.exit = Some(Exit::Done);
@@ -89,8 +85,9 @@ impl Daemon {
 
     fn apply_configuration(&mut self, bytes: &[u8]) -> Result<(), String> {
         let bytes = files::read_limited(bytes, config::MAX_CONFIG_BYTES).map_err(|error| error.to_string())?;
-        let online = &self.engine.ledger().topology().online;
-        let policy = config::parse(&files::decode(&bytes)?, Some(online)).map_err(|problem| problem.to_string())?;
-        self.handle(Input::Reload(policy.unwrap_or_default())).map(drop)
+        let online = self.engine.online_cpus();
+        let policy = config::parse(files::decode(&bytes).map_err(|error| error.to_string())?, Some(online))
+            .map_err(|problem| problem.to_string())?;
+        self.handle(Input::Reload(policy.unwrap_or_default())).map(drop).map_err(|why| why.to_string())
     }
 }

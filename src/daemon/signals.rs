@@ -69,7 +69,7 @@ impl Daemon {
             self.reload();
             tracing::info!(reloaded = self.settings.good != before, "received SIGHUP");
         } else if self.goal == Goal::UnpinAll {
-            self.exit = Some(Exit::Failed(UNPIN_INTERRUPTED.into()));
+            self.exit = Some(Exit::Failed(anyhow::anyhow!(UNPIN_INTERRUPTED)));
         } else {
             self.exit = Some(Exit::Done);
         }

@@ -24,9 +24,9 @@ use crate::edge::log::Log;
 use crate::edge::nri::{self, Endpoint, Identity};
 use crate::edge::store::{self, Store};
 use crate::edge::sysfs::{DeviceFiles, Sysfs};
-use crate::engine::Engine;
 use crate::engine::model::Time;
 use crate::engine::model::policy::Partitions;
+use crate::engine::{self, Engine};
 use crate::util::query::Asker;
 
 const DEFAULT_HTTP: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(std::net::Ipv4Addr::LOCALHOST), 9742);
@@ -78,8 +78,12 @@ pub fn run(options: Options, goal: Goal) -> Result<usize> {
     let (configz, poller) = kubelet_url.map(|url| Configz::new(url, kubelet::interpret)).unzip();
     let kube = kube_settings(&options).map(|settings| Kube::start(settings, poller)).transpose()?;
     let (unsolicited, to_send) = mpsc::channel(1);
+    let (mounts, mount_setup) = Mounts::start(&options)?;
+    let reschedule_after = kube.is_some().then_some(options.fleet.reschedule_after);
+    let engine_options =
+        engine::Options { audit_interval: options.audit_interval, reschedule_after, mounts: mount_setup };
     let mut daemon = Daemon {
-        engine: Engine::new(topology, policy, loaded.state.checkpoint.clone(), options.audit_interval),
+        engine: Engine::new(topology, policy, loaded.state.checkpoint.clone(), engine_options),
         devices: DeviceFiles::new(&sysfs, &paths.proc.proc_root),
         cgroups: CgroupFs::new(&paths.cgroup_root).with_systemd(&paths.systemd_socket),
         kubelet: KubeletSources::new(kubelet_files, configz, options.node_name.is_some())?,
@@ -89,9 +93,9 @@ pub fn run(options: Options, goal: Goal) -> Result<usize> {
         poll_at: Time::ZERO,
         peer: None,
         down: None,
-        fleet: Fleet::new(&options.fleet),
+        fleet: Fleet::default(),
         quiet: Quiet::default(),
-        mounts: Mounts::start(&options)?,
+        mounts,
         publish_at: None,
         exit: None,
         http,
@@ -128,10 +132,10 @@ pub fn run(options: Options, goal: Goal) -> Result<usize> {
             if goal == Goal::UnpinAll {
                 daemon.check_host_given_back()?;
             }
-            Ok(daemon.engine.ledger().entries().count())
+            Ok(daemon.engine.container_count())
         }
         Exit::OnStandby(why) => Err(OnStandby(why).into()),
-        Exit::Failed(why) => Err(anyhow::anyhow!(why)),
+        Exit::Failed(why) => Err(why),
         Exit::Again => {
             // By its own path if that still exists, since the process is named after it.
             let program = std::env::current_exe().ok().filter(|path| path.exists()).unwrap_or("/proc/self/exe".into());

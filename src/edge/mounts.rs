@@ -11,8 +11,8 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use crate::engine::model::{Id, Kind, Notice};
-use crate::engine::mounts::{Contents, CpuLists, Source};
+use crate::engine::model::{ContainerId, Trouble, TroubleKind};
+use crate::engine::outputs::mounts::{Contents, CpuLists, Source};
 use crate::util::files;
 use crate::util::worker::{Job, Worker};
 
@@ -102,14 +102,14 @@ impl MountedFiles {
     }
 
     /// The first failure of each kind.
-    pub fn troubles(&self) -> Vec<Notice> {
+    pub fn troubles(&self) -> Vec<Trouble> {
         let mut troubles = Vec::new();
         if self.is_stalled && self.is_busy() {
-            troubles.push(Notice::node(Kind::CpuFilesUnavailable, self.too_slow()));
+            troubles.push(Trouble::new(TroubleKind::CpuFilesUnavailable, self.too_slow()));
         }
         for (source, outcome) in self.outcomes.lock().iter() {
             if let Err(why) = outcome {
-                troubles.push(Notice::node(source.trouble_kind(), why));
+                troubles.push(Trouble::new(source.trouble_kind(), why));
             }
         }
         troubles.dedup_by_key(|trouble| trouble.kind);
@@ -161,7 +161,7 @@ impl Job<Contents> for Writer {
 
     fn needs_rerun(&self) -> bool {
         let Some(written) = &self.written else { return false };
-        let lacks_a_list = |id: &Id| {
+        let lacks_a_list = |id: &ContainerId| {
             let dir = self.root.join(Source::CpuFiles(id.clone()).path());
             LISTS.iter().any(|name| !dir.join(name).exists())
         };
@@ -174,7 +174,7 @@ impl Writer {
     /// Removes the directories of containers that are gone. Returns those that would not go.
     fn remove_others(&self, contents: &Contents, before: Option<&Contents>) -> Vec<(Source, io::Error)> {
         let dir = self.root.join(Source::CPU_FILES);
-        let present: Vec<Id> = match before {
+        let present: Vec<ContainerId> = match before {
             Some(before) => before.cpu_files.keys().cloned().collect(),
             None => {
                 let entries = fs::read_dir(&dir).into_iter().flatten().flatten();

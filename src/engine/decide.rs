@@ -1,229 +1,269 @@
-//! Step 2: tells the ledger what was observed and what the input says. No cgroup is read or written here.
+//! Step 2: tells the ledger what was observed and what the input says, and lets `sharing` follow it.
+//! No cgroup is read or written here.
 
-use std::time::Duration;
-
-use super::enforce::{Recheck, ReplyKind};
-use super::ledger::{Admission, Assignment, Mode, WhyShared};
-use super::model::{Change, Container, Kind, Notice, Phase, Resources, Time};
-use super::observe::Observed;
+use super::enforce::ReplyKind;
+use super::ledger::{Admission, End, Ledger, LedgerEvent, Mode, Refusal, StuckGrant};
+use super::model::policy::Policy;
+use super::model::{Container, Phase, Resources, Time, Topology};
 use super::recovery::{self, Survey};
-use super::{Checkpoint, Engine, Event, Input, Pinning};
+use super::sharing::{HomeChange, Sharing};
+use super::usable_cpus::UsableCpus;
+use super::{Checkpoint, Event, Input, Kubelet, Observed, targets};
 
-/// How soon an audit follows a change that others finish after the reply. kubelet, for one, lowers a pod's quota
-/// only after its containers have been resized.
-const AUDIT_SOON: Duration = Duration::from_secs(1);
-
-/// What the later steps need to know of the input.
-pub(super) struct Decided {
-    pub reply_kind: ReplyKind,
-    pub recheck: Recheck,
-    pub refusal: Option<String>,
-    /// The adjustment for a container that the ledger has no room for.
-    pub untracked: Option<Change>,
-    /// The listed containers that the ledger has no room for.
-    pub past_the_limit: Vec<Container>,
-    /// A container is about to run on further exclusive CPUs, and not every cgroup has been read for this input.
-    pub must_check_neighbours: bool,
-    pub pinning: Option<Pinning>,
-    pub audited: bool,
-    /// A sample after which every target is as it was.
-    pub is_idle: bool,
+/// Everything that has been decided.
+pub struct Decider {
+    pub ledger: Ledger,
+    pub sharing: Sharing,
+    pub(super) kubelet: Kubelet,
+    pub(super) usable_cpus: UsableCpus,
+    /// The state file as it was read. It is emptied when the first Synchronize has accounted for it.
+    pub(super) saved: Checkpoint,
+    /// How many containers of the last Synchronize the ledger had no room for.
+    pub(super) past_the_limit: usize,
+    /// `unpin-all` was run, which holds until corepin restarts.
+    is_unpinned: bool,
 }
 
-impl Engine {
-    pub(super) fn decide(&mut self, now: Time, input: Input, observed: Observed) -> Decided {
-        let mut decided = Decided {
-            reply_kind: ReplyKind::None,
-            recheck: recheck(&input, &observed),
-            refusal: None,
-            untracked: None,
-            past_the_limit: Vec::new(),
-            must_check_neighbours: false,
-            pinning: None,
-            audited: observed.is_audit,
-            is_idle: false,
-        };
+/// What one input has led to.
+#[derive(Default)]
+pub struct Decided {
+    pub refused: Option<Refused>,
+    pub(super) reply: ReplyKind,
+    pub(super) events: Vec<LedgerEvent>,
+    pub(super) home_changes: Vec<HomeChange>,
+    pub(super) took_over: bool,
+    /// The containers that the ledger has no room for.
+    pub(super) past_the_limit: Vec<Container>,
+    /// A sample after which every target is as it was.
+    pub(super) is_idle: bool,
+}
 
-        let lent_before = self.ledger.lent().clone();
-        if let Some(readings) = &observed.owner_usage {
-            self.ledger.sample_owners(readings);
+/// Why an input has had no effect.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Refused {
+    /// The creation or the resize of the container of this name.
+    Container(String, Refusal),
+    Reload(StuckGrant),
+    UnpinOnStandby,
+}
+
+impl Decided {
+    /// Then the container is about to run on further exclusive CPUs, which its neighbours must have left.
+    pub(super) fn has_grown_a_running_container(&self) -> bool {
+        self.events.iter().any(|event| matches!(event, LedgerEvent::GrewWhileRunning(_)))
+    }
+}
+
+impl Decider {
+    pub fn new(topology: Topology, policy: Policy, saved: Checkpoint) -> Self {
+        Self {
+            ledger: Ledger::new(topology, policy),
+            sharing: Sharing::default(),
+            kubelet: Kubelet::new(saved.kubelet_static),
+            usable_cpus: UsableCpus::new(&saved),
+            saved,
+            past_the_limit: 0,
+            is_unpinned: false,
         }
-        if matches!(input, Input::Sample) && !observed.is_audit {
+    }
+
+    pub fn decide(&mut self, now: Time, observed: &Observed) -> Decided {
+        let mut decided = Decided::default();
+        let lent_before = self.sharing.lending.lent().clone();
+        if let Some(readings) = &observed.lender_usage {
+            self.sharing.lending.sample(readings, now);
+        }
+        if matches!(observed.input, Input::Sample) && !observed.is_audit {
             // These come ten times a second, and can change nothing but the loans.
-            decided.is_idle = *self.ledger.lent() == lent_before && !self.enforcer.has_due_loans();
+            decided.is_idle = *self.sharing.lending.lent() == lent_before;
             return decided;
         }
 
-        self.ledger.set_kernel_keeps_affinity(observed.kernel_keeps_affinity);
-        self.ledger.set_lending_possible(observed.can_write_cgroups && self.is_synchronized);
-        if let Some(cpuset) = &observed.pods_cpuset {
-            self.ledger.set_machine(observed.topology, cpuset);
+        self.ledger.set_time(now);
+        self.take_in(now, observed);
+        decided.refused = self.apply(&observed.input, &mut decided).err();
+        if let Some(uid) = &observed.new_sandbox {
+            self.ledger.mark_sandboxed(uid);
         }
-        if let Some(cpuset) = &observed.system_cpuset {
-            self.ledger.set_system_partition(cpuset);
+        if let Some(survey) = &observed.survey {
+            self.recover(now, survey, &mut decided);
         }
-        for (id, applied) in &observed.unconfirmed_resizes {
+        if observed.is_audit {
+            self.ledger.expire();
+        }
+
+        let changed = self.ledger.rebalance();
+        if let ReplyKind::Create { id, .. } = &decided.reply {
+            self.ledger.set_environment(id);
+        }
+        if let Some(readings) = &observed.shared_usage {
+            decided.home_changes = self.sharing.meter(&self.ledger, readings, now);
+        }
+        decided.home_changes.extend(self.sharing.follow(&self.ledger, &changed, now));
+        decided.events = self.ledger.take_events();
+        decided
+    }
+
+    /// When the CPUs that pods can use should be read again.
+    pub(super) fn recheck_at(&self) -> Option<Time> {
+        self.usable_cpus.recheck_at()
+    }
+
+    /// What the node shows, and no event has said.
+    fn take_in(&mut self, now: Time, observed: &Observed) {
+        self.sharing.kernel_resets_affinity = observed.kernel_resets_affinity;
+        self.sharing.lending.is_possible = observed.can_write_cgroups && observed.is_synchronized;
+        if observed.topology.is_some() {
+            // A lent core may have gained a thread, which is not the lender's.
+            self.sharing.lending.recall_all();
+        }
+        if observed.topology.is_some() || observed.pods_cpuset.is_some() {
+            let online = &observed.topology.as_ref().unwrap_or(self.ledger.pools.topology()).online;
+            let usable = observed.pods_cpuset.as_ref().map(|cpuset| self.usable_cpus.update(now, online, cpuset));
+            self.ledger.set_machine(observed.topology.as_ref(), &usable.unwrap_or_default());
+        }
+        for (id, applied) in &observed.seen.unconfirmed_resizes {
             self.ledger.end_resize(id, *applied);
         }
-        for exit in &observed.exits {
-            self.ledger.stop(&exit.id, exit.sign);
+        for (id, end) in &observed.exits {
+            self.ledger.end(id, *end);
         }
-        self.ledger.forget_pods(&observed.deleted_pods);
+        for uid in &observed.deleted_pods {
+            self.ledger.forget_pod(uid);
+        }
+    }
 
+    fn apply(&mut self, input: &Input, decided: &mut Decided) -> Result<(), Refused> {
         match input {
-            Input::Event(event) => self.decide_event(now, event, &mut decided),
-            Input::Reload(policy) => decided.refusal = self.ledger.set_policy(policy).err(),
-            Input::Kubelet(_) => self.follow_kubelet(),
-            Input::UnpinAll if self.ledger.mode() == Mode::Standby => {
-                decided.refusal =
-                    Some("kubelet's policy is static or unknown, so the CPUs are not corepin's to unpin".into());
+            Input::Event(event) => self.apply_event(event, decided)?,
+            Input::Reload(policy) => {
+                self.ledger.set_policy(policy.clone()).map_err(Refused::Reload)?;
+                self.sharing.lending.recall_all();
             }
+            Input::Kubelet(settings) => {
+                self.kubelet.update(settings);
+                decided.took_over = self.follow_kubelet();
+            }
+            Input::UnpinAll if self.ledger.mode() == Mode::Standby => return Err(Refused::UnpinOnStandby),
             Input::UnpinAll => {
                 self.is_unpinned = true;
                 self.ledger.set_mode(Mode::Unpinned);
             }
-            // `observe` has already handled these inputs.
+            // These say nothing about who has which CPUs, beyond what was observed with them.
             Input::Hotplug(_)
             | Input::Tick
             | Input::Sample
             | Input::Stopping
             | Input::Connected(_)
             | Input::Disconnected
-            | Input::CallReturned { .. } => {}
+            | Input::CallReturned { .. }
+            | Input::TaskDone(_)
+            | Input::MountFailed { .. } => {}
         }
-
-        if let Some(uid) = &observed.new_sandbox {
-            self.ledger.mark_sandboxed(uid);
-        }
-        let has_read_all_cgroups = observed.has_read_all_cgroups || observed.survey.is_some();
-        if let Some(survey) = observed.survey {
-            decided.past_the_limit = self.recover(now, survey);
-        }
-        if observed.is_audit {
-            self.ledger.expire();
-        }
-        if let Some(readings) = observed.shared_usage {
-            self.ledger.meter(readings);
-        }
-        self.ledger.rebalance();
-        decided.must_check_neighbours = self.ledger.take_started_container_grew() && !has_read_all_cgroups;
-        decided
+        Ok(())
     }
 
-    fn decide_event(&mut self, now: Time, event: Event, decided: &mut Decided) {
+    fn apply_event(&mut self, event: &Event, decided: &mut Decided) -> Result<(), Refused> {
         match event {
-            Event::Create(container) => self.create(container, decided),
+            Event::Create(container) => self.create(container, decided)?,
             Event::PostCreate(container) => self.advance(container, Phase::Created),
             Event::Start(container) => self.advance(container, Phase::Starting),
             Event::PostStart(container) => self.advance(container, Phase::Running),
-            Event::Resize(container, asked) => self.resize(container, asked, decided),
+            Event::Resize(container, asked) => decided.reply = self.resize(container, asked)?,
             Event::PostResize(container) => {
-                self.track_if_new(&container, Phase::Running);
+                self.admit_if_new(container, Phase::Running);
                 self.ledger.confirm_resize(&container.id, &container.resources);
-                self.audit_by(now + AUDIT_SOON);
             }
-            Event::ResizePod(uid, millis) => self.ledger.resize_pod(&uid, millis),
-            // kubelet may write the pod's quota only after this event.
-            Event::PostResizePod(_) => self.audit_by(now + AUDIT_SOON),
+            Event::ResizePod(uid, request) => self.ledger.resize_pod(uid, *request),
+            Event::PostResizePod(_) => {}
             Event::Stop(id) => {
-                self.ledger.stop(&id, "stopped");
-                decided.reply_kind = ReplyKind::Updates;
+                self.ledger.end(id, End::Stopped);
+                decided.reply = ReplyKind::Updates;
             }
             // Its CPUs stay parked, because kubelet can remove all containers of a pod in order to restart them.
-            Event::Remove(id) => self.ledger.stop(&id, "stopped"),
-            Event::StopPod(sandbox) => self.ledger.stop_pod(&sandbox),
-            Event::Synchronize(_) => decided.reply_kind = ReplyKind::Updates,
+            Event::Remove(id) => self.ledger.end(id, End::Stopped),
+            Event::StopPod(uid, sandbox) => self.ledger.stop_pod(uid, sandbox),
+            Event::Synchronize(_) => decided.reply = ReplyKind::Updates,
         }
+        Ok(())
     }
 
-    fn create(&mut self, container: Container, decided: &mut Decided) {
-        let id = container.id.clone();
-        let name = container.name.clone();
-        let given_cpus = container.resources.cpus.clone();
-        let asks_for_cpus = self.ledger.requested_cpus(&container).is_ok();
-        match self.ledger.create(container) {
-            Ok(Admission::Tracked) => decided.reply_kind = ReplyKind::Create { id: id.clone(), given_cpus },
-            Ok(Admission::Untracked(cpus)) if self.ledger.mode() == Mode::Active => {
-                decided.untracked = Some(Change { id: id.clone(), cpus: Some(cpus), mems: None, quota: None });
+    fn create(&mut self, container: &Container, decided: &mut Decided) -> Result<(), Refused> {
+        let admission = self.ledger.create(container.clone());
+        match admission.map_err(|refusal| Refused::Container(container.name.clone(), refusal))? {
+            Admission::Entered => {
+                let given_cpus = container.resources.cpus.clone();
+                decided.reply = ReplyKind::Create { id: container.id.clone(), given_cpus };
             }
-            Ok(Admission::Untracked(_)) => {}
-            Err(refusal) => decided.refusal = Some(format!("container {name} {refusal}")),
+            Admission::PastTheLimit if self.ledger.mode() == Mode::Active => {
+                decided.reply = ReplyKind::CreateUnknown(container.id.clone());
+            }
+            Admission::PastTheLimit => {}
         }
-        self.notices.extend(self.ignored_quiet_annotations(&id));
-        if asks_for_cpus {
-            decided.pinning = match self.ledger.get(&id).map(|entry| &entry.assignment) {
-                Some(Assignment::Pinned(grant)) => Some(Pinning::Granted(self.ledger.span(grant))),
-                Some(Assignment::Shared(WhyShared::Waiting(_))) | None => Some(Pinning::Failed),
-                // What it seemed to ask for was its pod's request.
-                Some(Assignment::Shared(_)) => None,
-            };
-        }
+        Ok(())
     }
 
-    fn advance(&mut self, container: Container, phase: Phase) {
+    fn advance(&mut self, container: &Container, phase: Phase) {
         // It enters as only created, so that the ledger sees its first start.
-        self.track_if_new(&container, Phase::Created);
+        self.admit_if_new(container, Phase::Created);
         self.ledger.advance(&container.id, phase);
     }
 
     /// Any event may be the first that is heard of a container, since some runtimes report none that is being
     /// created while a plugin registers.
-    fn track_if_new(&mut self, container: &Container, phase: Phase) {
-        if self.ledger.get(&container.id).is_none() {
-            self.ledger.track(recovery::found_late(container.clone(), phase, &self.ledger));
+    fn admit_if_new(&mut self, container: &Container, phase: Phase) {
+        if self.ledger.containers.get(&container.id).is_none() {
+            self.ledger.admit_existing(recovery::found_late(container.clone(), phase, &self.ledger));
         }
     }
 
-    fn resize(&mut self, container: Container, asked: Box<Resources>, decided: &mut Decided) {
-        self.track_if_new(&container, Phase::Running);
-        if let Err(refusal) = self.ledger.begin_resize(&container.id, &asked) {
-            decided.refusal = Some(format!("container {} {refusal}", container.name));
-            return;
-        }
+    fn resize(&mut self, container: &Container, asked: &Resources) -> Result<ReplyKind, Refused> {
+        self.admit_if_new(container, Phase::Running);
+        let begun = self.ledger.begin_resize(&container.id, asked);
+        begun.map_err(|refusal| Refused::Container(container.name.clone(), refusal))?;
         // kubelet copies a container's limit from the runtime's record into the pod's status.
         let shows_new_limit = self.kubelet.is_static().is_some()
-            && self.ledger.get(&container.id).is_some_and(|entry| {
-                self.ledger.removes_quota(entry) && entry.confirmed_resources().quota != entry.container.resources.quota
+            && self.ledger.containers.get(&container.id).is_some_and(|entry| {
+                let has_new_limit = entry.confirmed_resources().quota != entry.container.resources.quota;
+                has_new_limit && targets::removes_quota(&self.ledger, entry)
             });
-        decided.reply_kind = ReplyKind::Resize { id: container.id, asked, shows_new_limit };
+        Ok(ReplyKind::Resize { id: container.id.clone(), asked: Box::new(asked.clone()), shows_new_limit })
     }
 
-    fn follow_kubelet(&mut self) {
-        self.ledger.set_inferred_reservation(self.kubelet.reservation());
-        let must_stand_by = self.kubelet.requires_standby();
-        let stands_by = self.ledger.mode() == Mode::Standby;
-        if must_stand_by && !stands_by {
-            self.ledger.set_mode(Mode::Standby);
-        } else if !must_stand_by && stands_by && self.is_unpinned {
-            self.ledger.set_mode(Mode::Unpinned);
-        } else if !must_stand_by && stands_by {
-            self.ledger.set_mode(Mode::Active);
-            self.notices.push(Notice::node(Kind::TookOver, "kubelet's policy is none; corepin manages the CPUs"));
+    /// Returns whether corepin has taken over from kubelet.
+    fn follow_kubelet(&mut self) -> bool {
+        self.ledger.set_kubelets_reservation(self.kubelet.reservation());
+        let before = self.ledger.mode();
+        let mode = if self.kubelet.requires_standby() {
+            Mode::Standby
+        } else if self.is_unpinned {
+            Mode::Unpinned
+        } else {
+            Mode::Active
+        };
+        if mode != before {
+            self.ledger.set_mode(mode);
         }
+        (before, mode) == (Mode::Standby, Mode::Active)
     }
 
-    /// Returns the containers that the ledger has no room for.
-    fn recover(&mut self, now: Time, survey: Survey) -> Vec<Container> {
-        survey.stop_exited(&mut self.ledger);
-        // After a reconnection the ledger itself is a better record than any file.
-        let saved = self.checkpoint();
-        self.saved = Checkpoint::default();
-        self.next_audit = now + AUDIT_SOON.min(self.audit_interval);
-        let left_out = survey.rebuild(&mut self.ledger, &saved, now);
-        self.past_the_limit = left_out.len();
-        left_out
-    }
-}
+    fn recover(&mut self, now: Time, survey: &Survey, decided: &mut Decided) {
+        for (id, end) in survey.ended(&self.ledger) {
+            self.ledger.end(&id, end);
+        }
+        // After a reconnection the decisions themselves are a better record than any file.
+        let mut saved = std::mem::take(&mut self.saved);
+        saved.add_decisions(&self.ledger, &self.sharing);
 
-/// kubelet rewrites a pod's quota at times that corepin cannot see, so it is checked at each of the pod's events.
-fn recheck(input: &Input, observed: &Observed) -> Recheck {
-    if observed.is_audit || observed.survey.is_some() {
-        return Recheck::Everything;
-    }
-    match input {
-        Input::Event(Event::PostResizePod(uid)) => Recheck::Pod(uid.clone()),
-        Input::Event(event) => event.container().map_or(Recheck::Nothing, |one| Recheck::Pod(one.pod.uid.clone())),
-        Input::Reload(_) | Input::Hotplug(_) | Input::UnpinAll => Recheck::Everything,
-        _ => Recheck::Nothing,
+        self.ledger.restore(recovery::contents(survey, &self.ledger, &saved, now));
+        self.ledger.adopt(recovery::claims(survey, &self.ledger, &saved));
+        self.sharing.lending.recall_all();
+        if saved.homes.is_empty() || saved.locality == self.ledger.policy().shared.locality {
+            self.sharing.homes.restore(&self.ledger, &saved.homes, &survey.cpusets());
+        }
+        self.past_the_limit = survey.past_the_limit.len();
+        if self.ledger.mode() == Mode::Active {
+            decided.past_the_limit = survey.past_the_limit.clone();
+        }
     }
 }

@@ -1,11 +1,16 @@
 //! What goes into the engine, and what comes out.
 
+use super::Refused;
 use super::model::policy::Policy;
 use super::model::{
-    Change, Container, CpuSet, Id, NodeSet, Notice, Phase, Pod, Quirks, Requester, Resources, Topology,
+    Change, Container, ContainerId, CpuSet, Millicores, NodeSet, Notice, Phase, Pod, PodUid, Quirks, Requester,
+    Resources, SandboxId, Topology,
 };
+use super::outputs::mounts::{PlannedMount, Source};
+use super::outputs::reschedule::{Outcome, Task};
 use super::placement::Span;
 
+#[derive(Default)]
 #[expect(clippy::large_enum_variant, reason = "nearly every input is an event, and only one exists at a time")]
 pub enum Input {
     /// A request of the runtime, which waits for the reply.
@@ -18,6 +23,7 @@ pub enum Input {
         succeeded: bool,
     },
     /// The time has come that `Engine::next_audit` named.
+    #[default]
     Tick,
     /// The time has come that `Engine::next_sample` named.
     Sample,
@@ -30,6 +36,14 @@ pub enum Input {
     Kubelet(KubeletSettings),
     /// Give every container all CPUs and its quota back, and pin nothing from here on.
     UnpinAll,
+    /// The API server has done `Output::task`.
+    TaskDone(Outcome),
+    /// The source of one of `Reply::mounts` could not be written, so the container was created without that mount.
+    MountFailed {
+        id: ContainerId,
+        source: Source,
+        why: String,
+    },
 }
 
 /// The NRI events that corepin subscribes to.
@@ -42,14 +56,14 @@ pub enum Event {
     /// NRI's UpdateContainer: the container as it is, and what kubelet asks for.
     Resize(Container, Box<Resources>),
     PostResize(Container),
-    Stop(Id),
-    Remove(Id),
-    /// NRI's UpdatePodSandbox: the pod's UID, and its new CPU request in thousandths of a CPU.
-    ResizePod(Id, u64),
-    /// By the pod's UID. kubelet has written the pod's cgroup.
-    PostResizePod(Id),
-    /// By sandbox id. A pod's removal is taken for a stop too.
-    StopPod(Id),
+    Stop(ContainerId),
+    Remove(ContainerId),
+    /// NRI's UpdatePodSandbox, with the pod's new CPU request.
+    ResizePod(PodUid, Millicores),
+    /// kubelet has written the pod's cgroup.
+    PostResizePod(PodUid),
+    /// A pod's removal is taken for a stop too.
+    StopPod(PodUid, SandboxId),
 }
 
 /// Everything that the runtime has.
@@ -121,10 +135,11 @@ pub struct KubeletReserved {
 
 #[derive(Debug)]
 pub struct Output {
-    /// The error says why a creation, a resize, a reload or `unpin-all` is refused.
-    pub reply: Result<Reply, String>,
+    pub reply: Result<Reply, Refused>,
     /// Updates to send in an UpdateContainers call. Its end must come back as `Input::CallReturned`.
     pub unsolicited: Vec<Change>,
+    /// Work for the API server. Its end must come back as `Input::TaskDone`.
+    pub task: Option<Task>,
     pub notices: Vec<Notice>,
     /// Given when a new container has asked for exclusive CPUs.
     pub pinning: Option<Pinning>,
@@ -138,6 +153,10 @@ pub struct Output {
 pub struct Reply {
     pub adjustment: Option<Adjustment>,
     pub updates: Vec<Change>,
+    /// For the container that is being created. Their sources have to exist before the reply is sent.
+    pub mounts: Vec<PlannedMount>,
+    /// Whether `Engine::mounted_files` has to be written before the reply is sent.
+    pub awaits_mounted_files: bool,
 }
 
 /// What a container is created with.

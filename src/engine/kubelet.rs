@@ -2,10 +2,10 @@
 
 use super::input::{KubeletConfig, KubeletReserved, KubeletSettings, Reading};
 use super::ledger::Reservation;
-use super::model::{Kind, Notice};
+use super::model::{Trouble, TroubleKind};
 use super::report::{KubeletReport, KubeletSource as Source};
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Kubelet {
     latest: KubeletSettings,
     /// Whether the CPU manager policy is `static`, and who says so.
@@ -115,7 +115,7 @@ impl Kubelet {
     }
 
     /// A reservation in corepin's own configuration makes kubelet's irrelevant.
-    pub fn trouble(&self, has_own_reservation: bool) -> Option<Notice> {
+    pub fn trouble(&self, has_own_reservation: bool) -> Option<Trouble> {
         let has_kubelet = self.latest.is_kubernetes_node || self.policy.is_some() || !self.problems().is_empty();
         if !has_kubelet {
             return None;
@@ -138,7 +138,7 @@ impl Kubelet {
         } else {
             return None;
         };
-        Some(Notice::node(Kind::KubeletUnknown, [vec![summary], self.problems()].concat().join("; ")))
+        Some(Trouble::new(TroubleKind::KubeletUnknown, [vec![summary], self.problems()].concat().join("; ")))
     }
 
     pub fn report(&self) -> KubeletReport {

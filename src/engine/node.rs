@@ -1,4 +1,4 @@
-//! What the engine needs of the node. The daemon passes the real one; the simulation and `simulate` pass models.
+//! What the engine needs of the node. The daemon passes the real one; the tests pass models.
 
 use std::collections::BTreeMap;
 
@@ -94,8 +94,10 @@ pub trait Devices {
 }
 
 /// A node whose cgroups and devices are out of reach.
+#[cfg(test)]
 pub struct Unreachable;
 
+#[cfg(test)]
 impl Cgroups for Unreachable {
     fn obstacle(&self) -> Option<&str> {
         Some("there are no cgroups")
@@ -124,6 +126,7 @@ impl Cgroups for Unreachable {
     }
 }
 
+#[cfg(test)]
 impl Devices for Unreachable {
     fn locate(&self, _: &[Device]) -> Locality {
         Locality { unknown: true, ..Locality::default() }

@@ -33,13 +33,14 @@ pub fn read_value(path: &Path) -> io::Result<String> {
     Ok(String::from_utf8_lossy(&bytes).trim_matches(|c: char| c == '\0' || c.is_whitespace()).to_owned())
 }
 
-/// UTF-8, or UTF-16 with a byte-order mark, as Windows tools save.
-pub fn decode(bytes: &[u8]) -> Result<String, String> {
-    let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(bytes);
-    if is_malformed {
-        return Err(format!("it is not valid {}; save it as UTF-8", encoding.name()));
-    }
-    Ok(text.into_owned())
+/// UTF-8, with or without a byte-order mark.
+pub fn decode(bytes: &[u8]) -> io::Result<&str> {
+    let text = str::from_utf8(bytes).map_err(|_| io::Error::other("it is not valid UTF-8; save it as UTF-8"))?;
+    Ok(text.trim_start_matches('\u{feff}'))
+}
+
+pub fn read_text(path: &Path, limit: usize) -> io::Result<String> {
+    decode(&read(path, limit)?).map(str::to_owned)
 }
 
 /// Readers see the old content or the new, also after a crash.
@@ -57,11 +58,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn text_is_decoded_by_its_byte_order_mark_or_refused() {
-        for saved in [&b"a"[..], b"\xef\xbb\xbfa", b"\xff\xfea\0", b"\xfe\xff\0a"] {
+    fn text_is_utf_8_or_refused() {
+        for saved in [&b"a"[..], b"\xef\xbb\xbfa"] {
             assert_eq!(decode(saved).unwrap(), "a");
         }
-        assert_eq!(decode(b"caf\xe9").unwrap_err(), "it is not valid UTF-8; save it as UTF-8");
-        assert_eq!(decode(b"\xff\xfea\0b").unwrap_err(), "it is not valid UTF-16LE; save it as UTF-8");
+        for saved in [&b"caf\xe9"[..], b"\xff\xfea\0", b"\xfe\xff\0a"] {
+            assert_eq!(decode(saved).unwrap_err().to_string(), "it is not valid UTF-8; save it as UTF-8");
+        }
     }
 }

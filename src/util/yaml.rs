@@ -124,9 +124,6 @@ fn paste_mistake_near(text: &str, line: u64) -> Option<Problem> {
 }
 
 fn paste_mistake(line: &str) -> Option<String> {
-    if line.starts_with("```") {
-        return Some("``` is Markdown, not YAML; remove the lines that start with it".into());
-    }
     if line.trim_start().starts_with("//") {
         return Some("// does not start a comment in YAML or JSON; remove the line".into());
     }
@@ -201,7 +198,6 @@ mod tests {
 
     #[test]
     fn what_comes_along_with_pasted_text_is_named() {
-        assert!(refusal("```yaml\na: 1\n```\n").contains("is Markdown"));
         assert!(refusal("a:\n\tb: 1\n").ends_with("indent with spaces"));
         assert!(refusal("a: b\n\tc: 1\n").ends_with("indent with spaces"));
         assert!(refusal("// why\n{\n  \"a\": 1\n}\n").contains("does not start a comment"));

@@ -128,10 +128,8 @@ fn the_cpumap_is_written_on_change_and_made_again_for_a_new_node() {
     api.fail_once(&format!("PUT {CPUMAPS}/n1"), 404);
     host.start("db", guaranteed(2000));
     until(json!(["node-uid", "new-uid"]), owners);
-    assert_eq!(
-        cpumap(&api)["pinned"][0]["containers"],
-        json!([{ "name": "default/db/app", "millis": 2000, "cpus": "2-3" }])
-    );
+    let db = &cpumap(&api)["pinned"][0];
+    assert_eq!(json!([db["name"], db["requestMillis"], db["cpus"]]), json!(["default/db/app", 2000, "2-3"]));
     assert_eq!(api.requests("PUT ").len(), 1);
 
     host.stop_corepin();

@@ -126,7 +126,7 @@ fn the_answers_are_kubelets_with_exclusive_cpus_added_and_nothing_lost() {
     let allocatable = node.allocatable().unwrap();
     assert_eq!((allocatable.devices, allocatable.cpu_ids), (gpus(), (1..8).collect()));
     let old = grpc::call(&node.socket, "v1alpha1.PodResourcesLister/List", &[]);
-    assert_eq!(old, Ok(node.kubelets_list().encode_to_vec()));
+    assert_contains(&old.unwrap_err(), "code 12");
     assert_eq!(node.host.corepin.trouble(TROUBLE), "");
 
     node.host.resize("db", 1000).unwrap();

@@ -128,7 +128,7 @@ fn nothing_is_changed_that_cannot_be_journalled() {
 #[test]
 fn with_the_defaults_there_is_no_change_and_no_thread() {
     let mut host = node("");
-    host.start("db", quick(2000, "20").annotated("irq-load-balancing.crio.io", "disable"));
+    host.start("db", quick(2000, "20"));
     until(true, || host.saved_state()["containers"].as_object().is_some_and(|saved| !saved.is_empty()));
     let threads = fs::read_dir(format!("/proc/{}/task", host.corepin.pid())).unwrap();
     let names: String =
@@ -203,45 +203,17 @@ fn a_missing_kernel_file_is_a_trouble_and_stops_nothing_else() {
     until(true, || host.corepin.status()["troubles"].as_array().unwrap().iter().all(|t| t["kind"] == "KubeletUnknown"));
 }
 
-fn telco(millis: i64, interrupts: &str, c_states: &str) -> Ask {
-    guaranteed(millis).annotated("irq-load-balancing.crio.io", interrupts).annotated("cpu-c-states.crio.io", c_states)
-}
-
-#[test]
-fn crios_annotations_count_on_containerd_for_that_container_only() {
-    let mut host = node(TRUSTED);
-    assert_eq!(host.start("plain", guaranteed(1000)), "1");
-    assert_eq!(host.start("du", telco(4000, "housekeeping", "max_latency:10")), "2-5");
-    assert_eq!(host.start("upf", telco(2000, "disable", "disable")), "6-7");
-    until(["0-3", "0000000f", "000000ff", "0 0 10 10 10 10 n/a n/a"], || settings(&host));
-    host.reload("version: 1");
-    until(AS_FOUND, || settings(&host));
-}
-
-#[test]
-fn crios_annotations_are_left_to_crio() {
-    let mut host = before_corepin(CRIO, TRUSTED);
-    host.start_corepin();
-    host.start("upf", telco(2000, "disable", "disable"));
-    host.start("db", quick(2000, "20"));
-    until(["0-7", "000000ff", "000000ff", "0 0 0 0 20 20 0 0"], || settings(&host));
-}
-
 #[test]
 fn an_annotation_without_effect_is_reported_with_the_reason() {
     let mut host = node(TRUSTED);
     host.start("web", burstable(500).annotated("wake-latency.corepin.nri", "5"));
-    let odd = telco(2000, "off", "max_latency:soon").annotated("cpu-load-balancing.crio.io/app", "disable");
-    host.start("odd", odd.annotated("cpu-freq-governor.crio.io", "performance"));
+    host.start("odd", quick(2000, "soon"));
     host.reload("version: 1");
     host.start("guest", quick(2000, "20"));
     let told = host.corepin.told("AnnotationIgnored");
     for reason in [
         "\"5\" is ignored: it applies only to containers with exclusive CPUs",
-        "\"off\" is ignored: the valid values are disable, housekeeping",
-        "\"max_latency:soon\" is ignored: the valid values are",
-        "it needs partitions: isolated",
-        "corepin sets no frequency governor",
+        "\"soon\" is ignored",
         "\"20\" is ignored: the namespace is not in trustedNamespaces",
     ] {
         assert_contains(&told, reason);

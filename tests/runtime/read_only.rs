@@ -7,8 +7,9 @@ use std::process::Command;
 use nix::sys::signal::Signal;
 
 use crate::assert_runs_on;
+use crate::support::corepin::Corepin;
 use crate::support::node::Node;
-use crate::support::{assert_contains, burstable, guaranteed, until};
+use crate::support::{burstable, guaranteed, until};
 
 struct Disk(PathBuf);
 
@@ -49,7 +50,11 @@ fn a_read_only_disk_costs_only_the_state_file() {
     node.await_plugin(&corepin);
     assert_runs_on(&node, &pinned, &grant);
     assert_runs_on(&node, &neighbour, &(&node.online - &grant));
-    assert_contains(&corepin.run(&["run"]).stderr, "another corepin is already running");
+    let mut second = Corepin::new();
+    second.environment = corepin.environment.clone();
+    second.start();
+    until(true, || second.log().contains("another corepin is already running"));
+    drop(second);
 
     assert!(disk.mount(&["-o", "remount,rw"]));
     until(true, || fs::read_to_string(disk.0.join("state.json")).is_ok_and(|state| state.contains(&pinned.id)));

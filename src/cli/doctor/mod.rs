@@ -12,7 +12,6 @@ use findings::{Findings, Level};
 use tokio::sync::mpsc;
 
 use super::{Output, affinity, processes, screen, status};
-use crate::daemon::Paths;
 use crate::edge::cgroup::CgroupFs;
 use crate::edge::nri::{self, Endpoint, Identity, Message, Peer};
 use crate::edge::sysfs::Sysfs;
@@ -21,6 +20,7 @@ use crate::engine::model::Topology;
 use crate::engine::model::policy::{Isolcpus, Partitions, Policy};
 use crate::engine::report::KubeletReport;
 use crate::engine::{Cgroups, Kubelet, KubeletReserved, KubeletSettings};
+use crate::paths::Paths;
 use crate::util::text::count;
 
 /// By the start of their process names.
@@ -234,15 +234,15 @@ fn check_capacity(found: &mut Findings, topology: Topology, policy: Policy, kube
     );
     let mut ledger = Ledger::new(topology, policy);
     let millis = kubelet.reserved_millis.unwrap_or(0);
-    ledger.set_inferred_reservation(KubeletReserved { millis, cpus: kubelet.reserved_cpus }.reservation());
-    let grantable = (&ledger.grantable() - &unused).len();
+    ledger.set_kubelets_reservation(KubeletReserved { millis, cpus: kubelet.reserved_cpus }.reservation());
+    let grantable = (&ledger.pools.grantable() - &unused).len();
     let allocatable = (online as u64 * 1000).saturating_sub(millis);
     if allocatable / 1000 > grantable as u64 {
         let message = format!(
             "kubelet offers {allocatable}m, and corepin can grant {}: the scheduler can send pods that are refused",
             count(grantable, "CPU")
         );
-        let kept_back = ledger.reserved() | &unused;
+        let kept_back = ledger.pools.reserved() | &unused;
         found.add(
             Level::Warn,
             "capacity",
@@ -250,8 +250,10 @@ fn check_capacity(found: &mut Findings, topology: Topology, policy: Policy, kube
             format!("set reservedSystemCPUs: \"{kept_back}\" in kubelet's configuration, or onShortage: share"),
         );
     } else {
-        found
-            .ok("capacity", format!("{} to grant; the reserved set is {}", count(grantable, "CPU"), ledger.reserved()));
+        found.ok(
+            "capacity",
+            format!("{} to grant; the reserved set is {}", count(grantable, "CPU"), ledger.pools.reserved()),
+        );
     }
 }
 

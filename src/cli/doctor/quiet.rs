@@ -6,10 +6,10 @@ use nix::unistd::{AccessFlags, access};
 
 use super::findings::{Findings, Level};
 use crate::cli::processes;
-use crate::daemon::Paths;
 use crate::edge::host::{interrupts, irqbalance, wake_latency, workqueues};
 use crate::engine::model::Topology;
 use crate::engine::model::policy::{Interrupts, Policy, Workqueues};
+use crate::paths::Paths;
 
 pub fn check(found: &mut Findings, paths: &Paths, policy: &Policy, topology: &Topology) {
     let (proc_root, sysfs) = (&paths.proc.proc_root, &paths.sys.sysfs);

@@ -2,8 +2,9 @@
 
 use super::Explanation;
 use crate::cli::screen::{self, BAD, BOLD, DIM, GOOD, WARN, paint, wrap};
-use crate::engine::ledger::WhyShared;
 use crate::engine::model::NodeSet;
+use crate::engine::model::WhyShared;
+use crate::engine::model::policy::Pool;
 use crate::engine::placement::Span;
 use crate::engine::report::{ContainerReport, WaitingReport};
 use crate::util::text::count;
@@ -94,8 +95,8 @@ impl Facts {
     }
 
     fn of_pinned(container: &ContainerReport, span: &Span) -> Self {
-        let grant = container.grant();
-        let is_mixed = container.pool == "mixed";
+        let grant = &container.exclusive_cpus;
+        let is_mixed = container.pool == Pool::Mixed;
         let mut facts = Self::new(if is_mixed {
             let shared = &container.cpus - grant;
             format!("{}, on exclusive CPUs {grant} and shared CPUs {shared}", paint(GOOD, "mixed"))
@@ -121,7 +122,7 @@ impl Facts {
     }
 
     fn of_shared(container: &ContainerReport) -> Self {
-        let pool = if container.pool == "reserved" { "in the reserved pool" } else { "shared" };
+        let pool = if container.pool == Pool::Reserved { "in the reserved pool" } else { "shared" };
         let mut facts = Self::new(format!("{}, on CPUs {}", paint(WARN, pool), container.cpus));
         facts.add("why", container.reasons.join("; "));
         if let Some(home) = &container.home {
@@ -173,7 +174,7 @@ fn describe_span(span: &Span) -> String {
 
 fn describe_growth(container: &ContainerReport, size: usize) -> String {
     let (goal, room) = (count(size, "CPU"), &container.growth_cpus);
-    if container.grant().len() >= size {
+    if container.exclusive_cpus.len() >= size {
         format!("{goal}, which it has")
     } else if room.is_empty() {
         format!("{goal}, but too few CPUs are free for that")

@@ -8,9 +8,9 @@ use serde::Serialize;
 
 use super::screen::{self, BOLD, DIM, WARN, paint, wrap};
 use super::{Output, status};
-use crate::daemon::StateDir;
 use crate::engine::model::{CpuSet, Subject};
-use crate::engine::report::{ContainerReport, Item, Report, WaitingReport};
+use crate::engine::report::{ContainerReport, Item, Report, State, WaitingReport};
+use crate::paths::StateDir;
 use crate::util::text;
 
 const HISTORY_SHOWN: usize = 20;
@@ -34,7 +34,7 @@ struct Explanation {
     node: String,
     time: u64,
     /// corepin's, as in `status`.
-    state: String,
+    state: State,
     /// Why corepin stands by, if it does.
     standby: Option<String>,
     containers: Vec<ContainerReport>,

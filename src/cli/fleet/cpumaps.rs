@@ -36,11 +36,11 @@ pub fn nodes(kubectl: &Kubectl) -> Vec<String> {
 pub fn get(kubectl: &Kubectl, node: &str) -> Result<CpuMap> {
     let object = kubectl.json(&["get", "--raw", &format!("{CPUMAPS}/{node}")]);
     let object = object.with_context(|| format!("cannot get the CpuMap of {node} ({REMEDY})"))?;
-    CpuMap::read(object).with_context(|| format!("the CpuMap of {node} is malformed"))
+    CpuMap::read(object).with_context(|| format!("the CpuMap of {node} is malformed, or from another release"))
 }
 
 pub fn report(cpumap: CpuMap, node: &str) -> Result<Report> {
-    cpumap.into_report(node).with_context(|| format!("the CpuMap of {node} is malformed"))
+    cpumap.into_report(node).with_context(|| format!("the CpuMap of {node} is malformed, or from another release"))
 }
 
 /// Says on stderr what an answer from this CpuMap lacks.

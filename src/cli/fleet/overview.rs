@@ -9,7 +9,8 @@ use super::cpumaps;
 use super::kubectl::Kubectl;
 use super::plugin_pods::PluginPod;
 use crate::cli::screen::{self, BAD, DIM, GOOD, WARN, paint, wrap};
-use crate::edge::kube::cpumap::{CpuMap, STOPPED, Summary, Waiting, Warning};
+use crate::edge::kube::cpumap::{CpuMap, Summary, Waiting, Warning};
+use crate::engine::report::State;
 use crate::util::text;
 
 const REMARKS_LISTED: usize = 20;
@@ -25,8 +26,7 @@ pub struct Overview {
 #[derive(Default, Serialize)]
 struct Node {
     node: String,
-    /// As in its CpuMap, or `unknown`.
-    state: String,
+    state: State,
     /// `None` if the user may not list Nodes.
     cordoned: Option<bool>,
     version: Option<String>,
@@ -43,7 +43,7 @@ impl Node {
 
     fn unknown(node: String, kind: &str, message: String) -> Self {
         let troubles = vec![Warning { container: None, kind: kind.into(), message }];
-        Self { node, state: "unknown".into(), troubles, ..Self::default() }
+        Self { node, state: State::Unknown, troubles, ..Self::default() }
     }
 
     fn add_trouble(&mut self, kind: &str, message: &str) {
@@ -51,7 +51,7 @@ impl Node {
     }
 
     fn is_active(&self) -> bool {
-        self.state == "active"
+        self.state == State::Active
     }
 
     fn row(&self) -> Vec<String> {
@@ -162,7 +162,7 @@ fn compare_with_pods(nodes: &mut BTreeMap<String, Node>, pods: &[PluginPod]) {
     let running: BTreeSet<&str> = pods.iter().filter(|pod| pod.is_running).map(|pod| pod.node.as_str()).collect();
     for pod in pods {
         let name = text::name(&pod.node);
-        let node = Node { node: name.clone(), state: "unknown".into(), ..Node::default() };
+        let node = Node { node: name.clone(), state: State::Unknown, ..Node::default() };
         let is_new = !nodes.contains_key(&name);
         let node = nodes.entry(name).or_insert(node);
         if is_new && running.contains(pod.node.as_str()) {
@@ -177,8 +177,8 @@ fn compare_with_pods(nodes: &mut BTreeMap<String, Node>, pods: &[PluginPod]) {
                        -o wide, or delete its CpuMap if corepin has left that node";
         node.add_trouble("NoPod", message);
         // A corepin that was killed had no time to say so.
-        if node.state != STOPPED {
-            node.state = "unknown".into();
+        if node.state != State::Stopped {
+            node.state = State::Unknown;
         }
     }
 }

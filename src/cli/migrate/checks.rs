@@ -4,12 +4,12 @@ use serde_json::Value;
 
 use super::survey::Survey;
 use crate::cli::doctor::findings::{Findings, Level};
-use crate::daemon::Paths;
 use crate::edge::kubelet::checkpoints::{self, CPU_MANAGER};
 use crate::edge::{config, kubelet};
 use crate::engine::model::CpuSet;
 use crate::engine::model::policy::Policy;
-use crate::engine::report::Report;
+use crate::engine::report::{Report, State};
+use crate::paths::Paths;
 use crate::util::{files, text};
 
 pub fn all(survey: &Survey, paths: &Paths) -> Findings {
@@ -70,7 +70,7 @@ fn check_corepin(found: &mut Findings, paths: &Paths) -> Option<(Report, Policy)
     let running = report.containers.len();
     if !report.synchronized {
         found.add(Level::Fail, "corepin", "it is not connected to the runtime", "corepin doctor says why");
-    } else if report.state == "unpinned" {
+    } else if report.state == State::Unpinned {
         found.add(Level::Fail, "corepin", "it pins nothing since unpin-all", "restart it");
     } else {
         found

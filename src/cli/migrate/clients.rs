@@ -3,11 +3,11 @@
 use super::plan::Plan;
 use crate::cli::doctor::findings::{Findings, Level};
 use crate::cli::processes;
-use crate::daemon::Paths;
 use crate::edge::kubelet::checkpoints;
 use crate::engine::model::CgroupPath;
-use crate::engine::mounts::{CPU_MANAGER_STATE, POD_RESOURCES, VIRT_HANDLER};
+use crate::engine::outputs::mounts::{CPU_MANAGER_STATE, POD_RESOURCES, VIRT_HANDLER};
 use crate::engine::report::{ContainerReport, Report};
+use crate::paths::Paths;
 use crate::util::text;
 
 fn names<'a>(containers: impl Iterator<Item = &'a ContainerReport>) -> Option<String> {

@@ -5,12 +5,12 @@ use serde::{Deserialize, Serialize};
 use super::plan::Plan;
 use crate::cli::doctor::findings::{Findings, Level};
 use crate::cli::processes;
-use crate::daemon::Paths;
 use crate::edge::cgroup::CgroupFs;
 use crate::edge::kubelet::checkpoints;
 use crate::engine::Cgroups;
 use crate::engine::model::{CgroupPath, CpuSet, Subject};
-use crate::engine::report::Report;
+use crate::engine::report::{ContainerState, Report};
+use crate::paths::Paths;
 use crate::util::files;
 use crate::util::text::{self, count};
 
@@ -39,7 +39,7 @@ pub fn read(report: &Report, plan: &Plan, paths: &Paths) -> Vec<Container> {
         status.lines().find_map(|line| Some(text::excerpt(line.strip_prefix("Mems_allowed_list:")?.trim())))
     };
     let mut containers = Vec::new();
-    for container in report.containers.iter().filter(|container| container.state != "creating") {
+    for container in report.containers.iter().filter(|container| container.state != ContainerState::Creating) {
         let subject = container.subject.clone();
         let cgroup = container.cgroup.as_deref().and_then(CgroupPath::parse);
         let inside = processes.iter().filter(|process| cgroup.as_ref().is_some_and(|cgroup| process.is_in(cgroup)));

@@ -22,7 +22,7 @@ use survey::Survey;
 use super::Output;
 use super::doctor::findings::{Findings, Level};
 use super::screen::{self, BOLD, paint, wrap};
-use crate::daemon::Paths;
+use crate::paths::Paths;
 
 #[derive(clap::Args)]
 pub struct Args {

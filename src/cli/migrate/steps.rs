@@ -15,10 +15,10 @@ use super::progress::Progress;
 use super::{clients, containers};
 use crate::cli::doctor::findings::Level;
 use crate::cli::{fetch_report, screen};
-use crate::daemon::Paths;
 use crate::edge::kubelet::checkpoints::{self, CPU_MANAGER};
 use crate::edge::kubelet::service::{self, Service};
-use crate::engine::report::Report;
+use crate::engine::report::{Report, State};
+use crate::paths::Paths;
 
 /// kubelet answers on `/healthz` before its managers start, and one that cannot start ends it seconds later.
 const STAYS_UP_FOR: Duration = Duration::from_secs(10);
@@ -161,7 +161,7 @@ impl<'a> Migration<'a> {
         let deadline = Instant::now() + self.timeout;
         loop {
             let why = match fetch_report(&self.paths.state) {
-                Ok(report) if report.state == "active" => return Ok(()),
+                Ok(report) if report.state == State::Active => return Ok(()),
                 Ok(report) => format!("its state is {}, and corepin status says why", report.state),
                 Err(error) => format!("{error:#}"),
             };

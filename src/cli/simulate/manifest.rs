@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use serde_json::Value;
 
 use super::resources::{self, Amount, LimitRange};
-use crate::engine::model::{DEFAULT_PERIOD, Locality, MemoryNeed, ORDINARY, Qos, Quota, Resources, shares_of_millis};
+use crate::engine::model::{
+    DEFAULT_PERIOD, Locality, MemoryNeed, Millicores, ORDINARY, Qos, Quota, Resources, shares_of,
+};
 use crate::util::{quantity, text, yaml};
 
 #[derive(Clone, Debug)]
@@ -56,8 +58,8 @@ struct Defaulted<'a> {
 
 /// What kubelet sends for this CPU request and limit.
 pub fn cpu_resources(request: u64, limit: u64) -> Resources {
-    let quota = Quota::of_millis(limit, DEFAULT_PERIOD).micros.filter(|_| limit > 0);
-    Resources { shares: shares_of_millis(request), quota, period: DEFAULT_PERIOD, ..Resources::default() }
+    let quota = Quota::of_limit(Millicores(limit), DEFAULT_PERIOD).micros.filter(|_| limit > 0);
+    Resources { shares: shares_of(Millicores(request)), quota, period: DEFAULT_PERIOD, ..Resources::default() }
 }
 
 /// A scalar as text, whether or not it was quoted.

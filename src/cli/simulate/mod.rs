@@ -8,7 +8,6 @@ mod node;
 mod notes;
 mod resources;
 mod scenario;
-mod shared_pods;
 mod steps;
 mod summary;
 mod workloads;

@@ -1,8 +1,6 @@
-//! A pretend kubelet and runtime that drive the real engine.
+//! A pretend kubelet and runtime that drive the engine's real decisions.
 
-use std::cell::Cell;
-use std::collections::BTreeMap;
-use std::rc::Rc;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
@@ -10,18 +8,17 @@ use anyhow::{Result, bail};
 use super::annotations;
 use super::manifest::{self, PodSpec, Role};
 use super::scenario::Action;
-use super::shared_pods::SharedPods;
 use super::summary::MemoryRoom;
-use crate::engine::model::policy::{Policy, SharedLocality};
+use crate::engine::model::policy::Policy;
 use crate::engine::model::{
-    Annotations, Container, CpuSet, ORDINARY, Pod, Qos, Resources, Time, Topology, memory_resource,
+    Annotations, Container, CpuSet, Millicores, ORDINARY, Pod, Qos, Resources, Time, Topology, memory_resource,
 };
-use crate::engine::report::{Item, Report};
-use crate::engine::{Checkpoint, Engine, Event, Input, Listing, Unreachable};
+use crate::engine::report::{self, Item, Report};
+use crate::engine::{Checkpoint, Decider, Event, Input, Observed};
 use crate::util::text;
 
 pub struct Node {
-    engine: Engine,
+    decider: Decider,
     /// What has happened since `take_history`.
     history: Vec<Item>,
     now: Time,
@@ -29,10 +26,10 @@ pub struct Node {
     offline: CpuSet,
     /// By `namespace/name`.
     pods: BTreeMap<String, BoundPod>,
-    /// Numbers the containers, also those of `shared_pods`.
-    serial: Rc<Cell<usize>>,
-    /// If given, the pods that ask for no exclusive CPUs are played there.
-    shared_pods: Option<Box<SharedPods>>,
+    /// The namespaces that have had a pod.
+    namespaces: BTreeSet<String>,
+    /// Numbers the containers.
+    serial: usize,
 }
 
 #[derive(Default)]
@@ -48,36 +45,28 @@ struct BoundPod {
 
 impl Node {
     pub fn new(machine: Topology, policy: Policy) -> Self {
-        let mut node = Self {
-            engine: Engine::new(machine.clone(), policy, Checkpoint::default(), Duration::from_secs(3600)),
+        Self {
+            decider: Decider::new(machine.clone(), policy, Checkpoint::default()),
             history: Vec::new(),
             now: Time::ZERO,
             machine,
             offline: CpuSet::new(),
             pods: BTreeMap::new(),
-            serial: Rc::default(),
-            shared_pods: None,
-        };
-        node.send(Event::Synchronize(Listing::default()));
-        node
-    }
-
-    /// For a run in which no pod is stopped, restarted or resized.
-    pub fn play_shared_pods_apart(&mut self) {
-        if self.engine.ledger().policy().shared.locality != SharedLocality::None {
-            return;
+            namespaces: BTreeSet::new(),
+            serial: 0,
         }
-        let mut empty_node = Self::new(self.machine.clone(), self.engine.ledger().policy().clone());
-        empty_node.serial = self.serial.clone();
-        self.shared_pods = Some(Box::new(SharedPods::new(empty_node)));
     }
 
     /// Returns false for a refusal.
     fn handle(&mut self, input: Input) -> bool {
         self.now += Duration::from_millis(1);
-        let output = self.engine.handle(self.now, input, &mut Unreachable, &Unreachable);
-        self.history.extend(output.notices.iter().map(|notice| Item::new(self.now, notice)));
-        output.reply.is_ok()
+        let decided = self.decider.decide(self.now, &Observed::nothing_but(input));
+        self.history.extend(report::notices(&self.decider, &decided).iter().map(|notice| Item::new(self.now, notice)));
+        decided.refused.is_none()
+    }
+
+    fn free(&self) -> CpuSet {
+        self.decider.ledger.allocator().free()
     }
 
     fn send(&mut self, event: Event) -> bool {
@@ -89,17 +78,12 @@ impl Node {
     }
 
     pub fn troubles(&self) -> Vec<Item> {
-        self.engine.ledger().troubles().iter().map(|trouble| Item::new(self.now, trouble)).collect()
+        report::troubles(&self.decider, None).iter().map(|trouble| Item::new(self.now, &trouble.notice())).collect()
     }
 
     /// Without history. It lists every container, so it is costly on a full node.
     pub fn report(&self) -> Report {
-        let mut report =
-            Report { troubles: self.troubles(), state: "active".into(), ..Report::of(self.engine.ledger()) };
-        if let Some(shared_pods) = &self.shared_pods {
-            shared_pods.add_to(&mut report);
-        }
-        report
+        Report { troubles: self.troubles(), ..report::describe(&self.decider) }
     }
 
     /// The pods that have all their containers.
@@ -134,9 +118,9 @@ impl Node {
 
     /// Plays one action and returns its title.
     pub fn play(&mut self, action: &Action) -> Result<String> {
-        let free_before = self.engine.ledger().free();
+        let free_before = self.free();
         let title = self.act(action)?;
-        if !self.engine.ledger().free().is_subset(&free_before) {
+        if !self.free().is_subset(&free_before) {
             self.retry_refused();
         }
         Ok(title)
@@ -185,12 +169,9 @@ impl Node {
     }
 
     fn find(&self, name: &str) -> Result<String> {
-        let matching: Vec<&String> = self
-            .pods
-            .keys()
-            .filter(|key| *key == name || key.split_once('/').is_some_and(|(_, pod)| pod == name))
-            .collect();
-        match matching[..] {
+        let candidates = self.namespaces.iter().map(|namespace| format!("{namespace}/{name}")).chain([name.to_owned()]);
+        let matching: Vec<String> = candidates.filter(|key| self.pods.contains_key(key)).collect();
+        match &matching[..] {
             [only] => Ok(only.clone()),
             [] => {
                 let guess = text::nearest(name, self.pods.keys().filter_map(|key| Some(key.split_once('/')?.1)));
@@ -203,42 +184,26 @@ impl Node {
         }
     }
 
-    pub fn stop(&mut self, key: &str) {
+    fn stop(&mut self, key: &str) {
         for container in self.pods.remove(key).unwrap_or_default().running {
             self.send(Event::Stop(container.id));
         }
-        self.send(Event::StopPod(key.into()));
+        self.send(Event::StopPod(key.into(), key.into()));
     }
 
-    pub fn start(&mut self, spec: &PodSpec) -> Result<()> {
+    fn start(&mut self, spec: &PodSpec) -> Result<()> {
         let key = spec.key();
         if self.pods.contains_key(&key) {
             bail!("the pod {key} is started twice; stop it first, or rename one");
         }
-        let mut bound = BoundPod {
-            millis: spec.millis,
-            memory: spec.memory.clone(),
-            pending: containers_of(spec),
-            running: Vec::new(),
-        };
-        let asks_for_cpus =
-            bound.pending.iter().any(|(container, _)| self.engine.ledger().requested_cpus(container).is_ok());
-        let serial = self.serial.get();
-        if !asks_for_cpus
-            && let Some(shared_pods) = &mut self.shared_pods
-            && let Some(history) = shared_pods.start(spec)?
-        {
-            self.history.extend(history);
-            bound.pending.clear();
-        } else {
-            // A trial on the empty node must not use up ids.
-            self.serial.set(serial);
-            if let Some((first, _)) = bound.pending.first() {
-                let notices = annotations::for_unknown_containers(spec, &first.subject());
-                self.history.extend(notices.iter().map(|notice| Item::new(self.now, notice)));
-            }
-            self.start_pending(&mut bound);
+        let pending = containers_of(spec, self.decider.ledger.policy());
+        if let Some((first, _)) = pending.first() {
+            let notices = annotations::for_unknown_containers(spec, &first.subject());
+            self.history.extend(notices.iter().map(|notice| Item::new(self.now, notice)));
         }
+        let mut bound = BoundPod { millis: spec.millis, memory: spec.memory.clone(), pending, running: Vec::new() };
+        self.start_pending(&mut bound);
+        self.namespaces.insert(spec.namespace.clone());
         self.pods.insert(key, bound);
         Ok(())
     }
@@ -262,10 +227,10 @@ impl Node {
 
     /// kubelet tries a refused container again every few seconds. Only a try after CPUs have come free can succeed.
     fn retry_refused(&mut self) {
-        let waiting: Vec<_> = self.engine.ledger().waiting().map(|it| (it.container.subject(), it.count)).collect();
+        let waiting: Vec<_> = self.decider.ledger.queue.iter().map(|it| (it.container.subject(), it.count)).collect();
         let first_new = self.history.len();
         for (subject, count) in &waiting {
-            if *count <= self.engine.ledger().free().len()
+            if *count <= self.free().len()
                 && let Some(mut pod) = self.pods.remove(&subject.uid)
             {
                 self.start_pending(&mut pod);
@@ -280,8 +245,8 @@ impl Node {
 
     /// Creates and starts a new instance, unless it is refused.
     fn run(&mut self, mut container: Container) -> Option<Container> {
-        self.serial.set(self.serial.get() + 1);
-        container.id = format!("simulated-{}", self.serial.get()).into();
+        self.serial += 1;
+        container.id = format!("simulated-{}", self.serial).into();
         if !self.send(Event::Create(container.clone())) {
             return None;
         }
@@ -304,14 +269,14 @@ impl Node {
         let limit = if old.pod.qos == Some(Qos::Guaranteed) {
             millis
         } else {
-            old.resources.limit().millis().map_or(0, |limit| limit.max(millis))
+            old.resources.cfs_quota().limit().map_or(0, |limit| limit.0.max(millis))
         };
         let resources = Resources { memory: old.resources.memory.clone(), ..manifest::cpu_resources(millis, limit) };
         if self.send(Event::Resize(old.clone(), Box::new(resources.clone()))) {
             let resized = Container { resources, ..old.clone() };
             self.send(Event::PostResize(resized.clone()));
             let bound = self.pods.entry(pod.to_owned()).or_default();
-            bound.millis = bound.millis.saturating_sub(old.resources.millis()).saturating_add(millis);
+            bound.millis = bound.millis.saturating_sub(old.resources.request().0).saturating_add(millis);
             bound.running[position] = resized;
         }
         Ok(())
@@ -319,7 +284,7 @@ impl Node {
 }
 
 /// A pod's containers as the runtime would describe them, in the order of their starts.
-fn containers_of(spec: &PodSpec) -> Vec<(Container, Role)> {
+fn containers_of(spec: &PodSpec, policy: &Policy) -> Vec<(Container, Role)> {
     let key = spec.key();
     let pod = Pod {
         sandbox: key.as_str().into(),
@@ -327,8 +292,8 @@ fn containers_of(spec: &PodSpec) -> Vec<(Container, Role)> {
         namespace: spec.namespace.clone(),
         name: spec.name.clone(),
         qos: Some(spec.qos),
-        millis: spec.millis,
-        handler: spec.handler.clone(),
+        request: Millicores(spec.millis),
+        isolation: policy.sandbox_handlers.isolation(&spec.handler),
         ..Pod::default()
     };
     let mut containers = Vec::new();

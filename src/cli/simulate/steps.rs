@@ -34,9 +34,6 @@ enum Status {
 }
 
 pub fn play(mut node: Node, actions: &[Action], every_step: bool) -> Result<Simulation> {
-    if actions.iter().all(|action| matches!(action, Action::Start(_))) {
-        node.play_shared_pods_apart();
-    }
     let (mut steps, mut refused) = (Vec::new(), Vec::new());
     for (number, action) in (1..).zip(actions) {
         let title = node.play(action).map_err(|error| anyhow!("step {number}: {error}"))?;

@@ -2,6 +2,7 @@
 
 use crate::cli::map::Keys;
 use crate::cli::screen::{self, DIM, Row, WARN, paint, wrap};
+use crate::engine::model::policy::Pool;
 use crate::engine::report::{ContainerReport, Report};
 use crate::util::text;
 
@@ -27,10 +28,10 @@ pub fn running(report: &Report, keys: &Keys, all: bool, width: usize) -> String 
 }
 
 fn row(container: &ContainerReport, report: &Report, keys: &Keys, width: usize) -> Row {
-    let pool = match container.pool.as_str() {
-        _ if report.is_standby() => "kubelet",
-        "exclusive" => "pinned",
-        other => other,
+    let pool: String = match container.pool {
+        _ if report.is_standby() => "kubelet".into(),
+        Pool::Exclusive => "pinned".into(),
+        other => other.to_string(),
     };
     let nodes = match (&container.span, &container.home) {
         (Some(span), _) => span.nodes.to_string(),
@@ -45,7 +46,7 @@ fn row(container: &ContainerReport, report: &Report, keys: &Keys, width: usize) 
     let cells = vec![
         if container.is_pinned() { keys.of(container) } else { paint(DIM, ".") },
         container.subject.to_string(),
-        text::excerpt(pool),
+        text::excerpt(&pool),
         cpus(container, report, 15 + width.saturating_sub(80) / 3),
         if nodes.is_empty() { "-".into() } else { wrap("", &nodes, 7) },
         alignment(container),
@@ -57,7 +58,7 @@ fn row(container: &ContainerReport, report: &Report, keys: &Keys, width: usize) 
 
 /// A list that does not fit in `columns` goes over several lines, unless it is one that the screen already has.
 fn cpus(container: &ContainerReport, report: &Report, columns: usize) -> String {
-    let own = if container.is_pinned() { container.grant() } else { &(&container.cpus - &container.borrowed) };
+    let own = if container.is_pinned() { &container.exclusive_cpus } else { &(&container.cpus - &container.borrowed) };
     let list = own.to_string();
     if own.is_empty() {
         "-".into()
@@ -82,7 +83,7 @@ fn alignment(container: &ContainerReport) -> String {
 /// What few containers have, and so gets no column.
 pub fn note(container: &ContainerReport) -> String {
     let mut extras = Vec::new();
-    if container.pool == "mixed" {
+    if container.pool == Pool::Mixed {
         extras.push(format!("also on the shared CPUs {}", &container.cpus - &container.exclusive_cpus));
     }
     match container.grow_to {

@@ -11,10 +11,10 @@ use anyhow::Result;
 use super::map::{self, Keys};
 use super::screen::{self, BAD, BOLD, DIM, GOOD, WARN, paint, wrap};
 use super::{Format, Output};
-use crate::daemon::StateDir;
 use crate::edge::cgroup::CgroupFs;
 use crate::engine::model::CgroupPath;
-use crate::engine::report::{Item, KubeletReport, KubeletSource, Report};
+use crate::engine::report::{Item, KubeletReport, KubeletSource, Report, State};
+use crate::paths::StateDir;
 
 const WARNINGS_LISTED: usize = 5;
 /// A warning is news for this long.
@@ -108,7 +108,7 @@ pub(super) fn show(args: &Args, interval: Duration, fetch: impl Fn() -> Result<R
 
 /// The whole screen, from the report alone. `all` lists every shared container.
 pub(super) fn draw(report: &Report, all: bool, width: usize) -> String {
-    let state = paint(if report.state == "active" { GOOD } else { WARN }, &report.state);
+    let state = paint(if report.state == State::Active { GOOD } else { WARN }, &report.state);
     let mut text =
         wrap("", &format!("{} {} on {}: {state}", paint(BOLD, "corepin"), report.version, report.node), width);
     let capabilities = if report.capabilities.is_empty() { "none".into() } else { report.capabilities.join(" ") };

@@ -1,9 +1,9 @@
 //! The pools in `status`, and the homes within the shared one.
 
 use crate::cli::screen::{self, BOLD, DIM, paint, wrap};
-use crate::engine::load::{self, Group};
 use crate::engine::model::CpuSet;
 use crate::engine::report::Report;
+use crate::engine::report::load::{self, Group};
 use crate::util::text;
 
 const HOMES_LISTED: usize = 8;

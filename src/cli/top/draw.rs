@@ -2,6 +2,7 @@
 
 use super::load::{ContainerLoad, Load, PoolLoad};
 use crate::cli::screen::{self, BAD, BOLD, DIM, GOOD, Row, WARN, paint, wrap};
+use crate::engine::report::State;
 use crate::util::text::count;
 
 const UNKNOWN: &str = "?";
@@ -14,7 +15,7 @@ pub struct Rows {
 }
 
 pub fn draw(load: &Load, rows: Rows, width: usize) -> String {
-    let state = paint(if load.state == "active" { GOOD } else { WARN }, &load.state);
+    let state = paint(if load.state == State::Active { GOOD } else { WARN }, &load.state);
     let title = format!("{} on {}: {state}, over {:.1}s", paint(BOLD, "corepin"), load.node, load.interval_seconds);
     let (pinned, others): (Vec<_>, Vec<_>) = load.containers.iter().partition(|container| container.held_cpus > 0.0);
     let loans = load.loans.as_ref().map(|loans| wrap(&paint(BOLD, "lent  "), loans, width)).unwrap_or_default();
@@ -75,7 +76,7 @@ fn pinned_table(containers: &[&ContainerLoad], most: usize, width: usize) -> Str
 
 fn shared_table(containers: &[&ContainerLoad], load: &Load, most: usize, width: usize) -> String {
     let cells = |container: &ContainerLoad| {
-        let pool = if load.state == "standby" { "kubelet".into() } else { container.pool.clone() };
+        let pool = if load.state == State::Standby { "kubelet".into() } else { container.pool.to_string() };
         [pool, cpus(Some(container.requested_cpus)), cpus(container.used_cpus)]
     };
     table(["NOT PINNED", "POOL", "REQUEST", "USED"], containers, cells, most, width)

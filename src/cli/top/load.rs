@@ -5,9 +5,10 @@ use std::time::Duration;
 use serde::Serialize;
 
 use crate::cli::status;
-use crate::engine::load::{self, Group, Sample, Throttling};
+use crate::engine::model::policy::Pool;
 use crate::engine::model::{CpuSet, Subject};
-use crate::engine::report::{ContainerReport, Report, WaitingReport};
+use crate::engine::report::load::{self, Group, Sample, Throttling};
+use crate::engine::report::{ContainerReport, Report, State, WaitingReport};
 
 // The alert CorepinPoolStarving has the same two thresholds.
 /// A pool is full when its CPUs are busy for this part of the time.
@@ -19,7 +20,7 @@ const STARVING: f64 = 0.25;
 #[serde(rename_all = "camelCase")]
 pub struct Load {
     pub node: String,
-    pub state: String,
+    pub state: State,
     /// Unix seconds, at the end of the measurement.
     pub time: u64,
     pub interval_seconds: f64,
@@ -61,7 +62,7 @@ pub struct PoolLoad {
 pub struct ContainerLoad {
     #[serde(flatten)]
     pub subject: Subject,
-    pub pool: String,
+    pub pool: Pool,
     pub cpus: CpuSet,
     pub requested_cpus: f64,
     /// Exclusive ones.
@@ -97,7 +98,7 @@ impl Load {
         let pools = if report.is_standby() { Vec::new() } else { load::pools(report).into() };
         Self {
             node: report.node.clone(),
-            state: report.state.clone(),
+            state: report.state,
             time: report.time,
             interval_seconds: rounded(interval.as_secs_f64()),
             pools: pools.into_iter().map(|pool| PoolLoad::new(&pool, gained, interval)).collect(),
@@ -143,7 +144,7 @@ impl ContainerLoad {
         let throttled = [counters.throttling, counters.pod_throttling].into_iter().flatten().map(part_throttled);
         Self {
             subject: container.subject.clone(),
-            pool: container.pool.clone(),
+            pool: container.pool,
             cpus: container.cpus.clone(),
             requested_cpus: container.request_millis as f64 / 1000.0,
             held_cpus,

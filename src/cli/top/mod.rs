@@ -10,10 +10,10 @@ use anyhow::Result;
 use load::Load;
 
 use super::{Format, Output, screen};
-use crate::daemon::{ProcRoot, StateDir};
 use crate::edge::cgroup::CgroupFs;
-use crate::engine::load::Sample;
 use crate::engine::report::Report;
+use crate::engine::report::load::Sample;
+use crate::paths::{ProcRoot, StateDir};
 
 const SHARED_LISTED: usize = 12;
 

@@ -14,11 +14,12 @@ use super::affinity::{self, Narrow};
 use super::processes::Process;
 use super::screen::{self, BAD, GOOD, WARN, paint, wrap};
 use super::{Output, processes};
-use crate::daemon::{ProcRoot, StateDir, SysfsRoot};
 use crate::edge::cgroup::CgroupFs;
 use crate::engine::Cgroups;
+use crate::engine::model::policy::{Partitions, Pool};
 use crate::engine::model::{CgroupPath, CpuSet};
-use crate::engine::report::{ContainerReport, Report};
+use crate::engine::report::{ContainerReport, ContainerState, Report, State};
+use crate::paths::{ProcRoot, StateDir, SysfsRoot};
 use crate::util::text::count;
 
 const OTHERS_NAMED: usize = 30;
@@ -79,7 +80,7 @@ fn cpus_by_container(report: &Report) -> BTreeMap<&str, &CpuSet> {
 }
 
 fn compare(report: &Report, args: &Args) -> Result<Verdict> {
-    if matches!(report.state.as_str(), "standby" | "connecting") {
+    if matches!(report.state, State::Standby | State::Connecting) {
         bail!("corepin's state is \"{}\", so it has no ledger to verify; corepin status says why", report.state);
     }
     let mut cgroups = CgroupFs::new(&report.cgroup_root);
@@ -89,8 +90,8 @@ fn compare(report: &Report, args: &Args) -> Result<Verdict> {
         let cgroup = container.cgroup.as_deref().and_then(CgroupPath::parse);
         let is_inside = |process: &mut Process| cgroup.as_ref().is_some_and(|cgroup| process.is_in(cgroup));
         let inside: Vec<_> = processes.extract_if(.., is_inside).collect();
-        if container.state == "running" {
-            verdict.exclusive |= container.grant();
+        if container.state == ContainerState::Running {
+            verdict.exclusive |= &container.exclusive_cpus;
             verdict.check(container, cgroup, &inside, &report.pools.machine, &mut cgroups);
         }
     }
@@ -116,12 +117,14 @@ fn compare(report: &Report, args: &Args) -> Result<Verdict> {
 
 /// A mixed container is no partition, nor is a grant that several containers of a pod share.
 fn partitioned_cpus(report: &Report) -> CpuSet {
-    if report.partitions == "none" || report.troubles.iter().any(|trouble| trouble.kind == "PartitionsUnavailable") {
+    if report.partitions == Partitions::None
+        || report.troubles.iter().any(|trouble| trouble.kind == "PartitionsUnavailable")
+    {
         return CpuSet::new();
     }
-    let exclusive = || report.containers.iter().filter(|c| c.pool == "exclusive");
+    let exclusive = || report.containers.iter().filter(|c| c.pool == Pool::Exclusive);
     let is_alone = |c: &&ContainerReport| exclusive().all(|other| other.id == c.id || !other.cpus.intersects(&c.cpus));
-    exclusive().filter(|c| c.state == "running").filter(is_alone).map(|c| &c.cpus).collect()
+    exclusive().filter(|c| c.state == ContainerState::Running).filter(is_alone).map(|c| &c.cpus).collect()
 }
 
 impl Verdict {
@@ -152,7 +155,7 @@ impl Verdict {
             ));
         }
         // Borrowed CPUs and a mixed container's shared ones come and go, and no thread has to follow them.
-        let own = container.grant().clone().non_empty().unwrap_or_else(|| wanted - &container.borrowed);
+        let own = container.exclusive_cpus.clone().non_empty().unwrap_or_else(|| wanted - &container.borrowed);
         let housekeeping = housekeeping_cpus(&cgroup, cgroups);
         match affinity::of_container(inside, &(&effective & &own), container.is_pinned(), housekeeping.as_ref()) {
             Some(Narrow::Mismatch(what)) => self.mismatches.push(format!("{who}: {what}")),

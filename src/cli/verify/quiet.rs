@@ -10,7 +10,7 @@ use crate::cli::processes::Process;
 use crate::cli::screen::{self, BOLD, WARN, paint, wrap};
 use crate::edge::host::wake_latency;
 use crate::engine::model::CpuSet;
-use crate::engine::report::Report;
+use crate::engine::report::{ContainerState, Report};
 
 /// For each kind, on the screen.
 const MOST_NAMES: usize = 12;
@@ -76,12 +76,14 @@ impl Pinned {
 impl Quiet {
     /// `others` are the processes that belong to no container.
     pub fn survey(report: &Report, others: &[Process], proc_root: &Path, sysfs: &Path) -> Self {
-        let pinned: Vec<_> = report.containers.iter().filter(|c| c.is_pinned() && c.state == "running").collect();
+        let pinned: Vec<_> =
+            report.containers.iter().filter(|c| c.is_pinned() && c.state == ContainerState::Running).collect();
         if pinned.is_empty() {
             return Self::default();
         }
         let sources = Sources::find(report, others, proc_root, sysfs);
-        let containers = pinned.iter().map(|c| Pinned::new(c.subject.to_string(), c.grant().clone(), &sources, sysfs));
+        let containers =
+            pinned.iter().map(|c| Pinned::new(c.subject.to_string(), c.exclusive_cpus.clone(), &sources, sysfs));
         Self { containers: containers.collect(), unknown: sources.unknown }
     }
 

@@ -28,6 +28,7 @@ impl CgroupFs {
             effective: self.effective_cpus(root),
             ancestors: ancestors.filter_map(|cgroup| configured(&cgroup).map(|cpus| (cgroup, cpus))).collect(),
             partitions: if self.unified { self.find_partitions(root) } else { Vec::new() },
+            ..PodsCpuset::default()
         }
     }
 

@@ -37,7 +37,7 @@ fn change(cpus: &str) -> Change {
 fn v1_has_a_hierarchy_for_each_controller() {
     let tree = Tree::new(&[("cpuset/p/c/cpuset.cpus", "0-7\n"), ("cpu,cpuacct/p/c/cpu.cfs_quota_us", "50000\n")]);
     let (mut cgroups, cgroup) = (tree.open(), path("/p/c"));
-    assert_eq!((cgroups.cpus(&cgroup), cgroups.quota(&cgroup).unwrap().millis()), (Ok(set("0-7")), Some(500)));
+    assert_eq!((cgroups.cpus(&cgroup), cgroups.quota(&cgroup).unwrap().micros), (Ok(set("0-7")), Some(50_000)));
     cgroups.write(&cgroup, &change("2")).unwrap();
     assert_eq!([tree.get("cpuset/p/c/cpuset.cpus"), tree.get("cpu,cpuacct/p/c/cpu.cfs_quota_us")], ["2", "-1"]);
 }

@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::CgroupFs;
-use crate::engine::load::{Counters, CpuTime, Sample, Throttling};
 use crate::engine::model::{CgroupPath, Usage};
 use crate::engine::report::Report;
+use crate::engine::report::load::{Counters, CpuTime, Sample, Throttling};
 use crate::util::files::read_value as read;
 
 /// The unit of `/proc/stat`. Linux fixes it at this on every architecture that Kubernetes runs on.

@@ -21,9 +21,7 @@ use crate::util::yaml::{self, Problem};
 pub const MAX_CONFIG_BYTES: usize = 256 << 10;
 
 pub fn read(path: &Path) -> Result<String, Problem> {
-    let bytes =
-        files::read(path, MAX_CONFIG_BYTES).map_err(|error| Problem::new(format!("cannot be read: {error}")))?;
-    files::decode(&bytes).map_err(Problem::new)
+    files::read_text(path, MAX_CONFIG_BYTES).map_err(|error| Problem::new(format!("cannot be read: {error}")))
 }
 
 /// The keys whose values are checked after parsing, to tell where they stand.

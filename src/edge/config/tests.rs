@@ -16,17 +16,14 @@ fn the_documented_defaults_are_the_defaults() {
 #[test]
 fn files_as_people_save_them_mean_the_same() {
     let clean = parse("reserved:\n  cpus: \"0-1\"\nquota: keep\n", None).unwrap();
-    let utf16: Vec<u8> =
-        "\u{feff}reserved: {cpus: 0-1}\r\nquota: keep".encode_utf16().flat_map(u16::to_le_bytes).collect();
     for saved in [
         "\u{feff}reserved:\r\n  cpus: 0-1 # two\r\nquota: keep\r\n".as_bytes(),
         b"---\n# a comment\nreserved:\n  cpus: 0, 1\nplacement:\ntrustedNamespaces:\nquota: 'keep'\n---\n",
         b"reserved: {cpus: [0, 1]}\nquota: keep\n...\n",
         b"{\n\t\"reserved\": {\"cpus\": \" 0 - 1 \"},\n\t\"quota\": \"keep\"\n}",
-        &utf16,
     ] {
         let text = files::decode(saved).unwrap();
-        assert_eq!(parse(&text, None), Ok(clean.clone()), "{text}");
+        assert_eq!(parse(text, None), Ok(clean.clone()), "{text}");
     }
     assert_eq!(parse("reserved:\n  cpus: 0\n", None).unwrap().unwrap().reserved.cpus, Some(set("0")));
     assert_eq!(parse("# nothing\n", None), Ok(None));

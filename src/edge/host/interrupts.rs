@@ -11,7 +11,7 @@ use super::irqbalance::Irqbalance;
 use super::journal::{self, Changed, Journal, Journals};
 use super::mask;
 use crate::engine::model::CpuSet;
-use crate::engine::quiet::Steer;
+use crate::engine::outputs::quiet::Steer;
 use crate::util::worker::Job;
 use crate::util::{files, text};
 

@@ -7,7 +7,7 @@ use std::{fs, io};
 use serde::{Deserialize, Serialize};
 
 use super::journal::{self, Changed, Journal, Journals};
-use crate::engine::quiet::WakeLatencies;
+use crate::engine::outputs::quiet::WakeLatencies;
 use crate::util::worker::Job;
 use crate::util::{files, text};
 

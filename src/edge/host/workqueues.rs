@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::journal::{self, Changed, Journal, Journals};
 use super::mask;
 use crate::engine::model::CpuSet;
-use crate::engine::quiet::Steer;
+use crate::engine::outputs::quiet::Steer;
 use crate::util::worker::Job;
 
 #[derive(Default, PartialEq, Serialize, Deserialize)]

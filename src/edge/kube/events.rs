@@ -80,7 +80,7 @@ fn event(node: &str, Queued { time, notice }: &Queued) -> Event {
         },
         involved_object: object,
         type_: Some(if notice.kind.is_warning() { "Warning" } else { "Normal" }.into()),
-        reason: Some(notice.kind.name()),
+        reason: Some(notice.kind.name().into()),
         message: Some(text::bounded(&message, 1000)),
         source: Some(EventSource { component: Some("corepin".into()), host: Some(node.into()) }),
         reporting_component: Some("corepin".into()),

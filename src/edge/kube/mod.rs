@@ -26,9 +26,9 @@ use serde_json::{Value, json};
 use tokio::sync::{mpsc, watch};
 use topology::Wanted;
 
-use crate::engine::ledger::Ledger;
 use crate::engine::model::{Notice, Time};
-use crate::engine::reschedule::{Outcome, Task};
+use crate::engine::outputs::reschedule::{Outcome, Task};
+use crate::engine::outputs::zones::Zones;
 
 const QUEUED_EVENTS: usize = 256;
 
@@ -134,8 +134,8 @@ impl Kube {
     }
 
     /// Has the NodeResourceTopology written, if it has changed.
-    pub fn publish_topology(&self, ledger: &Ledger) {
-        send_if_changed(&self.topology, Wanted::Object(topology::describe(&self.node, ledger)));
+    pub fn publish_topology(&self, zones: &Zones) {
+        send_if_changed(&self.topology, Wanted::Object(topology::describe(&self.node, zones)));
     }
 
     /// Has it deleted, so that no scheduler goes by figures that nobody keeps current.

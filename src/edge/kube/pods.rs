@@ -10,7 +10,7 @@ use tokio::sync::mpsc;
 
 use super::api::{self, FailureLog};
 use crate::engine::model::{Kind, Subject, Time};
-use crate::engine::reschedule::{BackOff, Outcome, Owner, PodKind, Task};
+use crate::engine::outputs::reschedule::{BackOff, Outcome, Owner, PodKind, Task};
 use crate::util::text;
 
 pub struct Pods<'a> {
@@ -37,12 +37,12 @@ impl<'a> Pods<'a> {
     }
 
     async fn carry_out(&mut self, task: Task) -> Result<Outcome> {
-        let (Task::LookUp(pod) | Task::HandBack { pod, .. }) = &task;
+        let (Task::LookUp(pod) | Task::Delete { pod, .. }) = &task;
         let Some(kind) = self.look_up(pod).await? else { return Ok(Outcome::Gone) };
         match (&task, &kind) {
             // It may have been orphaned while it waited.
-            (Task::HandBack { owner, back_off, .. }, PodKind::Owned(present)) if owner == present => {
-                self.hand_back(pod, owner, *back_off).await
+            (Task::Delete { owner, back_off, .. }, PodKind::Owned(present)) if owner == present => {
+                self.delete(pod, owner, *back_off).await
             }
             (_, PodKind::Owned(owner)) if self.shares_back_off => {
                 let recorded = self.read_back_off(pod, owner).await;
@@ -64,7 +64,7 @@ impl<'a> Pods<'a> {
         Ok(api::send_if_exists(self.client, request).await?.and_then(|found| kind_of(&found, &pod.uid)))
     }
 
-    async fn hand_back(&mut self, pod: &Subject, owner: &Owner, back_off: BackOff) -> Result<Outcome> {
+    async fn delete(&mut self, pod: &Subject, owner: &Owner, back_off: BackOff) -> Result<Outcome> {
         // With this condition a Job's podFailurePolicy can tell that the pod was not at fault.
         let condition = json!({
             "type": "DisruptionTarget",
@@ -88,7 +88,7 @@ impl<'a> Pods<'a> {
             let written = self.write_back_off(pod, owner, back_off).await;
             self.event_failures.check(written);
         }
-        Ok(Outcome::HandedBack)
+        Ok(Outcome::Deleted)
     }
 
     async fn read_back_off(&self, pod: &Subject, owner: &Owner) -> Result<BackOff> {

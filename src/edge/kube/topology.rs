@@ -11,9 +11,7 @@ use tokio::sync::watch;
 use xxhash_rust::xxh64::xxh64;
 
 use super::api::{self, FailureLog};
-use crate::engine::ledger::Ledger;
-use crate::engine::model::{ORDINARY, memory_resource};
-use crate::engine::placement::MemoryRoom;
+use crate::engine::outputs::zones::{Resource, Zone, Zones};
 
 const OBJECTS: &str = "/apis/topology.node.k8s.io/v1alpha2/noderesourcetopologies";
 const SHORTEST_GAP: Duration = Duration::from_secs(1);
@@ -27,33 +25,25 @@ pub enum Wanted {
     Deleted,
 }
 
-pub fn describe(node_name: &str, ledger: &Ledger) -> Value {
-    let topology = ledger.topology();
-    let (grantable, free, room, empty) =
-        (ledger.grantable(), ledger.free(), ledger.memory_room(), MemoryRoom::default());
-    let resource = |name: &str, amounts: [u64; 3]| {
-        let [capacity, allocatable, available] = amounts.map(|amount| amount.to_string());
+pub fn describe(node_name: &str, Zones { zones: all, placement, pods }: &Zones) -> Value {
+    let name = |zone: &Zone| format!("node-{}", zone.id);
+    let resource = |Resource { name, capacity, allocatable, available }: &Resource| {
+        let [capacity, allocatable, available] = [capacity, allocatable, available].map(u64::to_string);
         json!({ "name": name, "capacity": capacity, "allocatable": allocatable, "available": available })
     };
-    let zones = topology.nodes.iter().enumerate().map(|(position, node)| {
-        let mut resources = vec![resource("cpu", [&node.cpus, &grantable, &free].map(|cpus| (cpus & &node.cpus).len() as u64))];
-        if let Some(total) = node.memory_bytes {
-            resources.push(resource("memory", [total, empty.left(node, ORDINARY), room.left(node, ORDINARY)]));
-            let huge = node.hugepage_bytes.iter();
-            resources.extend(huge.map(|(&page, &bytes)| resource(&memory_resource(page), [bytes, bytes, room.left(node, page)])));
-        }
-        let costs = topology.nodes.iter().enumerate();
-        let costs = costs.map(|(other, to)| json!({ "name": format!("node-{}", to.id), "value": topology.distance(position, other) }));
-        json!({ "name": format!("node-{}", node.id), "type": "Node", "resources": resources, "costs": costs.collect::<Value>() })
+    let zones = all.iter().map(|zone| {
+        let costs =
+            all.iter().zip(&zone.distances).map(|(to, distance)| json!({ "name": name(to), "value": distance }));
+        let resources: Value = zone.resources.iter().map(resource).collect();
+        json!({ "name": name(zone), "type": "Node", "resources": resources, "costs": costs.collect::<Value>() })
     });
-    let placement = ledger.policy().placement;
     let attributes = [
         ("topologyManagerPolicy", placement.numa.to_string()),
         ("topologyManagerScope", placement.scope.to_string()),
-        ("topologyManagerMaxNUMANodes", topology.nodes.len().max(8).to_string()),
+        ("topologyManagerMaxNUMANodes", all.len().max(8).to_string()),
         (
             "nodeTopologyPodsFingerprint",
-            fingerprint(ledger.pods().map(|pod| (pod.namespace.as_str(), pod.name.as_str()))),
+            fingerprint(pods.iter().map(|(namespace, name)| (namespace.as_str(), name.as_str()))),
         ),
         ("nodeTopologyPodsFingerprintMethod", "all".to_owned()),
     ];
@@ -120,6 +110,7 @@ async fn delete(client: &Client, node: &str) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::engine::model::memory_resource;
 
     #[test]
     fn the_fingerprint_depends_on_the_pods_and_not_on_their_order() {

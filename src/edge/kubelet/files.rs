@@ -128,8 +128,8 @@ fn start_stamps(root: &Path) -> [Stamp; 3] {
 }
 
 pub(super) fn read_text(path: &Path) -> Result<String, String> {
-    let bytes = files::read(path, MAX_FILE_BYTES).map_err(|error| format!("cannot be read: {error}"));
-    bytes.and_then(|bytes| files::decode(&bytes)).map_err(|why| Problem::new(why).in_file(path))
+    files::read_text(path, MAX_FILE_BYTES)
+        .map_err(|error| Problem::new(format!("cannot be read: {error}")).in_file(path))
 }
 
 #[cfg(test)]

@@ -69,8 +69,7 @@ impl Settings {
             self.notes.extend(ignored);
         }
         for path in &listing.drop_ins {
-            let bytes = files::read(path, MAX_FILE_BYTES).map_err(|error| unreadable(path, error))?;
-            let text = files::decode(&bytes).map_err(|why| in_file(path, why))?;
+            let text = files::read_text(path, MAX_FILE_BYTES).map_err(|error| unreadable(path, error))?;
             self.add_documents(path, &text, Layer::DropIn)?;
         }
         Ok(())

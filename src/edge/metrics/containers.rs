@@ -7,7 +7,7 @@ use std::time::Duration;
 use prometheus_client::registry::Registry;
 
 use super::series::{Labels, counters, counts, encode, gauges, label};
-use crate::engine::load::{self, Counters, Sample};
+use crate::engine::report::load::{self, Counters, Sample};
 use crate::engine::report::{ContainerReport, Report};
 
 /// A pool's CPUs and containers change, so the kernel has no counters for it. These add up what its members of the

@@ -14,10 +14,9 @@ use prometheus_client::registry::Registry;
 use series::{Labels, label};
 
 use crate::engine::Pinning;
-use crate::engine::ledger::Refusal;
-use crate::engine::model::{Kind, Notice};
+use crate::engine::model::{Kind, Notice, TroubleKind};
 use crate::engine::placement::{Obstacle, Span};
-use crate::engine::report::Report;
+use crate::engine::report::{LIMIT_LABEL, Report};
 
 /// Whether a grant is aligned at each boundary, under kubelet's names for them.
 fn alignment(span: &Span) -> [(&'static str, bool); 3] {
@@ -61,7 +60,7 @@ impl Metrics {
             }),
         };
         // A series that is born at 1 shows no increase.
-        for reason in Obstacle::LABELS.into_iter().chain([Refusal::LIMIT_LABEL]) {
+        for reason in Obstacle::LABELS.into_iter().chain([LIMIT_LABEL]) {
             drop(metrics.refusals.get_or_create(&label("reason", reason)));
         }
         for kind in [
@@ -69,8 +68,8 @@ impl Metrics {
             Kind::Repaired,
             Kind::Moved,
             Kind::Expired,
-            Kind::ManagerConflict,
-            Kind::ConfigRejected,
+            Kind::Trouble(TroubleKind::ManagerConflict),
+            Kind::Trouble(TroubleKind::ConfigRejected),
             Kind::HomeChanged,
             Kind::Rescheduled,
         ] {

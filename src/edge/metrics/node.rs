@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 use prometheus_client::registry::Registry;
 
 use super::series::{Labels, counters, counts, gauges, label, single};
-use crate::engine::load::{self, Group};
-use crate::engine::model::{CpuSet, Kind};
+use crate::engine::model::policy::Pool;
+use crate::engine::model::{CpuSet, TroubleKind};
+use crate::engine::report::load::{self, Group};
 use crate::engine::report::{ContainerReport, Report};
 
 pub fn register(registry: &mut Registry, report: &Report) {
@@ -21,13 +22,18 @@ pub fn register(registry: &mut Registry, report: &Report) {
 }
 
 fn register_health(registry: &mut Registry, report: &Report) {
-    let mut troubles = BTreeMap::from([Kind::ConfigRejected, Kind::SharedPoolEmpty].map(|kind| (kind.name(), 0)));
-    troubles.extend(report.troubles.iter().map(|trouble| (trouble.kind.clone(), 1)));
+    let mut troubles =
+        BTreeMap::from([TroubleKind::ConfigRejected, TroubleKind::SharedPoolEmpty].map(|kind| (kind.name(), 0)));
+    troubles.extend(report.troubles.iter().map(|trouble| (trouble.kind.as_str(), 1)));
     counts(registry, "build_info", "Always 1", vec![(label("version", &report.version), 1)]);
     for (name, help, value) in [
         ("connected", "1 while registered and synchronized with the runtime", report.synchronized.into()),
         ("standby", "1 while corepin stands by for kubelet", report.is_standby().into()),
-        ("config_rejected", "1 while the configuration file is not in force", troubles[&Kind::ConfigRejected.name()]),
+        (
+            "config_rejected",
+            "1 while the configuration file is not in force",
+            troubles[TroubleKind::ConfigRejected.name()],
+        ),
         ("stale_records", "Containers whose record in the runtime lags behind", report.stale_records),
     ] {
         counts(registry, name, help, single(value));
@@ -38,7 +44,7 @@ fn register_health(registry: &mut Registry, report: &Report) {
 
 fn register_containers(registry: &mut Registry, report: &Report) {
     let count = |wanted: &dyn Fn(&ContainerReport) -> bool| report.containers.iter().filter(|c| wanted(c)).count();
-    let pools = ["exclusive", "mixed", "shared", "reserved"];
+    let pools = [Pool::Exclusive, Pool::Mixed, Pool::Shared, Pool::Reserved];
     let by_pool = pools.map(|pool| (label("pool", pool), count(&|container| container.pool == pool)));
     counts(registry, "containers", "Containers in each pool", by_pool.into());
     let by_feature = [

@@ -5,9 +5,9 @@ use std::borrow::Cow;
 use super::{CPUS_VARIABLE, devices, requester, wire};
 use crate::engine::ListedContainer;
 use crate::engine::model::{
-    Annotations, CgroupPath, Container, Id, KubeVirt, MemoryNeed, Mount, ORDINARY, Phase, Pod, Resources,
+    Annotations, CgroupPath, Container, KubeVirt, MemoryNeed, Mount, ORDINARY, Phase, Pod, Resources, SandboxId,
 };
-use crate::engine::mounts::concerns_corepin;
+use crate::engine::outputs::mounts::concerns_corepin;
 use crate::util::text;
 
 const CONTAINER_CREATED: i32 = 1;
@@ -41,8 +41,8 @@ pub fn sandbox(pod: &wire::PodSandbox) -> Sandbox {
             name: name(&pod.name),
             qos: cgroup.as_ref().and_then(CgroupPath::pod_class).map(|(qos, _)| qos),
             cgroup,
-            millis: resources(&pod.linux.pod_resources).millis(),
-            overhead_millis: resources(&pod.linux.pod_overhead).millis(),
+            request: resources(&pod.linux.pod_resources).request(),
+            overhead: resources(&pod.linux.pod_overhead).request(),
             handler: name(&pod.runtime_handler),
             pause_cgroup: CgroupPath::parse(&string(&pod.linux.cgroups_path)),
             kubevirt: kubevirt(pod),
@@ -62,7 +62,7 @@ fn kubevirt(pod: &wire::PodSandbox) -> Option<KubeVirt> {
 
 /// A container whose pod is not known yet: in a Synchronize the pod may come in a later part.
 pub struct UnmatchedContainer {
-    pub sandbox: Id,
+    pub sandbox: SandboxId,
     found: ListedContainer,
 }
 
@@ -101,7 +101,7 @@ impl UnmatchedContainer {
                 container.pod = sandbox.pod.clone();
             }
             None => {
-                let uid = if self.sandbox.is_empty() { &container.id } else { &self.sandbox };
+                let uid: &str = if self.sandbox.is_empty() { &container.id } else { &self.sandbox };
                 container.pod = Pod { uid: text::name(uid).into(), sandbox: self.sandbox, ..Pod::default() };
             }
         }

@@ -19,7 +19,7 @@ pub use peer::Peer;
 use tokio::net::UnixStream;
 use tokio::sync::{mpsc, oneshot};
 
-use crate::engine::model::{Change, Mount};
+use crate::engine::model::Change;
 use crate::engine::{Event, Reply};
 
 pub const HOW_TO_ENABLE: &str = "to enable NRI, set disable = false under [plugins.\"io.containerd.nri.v1.nri\"] in \
@@ -55,13 +55,7 @@ pub struct Call {
     pub method: &'static str,
     pub received: Instant,
     pub event: Event,
-    pub answer: oneshot::Sender<Result<Answer, String>>,
-}
-
-pub struct Answer {
-    pub reply: Reply,
-    /// For a container that is being created.
-    pub mounts: Vec<Mount>,
+    pub answer: oneshot::Sender<Result<Reply, String>>,
 }
 
 pub struct Identity {

@@ -2,15 +2,16 @@
 
 use protobuf::{Message, MessageField};
 
-use super::{Answer, CPUS_VARIABLE, NODES_VARIABLE, SHARED_CPUS_VARIABLE, requester, wire};
+use super::{CPUS_VARIABLE, NODES_VARIABLE, SHARED_CPUS_VARIABLE, requester, wire};
 use crate::engine::model::{Change, CpuSet, Mount};
 use crate::engine::{Adjustment, Environment, Reply};
 
 /// The response to CreateContainer.
-pub fn created(Answer { reply, mounts }: &Answer) -> protobuf::Result<Vec<u8>> {
+pub fn created(reply: &Reply) -> protobuf::Result<Vec<u8>> {
     let mut adjust = MessageField::from_option(reply.adjustment.as_ref().map(adjustment));
-    if !mounts.is_empty() {
-        adjust.mut_or_insert_default().mounts = mounts.iter().map(bind_mount).collect();
+    if !reply.mounts.is_empty() {
+        adjust.mut_or_insert_default().mounts =
+            reply.mounts.iter().flat_map(|planned| &planned.mounts).map(bind_mount).collect();
     }
     let updates = reply.updates.iter().map(|change| update(change, None)).collect();
     wire::CreateContainerResponse { adjust, updates, ..Default::default() }.write_to_bytes()

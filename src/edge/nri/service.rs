@@ -10,10 +10,10 @@ use ttrpc::asynchronous::{MethodHandler, Service, TtrpcContext};
 use ttrpc::{Code, Request, Response};
 
 use super::convert::{self, Sandbox, UnmatchedContainer};
-use super::{Answer, Call, Message, Peer, reply, wire};
+use super::{Call, Message, Peer, reply, wire};
 use crate::engine::ledger::MAX_CONTAINERS;
-use crate::engine::model::Id;
-use crate::engine::{Event, Listing};
+use crate::engine::model::{Millicores, SandboxId};
+use crate::engine::{Event, Listing, Reply};
 
 const SERVICE: &str = "nri.pkg.api.v1alpha1.Plugin";
 /// Pods and containers in one Synchronize, all parts together. Stopped pods are listed too.
@@ -66,7 +66,7 @@ struct Plugin {
 /// The parts of a Synchronize so far.
 #[derive(Default)]
 struct Listed {
-    pods: HashMap<Id, Sandbox>,
+    pods: HashMap<SandboxId, Sandbox>,
     containers: Vec<UnmatchedContainer>,
 }
 
@@ -115,7 +115,7 @@ impl Plugin {
                 self.configure(wire::ConfigureRequest::parse_from_bytes(&payload)?).await?.write_to_bytes()?
             }
             "Synchronize" => match self.add_part(wire::SynchronizeRequest::parse_from_bytes(&payload)?)? {
-                Some(event) => reply::synchronized(&ask(method, event).await?.reply)?,
+                Some(event) => reply::synchronized(&ask(method, event).await?)?,
                 None => wire::SynchronizeResponse { more: true, ..Default::default() }.write_to_bytes()?,
             },
             "CreateContainer" => {
@@ -133,18 +133,18 @@ impl Plugin {
                 }
                 let asked = Box::new(convert::resources(&request.linux_resources));
                 let event = Event::Resize(convert::container(&request.pod, &request.container), asked);
-                reply::updates(&ask(method, event).await?.reply.updates, Some(&request.container.id))?
+                reply::updates(&ask(method, event).await?.updates, Some(&request.container.id))?
             }
             "StopContainer" => {
                 let request = wire::LifecycleRequest::parse_from_bytes(&payload)?;
                 let event = Event::Stop(request.container.id.as_str().into());
-                reply::updates(&ask(method, event).await?.reply.updates, None)?
+                reply::updates(&ask(method, event).await?.updates, None)?
             }
             "UpdatePodSandbox" => {
                 let request = wire::UpdatePodSandboxRequest::parse_from_bytes(&payload)?;
-                let millis = convert::resources(&request.linux_resources).millis();
-                if millis > 0 {
-                    ask(method, Event::ResizePod(convert::sandbox(&request.pod).pod.uid, millis)).await?;
+                let amount = convert::resources(&request.linux_resources).request();
+                if amount > Millicores::ZERO {
+                    ask(method, Event::ResizePod(convert::sandbox(&request.pod).pod.uid, amount)).await?;
                 }
                 Vec::new()
             }
@@ -198,7 +198,7 @@ impl Plugin {
         Ok(Some(Event::Synchronize(Listing { pods, containers })))
     }
 
-    async fn ask(&self, method: &'static str, received: Instant, event: Event) -> Result<Answer, Failure> {
+    async fn ask(&self, method: &'static str, received: Instant, event: Event) -> Result<Reply, Failure> {
         self.send(|answer| Message::Call(Box::new(Call { method, received, event, answer }))).await
     }
 
@@ -220,7 +220,9 @@ fn notification(method: &'static str, payload: &[u8]) -> Result<Option<(&'static
     };
     let converted = || convert::container(&pod, &container);
     let event = match method {
-        "StopPodSandbox" | "RemovePodSandbox" if !pod.id.is_empty() => Event::StopPod(pod.id.as_str().into()),
+        "StopPodSandbox" | "RemovePodSandbox" if !pod.id.is_empty() => {
+            Event::StopPod(convert::sandbox(&pod).pod.uid, pod.id.as_str().into())
+        }
         "PostUpdatePodSandbox" if !pod.id.is_empty() => Event::PostResizePod(convert::sandbox(&pod).pod.uid),
         _ if container.id.is_empty() => return Ok(None),
         "PostCreateContainer" => Event::PostCreate(converted()),

@@ -5,7 +5,7 @@ use protobuf::Message;
 
 use super::wire;
 use crate::engine::model::{CpuSet, Requester, memory_resource};
-use crate::engine::mounts::{ContainerCpus, CpuIds, PodCpus};
+use crate::engine::outputs::podresources::{ContainerCpus, CpuIds, PodCpus};
 use crate::engine::placement::Charge;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -13,13 +13,11 @@ pub enum Method {
     List,
     Get,
     GetAllocatableResources,
-    /// The `List` of v1alpha1, which kubelet serves on the same socket. It has no field for CPUs.
-    OldList,
 }
 
 impl Method {
     pub fn from_path(path: &str) -> Option<Self> {
-        let all = [Self::List, Self::Get, Self::GetAllocatableResources, Self::OldList];
+        let all = [Self::List, Self::Get, Self::GetAllocatableResources];
         all.into_iter().find(|method| method.path() == path)
     }
 
@@ -28,7 +26,6 @@ impl Method {
             Self::List => "/v1.PodResourcesLister/List",
             Self::Get => "/v1.PodResourcesLister/Get",
             Self::GetAllocatableResources => "/v1.PodResourcesLister/GetAllocatableResources",
-            Self::OldList => "/v1alpha1.PodResourcesLister/List",
         }
     }
 }
@@ -50,7 +47,6 @@ pub fn fill_in(method: Method, answer: Bytes, cpu_ids: &CpuIds) -> protobuf::Res
             fill_in_memory(&mut answer.memory, memory);
             answer.write_to_bytes()?
         }
-        Method::OldList => return Ok(answer),
     };
     Ok(filled.into())
 }

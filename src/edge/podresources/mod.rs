@@ -20,7 +20,7 @@ use kubelet::Kubelet;
 use service::Service;
 use tokio::sync::watch;
 
-use crate::engine::mounts::CpuIds;
+use crate::engine::outputs::podresources::CpuIds;
 
 /// kubelet's name for its socket, which clients with a fixed path look for.
 pub const SOCKET_NAME: &str = "kubelet.sock";

@@ -21,7 +21,7 @@ use super::answers::{self, Method};
 use super::authority;
 use super::codec::Raw;
 use super::kubelet::Kubelet;
-use crate::engine::mounts::CpuIds;
+use crate::engine::outputs::podresources::CpuIds;
 
 /// The largest request holds a pod's name and namespace.
 const MAX_REQUEST_BYTES: usize = 4 << 10;

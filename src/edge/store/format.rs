@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::State;
 use crate::engine::ledger::{Park, Reason};
 use crate::engine::model::policy::SharedLocality;
-use crate::engine::model::{CpuSet, Id, NodeSet, Quota, Requester};
+use crate::engine::model::{ContainerId, CpuSet, NodeSet, PodUid, Quota, Requester, SandboxId};
 use crate::engine::{Checkpoint, SavedContainer};
 
 const VERSION: u64 = 1;
@@ -26,9 +26,9 @@ pub enum Unreadable {
 #[serde(rename_all = "camelCase")]
 struct V1 {
     version: u64,
-    containers: BTreeMap<Id, ContainerV1>,
+    containers: BTreeMap<ContainerId, ContainerV1>,
     parked: Vec<ParkV1>,
-    pod_quotas: BTreeMap<Id, QuotaV1>,
+    pod_quotas: BTreeMap<PodUid, QuotaV1>,
     kubelet_static: Option<bool>,
     partitioned: bool,
     last_good_config: Option<String>,
@@ -36,13 +36,13 @@ struct V1 {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     homes: Option<HomesV1>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    requesters: BTreeMap<Id, BTreeMap<String, Requester>>,
+    requesters: BTreeMap<PodUid, BTreeMap<String, Requester>>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
 struct HomesV1 {
     locality: SharedLocality,
-    containers: BTreeMap<Id, CpuSet>,
+    containers: BTreeMap<ContainerId, CpuSet>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -63,10 +63,10 @@ struct ContainerV1 {
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct ParkV1 {
-    pod_uid: Id,
+    pod_uid: PodUid,
     container: String,
-    instance: Id,
-    sandbox: Id,
+    instance: ContainerId,
+    sandbox: SandboxId,
     cpus: CpuSet,
     since_unix_seconds: u64,
 }
@@ -167,7 +167,7 @@ mod tests {
     #[test]
     fn version_1_opens_whole() {
         let state = decode(RELEASED_V1).unwrap();
-        let container = &state.checkpoint.containers["4f1c"];
+        let container = &state.checkpoint.containers[&"4f1c".into()];
         assert_eq!((&container.cpus, &container.bound_mems), (&set("2-5"), &Some(set("0"))));
         assert_eq!((container.shares, container.created_shares, container.quota), (4096, 2048, Some(400_000)));
         assert_eq!(container.reasons, [Reason::Resized, Reason::NearDevice]);
@@ -175,7 +175,7 @@ mod tests {
             (&state.checkpoint.parks[0].cpus, state.checkpoint.parks[0].since.as_secs()),
             (&set("1"), 1_798_000_000)
         );
-        assert_eq!(state.checkpoint.pod_quotas["uid-1"], Quota { micros: Some(450_000), period: 100_000 });
+        assert_eq!(state.checkpoint.pod_quotas[&"uid-1".into()], Quota { micros: Some(450_000), period: 100_000 });
         assert_eq!(encode(&state), RELEASED_V1);
     }
 
@@ -184,7 +184,7 @@ mod tests {
         let mut state = decode(RELEASED_V1).unwrap();
         state.checkpoint.locality = SharedLocality::Cache;
         state.checkpoint.homes.insert("9a".into(), set("8-15"));
-        state.checkpoint.containers.get_mut("4f1c").unwrap().oldest_first = vec![set("4-5"), set("2-3")];
+        state.checkpoint.containers.get_mut(&"4f1c".into()).unwrap().oldest_first = vec![set("4-5"), set("2-3")];
         state.checkpoint.requesters.insert("uid-1".into(), [("app".into(), Requester::PodLimit)].into());
         let bytes = encode(&state);
         assert_eq!(serde_json::from_slice::<serde_json::Value>(&bytes).unwrap()["version"], 1);

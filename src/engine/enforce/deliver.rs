@@ -2,9 +2,15 @@
 
 use std::time::Duration;
 
-use super::{Call, Enforcer, Presence, Reach, Tracked};
+use serde::{Deserialize, Serialize};
+
+use super::untracked::confine_unknown;
+use super::{Call, ContainerState, Enforcer, MovedBy, Presence, Recheck, Seen};
+use crate::engine::Input;
 use crate::engine::model::policy::Enforcement;
-use crate::engine::model::{CgroupPath, Change, CpuSet, Id, Kind, Notice, Partition, Resources, Targets, Time};
+use crate::engine::model::{
+    CgroupPath, Change, Container, ContainerId, CpuSet, Kind, Notice, Partition, Resources, Targets, Time, TroubleKind,
+};
 use crate::engine::node::{CgroupError, Cgroups};
 
 /// With `enforcement: auto`, a change of more containers than this, counting outdated records, is written directly.
@@ -22,18 +28,27 @@ const TIME_PER_UPDATE: Duration = Duration::from_millis(100);
 const PAUSE_AFTER_FAILED_CALL: Duration = Duration::from_secs(5);
 
 /// How containers are changed.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, strum::Display)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum Method {
+    #[default]
     Updates,
     Direct,
 }
 
 pub struct Pass<'a> {
     pub now: Time,
+    pub input: &'a Input,
+    pub seen: &'a Seen,
     pub targets: &'a Targets,
     pub reply: &'a ReplyKind,
     pub setting: Enforcement,
-    pub recheck: &'a Recheck,
+    /// A container is about to run on further exclusive CPUs, so every cgroup has to be read.
+    pub must_check_neighbours: bool,
+    /// Listed containers that have no target, because there are too many, and the CPUs to leave them on.
+    pub unknown: &'a [Container],
+    pub cpus_for_unknown: &'a CpuSet,
     /// The cgroup that holds all pods, once a container has shown where it is.
     pub pods_root: Option<&'a CgroupPath>,
     /// Whether the runtime is connected and has listed its containers.
@@ -41,25 +56,20 @@ pub struct Pass<'a> {
 }
 
 /// The reply that the runtime is waiting for, which says what it can carry.
+#[derive(Default)]
 pub enum ReplyKind {
     /// There is none, or it can carry nothing.
+    #[default]
     None,
     /// To a Synchronize or a stop: updates.
     Updates,
     /// To a creation: an adjustment of that container, and updates of others.
     /// `given_cpus` is the cpuset that it arrived with.
-    Create { id: Id, given_cpus: CpuSet },
+    Create { id: ContainerId, given_cpus: CpuSet },
+    /// To the creation of a container that will have no target: an adjustment.
+    CreateUnknown(ContainerId),
     /// To a resize: updates, of that container too. `shows_new_limit` if kubelet will read its limit back.
-    Resize { id: Id, asked: Box<Resources>, shows_new_limit: bool },
-}
-
-/// Which pod quotas and partitions to look at, even if their targets have not changed.
-#[derive(PartialEq)]
-pub enum Recheck {
-    Nothing,
-    /// By UID.
-    Pod(Id),
-    Everything,
+    Resize { id: ContainerId, asked: Box<Resources>, shows_new_limit: bool },
 }
 
 #[derive(Default)]
@@ -72,19 +82,17 @@ pub struct Actions {
     pub unsolicited: Vec<Change>,
     /// When there should be an audit, because some work has to wait for the runtime.
     pub follow_up: Option<Time>,
+    pub notices: Vec<Notice>,
+    /// There was no pass, since no target had changed.
+    pub is_idle: bool,
 }
 
 impl ReplyKind {
-    /// The container that is being created.
-    pub fn created(&self) -> Option<&Id> {
-        if let Self::Create { id, .. } = self { Some(id) } else { None }
-    }
-
     /// The container that the request is about.
-    fn subject(&self) -> Option<&Id> {
+    fn subject(&self) -> Option<&ContainerId> {
         match self {
             Self::Create { id, .. } | Self::Resize { id, .. } => Some(id),
-            Self::None | Self::Updates => None,
+            Self::None | Self::Updates | Self::CreateUnknown(_) => None,
         }
     }
 }
@@ -93,12 +101,18 @@ impl Enforcer {
     /// When this returns, every container is at its target or has an update in `Actions`, if either is possible.
     pub fn enforce(&mut self, pass: &Pass<'_>, cgroups: &mut dyn Cgroups) -> Actions {
         let mut actions = Actions::default();
+        self.take_in(pass, cgroups);
+        let has_found_exits =
+            pass.must_check_neighbours && !pass.seen.has_read_all && self.check_neighbours(pass.now, cgroups);
         self.set_targets(pass, cgroups);
         self.recall_loans(cgroups);
         match pass.reply {
             ReplyKind::Create { id, given_cpus } => actions.adjustment = self.adjust(id, given_cpus),
             ReplyKind::Resize { id, asked, shows_new_limit } => {
                 self.begin_resize(id, asked, *shows_new_limit, pass.now, cgroups);
+            }
+            ReplyKind::CreateUnknown(id) => {
+                actions.adjustment = Some(Change::of_cpus(id.clone(), pass.cpus_for_unknown.clone()));
             }
             ReplyKind::None | ReplyKind::Updates => {}
         }
@@ -107,13 +121,13 @@ impl Enforcer {
         if let Some((root, plan)) = self.partition_plan(pass) {
             self.partitions.shrink(root, plan, cgroups);
         }
-        if matches!(pass.reply, ReplyKind::None) {
+        if matches!(pass.reply, ReplyKind::None | ReplyKind::CreateUnknown(_)) {
             self.write_due(|_, _| true, cgroups);
             actions.unsolicited = self.take_unsolicited(pass, cgroups);
         } else {
             actions.updates = self.fill_reply(pass, cgroups);
         }
-        let has_read_everything = *pass.recheck == Recheck::Everything;
+        let has_read_everything = pass.seen.recheck == Recheck::Everything;
         let others_have_left = actions.updates.is_empty() && (has_read_everything || pass.now >= self.busy_until);
         if others_have_left && let Some((root, plan)) = self.partition_plan(pass) {
             self.partitions.apply(root, plan, pass.targets.partitions_on, has_read_everything, cgroups);
@@ -121,14 +135,26 @@ impl Enforcer {
 
         if !pass.targets.standby {
             // When systemd changes a pod's slice, it may apply the settings of the containers in it again too.
-            let files_only = self.containers.values().filter(|container| container.reach() == Reach::FilesOnly);
-            let files_only = files_only.map(|container| container.subject().uid.as_str()).collect();
+            let files_only = self.containers.values().filter(|container| container.moved_by == MovedBy::FilesOnly);
+            let files_only = files_only.map(|container| container.subject.uid.as_str()).collect();
             self.pod_quotas.enforce(pass, &files_only, cgroups);
-            self.pause_containers.enforce(&pass.targets.pause_containers, pass.recheck, &files_only, cgroups);
+            self.pause_containers.enforce(&pass.targets.pause_containers, &pass.seen.recheck, &files_only, cgroups);
         }
         self.extend_loans(pass.now, cgroups);
-        actions.follow_up = self.follow_up(pass.now, &actions);
+        confine_unknown(pass.unknown, pass.cpus_for_unknown, &mut actions, cgroups);
+        // An audit tells the ledger of the exits.
+        actions.follow_up = if has_found_exits { Some(pass.now) } else { self.follow_up(pass.now, &actions) };
+        actions.notices = std::mem::take(&mut self.notices);
         actions
+    }
+
+    /// Reads every cgroup. Returns whether some container has exited.
+    fn check_neighbours(&mut self, now: Time, cgroups: &dyn Cgroups) -> bool {
+        let readings = self.read_all(cgroups);
+        for (id, reading) in &readings {
+            self.take_in_reading(id, reading, now);
+        }
+        readings.iter().any(|(id, reading)| self.has_exited(id, reading))
     }
 
     /// The method for a change that concerns `containers` containers.
@@ -148,14 +174,14 @@ impl Enforcer {
 
     fn set_targets(&mut self, pass: &Pass<'_>, cgroups: &mut dyn Cgroups) {
         let targets = pass.targets;
-        let gone: Vec<Id> =
+        let gone: Vec<ContainerId> =
             self.containers.keys().filter(|id| !targets.containers.contains_key(*id)).cloned().collect();
         for id in gone {
             self.forget_carried_by(&id);
             let Some(gone) = self.containers.remove(&id) else { continue };
             // The pod's next container is taken for an ordinary one, and could not start on CPUs that its pod lacks.
-            if let Some(pod_cgroup) = gone.path().filter(|_| gone.is_in_detected_sandbox() && !targets.standby)
-                && !self.containers.values().any(|other| other.path() == Some(pod_cgroup))
+            if let Some(pod_cgroup) = gone.path.as_ref().filter(|_| gone.is_in_detected_sandbox && !targets.standby)
+                && !self.containers.values().any(|other| other.path.as_ref() == Some(pod_cgroup))
             {
                 self.give_all_cpus(pod_cgroup, cgroups);
             }
@@ -172,9 +198,9 @@ impl Enforcer {
         self.machine = targets.machine.clone();
     }
 
-    fn adjust(&mut self, id: &Id, given_cpus: &CpuSet) -> Option<Change> {
-        let container = self.containers.get_mut(id).filter(|container| container.target().is_some())?;
-        if container.reach() == Reach::PodCgroupOnly {
+    fn adjust(&mut self, id: &ContainerId, given_cpus: &CpuSet) -> Option<Change> {
+        let container = self.containers.get_mut(id).filter(|container| container.target.as_ref().is_some())?;
+        if container.moved_by == MovedBy::PodCgroupOnly {
             return None;
         }
         self.has_rival = !given_cpus.is_empty();
@@ -184,12 +210,19 @@ impl Enforcer {
         // The runtime fails a creation if two plugins set the same value. So its cgroup is written at its start event,
         // which is before the workload runs.
         self.notices.push(other_manager_set(container, given_cpus));
-        Some(Change { id: id.clone(), cpus: None, mems: None, quota: None })
+        Some(Change::nothing(id.clone()))
     }
 
-    fn begin_resize(&mut self, id: &Id, asked: &Resources, shows_new_limit: bool, now: Time, cgroups: &dyn Cgroups) {
+    fn begin_resize(
+        &mut self,
+        id: &ContainerId,
+        asked: &Resources,
+        shows_new_limit: bool,
+        now: Time,
+        cgroups: &dyn Cgroups,
+    ) {
         let Some(container) = self.containers.get_mut(id) else { return };
-        let Some(target) = container.target() else { return };
+        let Some(target) = container.target.as_ref() else { return };
         if !asked.cpus.is_empty() && asked.cpus != target.cpus {
             self.notices.push(other_manager_set(container, &asked.cpus));
         }
@@ -210,9 +243,9 @@ impl Enforcer {
                 // A cgroup can be wrong although the record is right. If that write fails, it gets an update too.
                 // And the runtime knows nothing of a container's own child cgroups.
                 let machine = self.machine.clone();
-                let needs_write = |container: &Tracked, cgroups: &dyn Cgroups| {
+                let needs_write = |container: &ContainerState, cgroups: &dyn Cgroups| {
                     container.due_update(&machine, pass.now).is_none()
-                        || container.path().is_some_and(|path| cgroups.has_children_to_move(path))
+                        || container.path.as_ref().is_some_and(|path| cgroups.has_children_to_move(path))
                 };
                 self.write_due(needs_write, cgroups);
                 let updates = self.take_updates(pass.now, subject, |_, _| true);
@@ -229,10 +262,11 @@ impl Enforcer {
                 let mut catch_ups = if has_time { CATCH_UP_UPDATES } else { 0 };
                 self.take_updates(pass.now, subject, |container, update| {
                     // The record of one that may swap cannot wait for its own resize to be put right.
-                    if container.needs_runtime() || (container.may_swap() && resize_rewrites_record) {
+                    if container.needs_runtime() || (container.may_swap && resize_rewrites_record) {
                         return true;
                     }
-                    let catches_up = catch_ups > 0 && container.is_steady() && container.record_is_harmful(update);
+                    let catches_up =
+                        catch_ups > 0 && container.is_steady() && container.record.is_harmful_without(update);
                     if catches_up {
                         catch_ups -= 1;
                     }
@@ -258,8 +292,8 @@ impl Enforcer {
     fn take_updates(
         &mut self,
         now: Time,
-        except: Option<&Id>,
-        mut wanted: impl FnMut(&Tracked, &Change) -> bool,
+        except: Option<&ContainerId>,
+        mut wanted: impl FnMut(&ContainerState, &Change) -> bool,
     ) -> Vec<Change> {
         let mut due = Vec::new();
         for (id, container) in &self.containers {
@@ -267,7 +301,7 @@ impl Enforcer {
                 && let Some(update) = container.due_update(&self.machine, now)
                 && wanted(container, &update)
             {
-                due.push((container.direction(), update));
+                due.push((container.cgroup.direction(container.target.as_ref()), update));
             }
         }
         due.sort_by_key(|(direction, _)| *direction);
@@ -287,10 +321,10 @@ impl Enforcer {
         updates
     }
 
-    fn take_resize_update(&mut self, id: &Id, now: Time, cgroups: &dyn Cgroups) -> Option<Change> {
+    fn take_resize_update(&mut self, id: &ContainerId, now: Time, cgroups: &dyn Cgroups) -> Option<Change> {
         let container = self.containers.get_mut(id)?;
         // containerd takes the swap away from a container that is named in the reply to its own resize.
-        if container.may_swap() && can_write(container, cgroups) {
+        if container.may_swap && can_write(container, cgroups) {
             return None;
         }
         let record_matters = self.quirks.rewrites_whole_record || !can_write(container, cgroups);
@@ -300,24 +334,28 @@ impl Enforcer {
     }
 
     /// Makes the due writes of the containers that are `wanted`, and returns how many those were.
-    fn write_due(&mut self, wanted: impl Fn(&Tracked, &dyn Cgroups) -> bool, cgroups: &mut dyn Cgroups) -> usize {
-        let mut due: Vec<(&mut Tracked, Change)> = Vec::new();
+    fn write_due(
+        &mut self,
+        wanted: impl Fn(&ContainerState, &dyn Cgroups) -> bool,
+        cgroups: &mut dyn Cgroups,
+    ) -> usize {
+        let mut due: Vec<(&mut ContainerState, Change)> = Vec::new();
         for container in self.containers.values_mut() {
             if let Some(change) = container.due_write(&self.machine).filter(|_| wanted(container, cgroups)) {
                 due.push((container, change));
             }
         }
-        due.sort_by_cached_key(|(container, _)| container.direction());
+        due.sort_by_cached_key(|(container, _)| container.cgroup.direction(container.target.as_ref()));
         let count = due.len();
         for (container, change) in due {
-            let Some(path) = container.path() else { continue };
-            match container.reach().write(path, &change, cgroups) {
+            let Some(path) = container.path.as_ref() else { continue };
+            match container.moved_by.write(path, &change, cgroups) {
                 Ok(()) => {
-                    container.wrote(&change);
+                    container.cgroup.wrote(&change);
                     self.notices.extend(container.take_repair(&self.machine));
                 }
                 // It has exited, and its stop event or the next read will say so.
-                Err(CgroupError::Missing) => container.wrote(&change),
+                Err(CgroupError::Missing) => container.cgroup.wrote(&change),
                 Err(CgroupError::Failed(why)) => container.write_failed(&change, why),
             }
         }
@@ -330,8 +368,8 @@ impl Enforcer {
             return;
         }
         for update in updates {
-            let container = self.containers.get(&update.id).filter(|container| container.reach().takes_updates());
-            if let Some(path) = container.and_then(Tracked::path) {
+            let container = self.containers.get(&update.id).filter(|container| container.moved_by.takes_updates());
+            if let Some(path) = container.and_then(|container| container.path.as_ref()) {
                 cgroups.supersede(path, update);
             }
         }
@@ -353,8 +391,8 @@ impl Enforcer {
         updates
     }
 
-    /// The UpdateContainers call has returned. Read the cgroups after this, since it may have undone newer writes.
-    pub fn call_returned(&mut self, succeeded: bool, now: Time) {
+    /// The UpdateContainers call has returned. It may have undone newer writes.
+    pub(super) fn call_returned(&mut self, succeeded: bool, now: Time) {
         let not_before = if succeeded { now } else { now + PAUSE_AFTER_FAILED_CALL };
         let Call::InFlight(updates) = std::mem::replace(&mut self.call, Call::Idle { not_before }) else { return };
         for update in updates {
@@ -390,14 +428,14 @@ impl Enforcer {
     }
 }
 
-fn can_write(container: &Tracked, cgroups: &dyn Cgroups) -> bool {
-    cgroups.obstacle().is_none() && container.presence() >= Presence::Seen && container.write_error().is_none()
+fn can_write(container: &ContainerState, cgroups: &dyn Cgroups) -> bool {
+    cgroups.obstacle().is_none() && container.cgroup.is_writable()
 }
 
-fn other_manager_set(container: &Tracked, cpus: &CpuSet) -> Notice {
+fn other_manager_set(container: &ContainerState, cpus: &CpuSet) -> Notice {
     let message = format!(
         "another manager set its cpuset to {cpus}, which corepin overrides; set kubelet's cpuManagerPolicy to none \
          and remove other CPU plugins"
     );
-    Notice::about(container.subject().clone(), Kind::ManagerConflict, message)
+    Notice::about(container.subject.clone(), Kind::Trouble(TroubleKind::ManagerConflict), message)
 }

@@ -1,10 +1,10 @@
 //! What a cgroup, or the runtime's record of a container, is known to hold.
 
-use crate::engine::model::{Change, CpuSet, Id, NodeSet, Quota, QuotaTarget, Resources, Target};
+use crate::engine::model::{Change, ContainerId, CpuSet, NodeSet, Quota, QuotaTarget, Resources, Target};
 
 /// `None` is "not known". Empty `cpus` mean that there is no cpuset, so the container runs on every CPU.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Known {
+pub(super) struct KnownValues {
     pub cpus: Option<CpuSet>,
     pub mems: Option<NodeSet>,
     pub unlimited: Option<bool>,
@@ -15,7 +15,7 @@ pub(super) fn same_cpus(has: &CpuSet, wanted: &CpuSet, machine: &CpuSet) -> bool
     has == wanted || (has.is_empty() && wanted == machine)
 }
 
-impl Known {
+impl KnownValues {
     pub fn reported(resources: &Resources) -> Self {
         Self {
             cpus: Some(resources.cpus.clone()),
@@ -56,7 +56,7 @@ impl Known {
     }
 
     /// What it takes to reach `target`. A value that is not known counts as wrong.
-    pub fn gap(&self, id: &Id, target: &Target, machine: &CpuSet) -> Change {
+    pub fn gap(&self, id: &ContainerId, target: &Target, machine: &CpuSet) -> Change {
         let mut change = Change { id: id.clone(), cpus: None, mems: None, quota: None };
         if !self.cpus.as_ref().is_some_and(|has| same_cpus(has, &target.cpus, machine)) {
             change.cpus = Some(target.cpus.clone());

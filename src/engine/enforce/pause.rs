@@ -3,17 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::Recheck;
-use crate::engine::model::{CgroupPath, Change, CpuSet, Id};
+use crate::engine::model::{CgroupPath, Change, ContainerId, CpuSet, PodUid};
 use crate::engine::node::{CgroupError, Cgroups};
 
 #[derive(Default)]
 pub(super) struct PauseContainers {
-    /// By pod UID: the targets that have been seen to.
-    done: BTreeMap<Id, (CgroupPath, CpuSet)>,
-    /// By pod UID.
-    errors: BTreeMap<Id, String>,
-    /// By pod UID: the cgroups that were found to exist.
-    seen: BTreeMap<Id, CgroupPath>,
+    /// The targets that have been seen to.
+    done: BTreeMap<PodUid, (CgroupPath, CpuSet)>,
+    errors: BTreeMap<PodUid, String>,
+    /// The cgroups that were found to exist.
+    seen: BTreeMap<PodUid, CgroupPath>,
 }
 
 impl PauseContainers {
@@ -21,14 +20,14 @@ impl PauseContainers {
         self.errors.values().next().map(String::as_str)
     }
 
-    pub fn seen(&self, uid: &str) -> Option<&CgroupPath> {
+    pub fn seen(&self, uid: &PodUid) -> Option<&CgroupPath> {
         self.seen.get(uid)
     }
 
     /// `files_only` has the UIDs of the pods of which systemd must not be told anything.
     pub fn enforce(
         &mut self,
-        targets: &BTreeMap<Id, (CgroupPath, CpuSet)>,
+        targets: &BTreeMap<PodUid, (CgroupPath, CpuSet)>,
         recheck: &Recheck,
         files_only: &BTreeSet<&str>,
         cgroups: &mut dyn Cgroups,
@@ -50,7 +49,7 @@ impl PauseContainers {
             if found == *cpus {
                 continue;
             }
-            let change = Change { id: uid.clone(), cpus: Some(cpus.clone()), mems: None, quota: None };
+            let change = Change::of_cpus(ContainerId::default(), cpus.clone());
             let written = if files_only.contains(&**uid) {
                 cgroups.write_files(cgroup, &change)
             } else {

@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Pass, Recheck};
-use crate::engine::model::{Change, Id, PodQuota, PodTarget, Quota};
+use crate::engine::model::{Change, ContainerId, PodQuota, PodTarget, PodUid, Quota};
 use crate::engine::node::{CgroupError, Cgroups};
 
-/// By pod UID. Only pods whose quota corepin may remove are here.
+/// Only pods whose quota corepin may remove are here.
 #[derive(Default)]
-pub(super) struct PodQuotas(BTreeMap<Id, PodState>);
+pub(super) struct PodQuotas(BTreeMap<PodUid, PodState>);
 
 #[derive(Default)]
 struct PodState {
@@ -20,11 +20,11 @@ struct PodState {
 }
 
 impl PodQuotas {
-    pub fn removed(&self) -> BTreeMap<Id, Quota> {
+    pub fn removed(&self) -> BTreeMap<PodUid, Quota> {
         self.0.iter().filter_map(|(uid, pod)| Some((uid.clone(), pod.removed?))).collect()
     }
 
-    pub fn restore(&mut self, removed: &BTreeMap<Id, Quota>) {
+    pub fn restore(&mut self, removed: &BTreeMap<PodUid, Quota>) {
         let state = |quota: &Quota| PodState { removed: Some(*quota), ..PodState::default() };
         self.0 = removed.iter().map(|(uid, quota)| (uid.clone(), state(quota))).collect();
     }
@@ -43,13 +43,13 @@ impl PodQuotas {
                 continue;
             }
             let pod = self.0.entry(uid.clone()).or_default();
-            let is_rechecked = match pass.recheck {
+            let is_rechecked = match &pass.seen.recheck {
                 Recheck::Nothing => false,
                 Recheck::Pod(rechecked) => rechecked == uid,
                 Recheck::Everything => true,
             };
             if is_rechecked || pod.target.as_ref() != Some(target) {
-                pod.enforce(uid, target, pass, files_only.contains(&**uid), cgroups);
+                pod.enforce(target, pass, files_only.contains(&**uid), cgroups);
             }
         }
     }
@@ -57,28 +57,29 @@ impl PodQuotas {
 
 /// Whether the pod's quota may have to be removed, or may have been by a process whose state file is lost.
 fn may_be_removed(target: &PodTarget) -> bool {
-    matches!(target.quota, PodQuota::UnlimitedIfAtLeast { .. }) || target.assumed_millis.is_some()
+    matches!(target.quota, PodQuota::UnlimitedIfAtLeast(_)) || target.assumed_limit.is_some()
 }
 
 impl PodState {
-    fn enforce(&mut self, uid: &Id, target: &PodTarget, pass: &Pass<'_>, files_only: bool, cgroups: &mut dyn Cgroups) {
+    fn enforce(&mut self, target: &PodTarget, pass: &Pass<'_>, files_only: bool, cgroups: &mut dyn Cgroups) {
         self.target = Some(target.clone());
         self.write_error = None;
         let Some(found) = cgroups.quota(&target.cgroup) else { return };
         let is_unlimited = found.micros.is_none();
         // A quota on the cgroup is kubelet's latest, so it outranks what was remembered.
-        let assumed = target.assumed_millis.map(|millis| Quota::of_millis(millis, found.period));
+        let assumed = target.assumed_limit.map(|limit| Quota::of_limit(limit, found.period));
         let kubelets = if is_unlimited { self.removed.or(assumed) } else { Some(found) };
         let Some(kubelets) = kubelets else { return };
-        // It can be from before a resize that was not saved. On cgroup v1 that would even fail the containers' quotas.
-        let is_too_low = kubelets.millis() < Some(target.least_millis);
-        let limit = if is_too_low { Quota::of_millis(target.least_millis, kubelets.period) } else { kubelets };
+        // The remembered quota can be from before a resize that was not saved.
+        // On cgroup v1 that would even fail the containers' quotas.
+        let is_too_low = kubelets.limit() < Some(target.least_limit);
+        let to_restore = if is_too_low { Quota::of_limit(target.least_limit, kubelets.period) } else { kubelets };
 
         let should_be_unlimited = match target.quota {
             PodQuota::Unchanged => is_unlimited,
             // The quota may come from a resize that corepin could not hear of, so the target may be outdated.
-            PodQuota::UnlimitedIfAtLeast { .. } if !is_unlimited && !pass.is_synchronized => false,
-            PodQuota::UnlimitedIfAtLeast { millis } => limit.millis() >= Some(millis),
+            PodQuota::UnlimitedIfAtLeast(_) if !is_unlimited && !pass.is_synchronized => false,
+            PodQuota::UnlimitedIfAtLeast(least) => to_restore.limit() >= Some(least),
             PodQuota::Limited => false,
         };
         // It is remembered until the cgroup is found with its quota, so a write that fails or is undone is repeated.
@@ -86,8 +87,8 @@ impl PodState {
         if should_be_unlimited == is_unlimited {
             return;
         }
-        let quota = if should_be_unlimited { Quota { micros: None, period: found.period } } else { limit };
-        let change = Change { id: uid.clone(), cpus: None, mems: None, quota: Some(quota) };
+        let quota = if should_be_unlimited { Quota { micros: None, period: found.period } } else { to_restore };
+        let change = Change::of_quota(ContainerId::default(), quota);
         let written = if files_only {
             cgroups.write_files(&target.cgroup, &change)
         } else {

@@ -1,22 +1,21 @@
-//! Reading the cgroups, which is how lost updates and lost stop events come to light.
+//! Reading the containers' cgroups. Nothing is changed here: `intake.rs` takes the readings in.
 
 use std::collections::BTreeMap;
 
-use super::{Enforcer, Presence, Tracked};
-use crate::engine::model::{Container, CpuSet, Id, Kind, Notice, Phase, Quota, Time, Weight};
+use super::{ContainerState, Enforcer, Presence};
+use crate::engine::model::{CgroupPath, Container, ContainerId, CpuSet, Phase, Quota, QuotaTarget, Weight};
 use crate::engine::node::{CgroupError, Cgroups};
 
-/// A container that has exited, although no event has said so.
-pub struct Exit {
-    pub id: Id,
-    /// How that shows, in words for the container's history.
-    pub sign: &'static str,
+pub enum CgroupReading {
+    Missing,
+    /// Only whether it has processes was read.
+    Exists {
+        populated: Option<bool>,
+    },
+    Values(CgroupValues),
 }
 
-const CGROUP_IS_GONE: &str = "exited: its cgroup is gone";
-const CGROUP_IS_EMPTY: &str = "exited: its cgroup is empty";
-
-/// What a container's cgroup held at a Synchronize. `None` was not read, or could not be.
+/// `None` was not read, or could not be.
 #[derive(Clone, Debug)]
 pub struct CgroupValues {
     pub cpus: CpuSet,
@@ -25,82 +24,71 @@ pub struct CgroupValues {
     pub populated: Option<bool>,
 }
 
+impl CgroupReading {
+    pub(super) fn populated(&self) -> Option<bool> {
+        match self {
+            Self::Missing => None,
+            Self::Exists { populated } | Self::Values(CgroupValues { populated, .. }) => *populated,
+        }
+    }
+}
+
 impl Enforcer {
-    pub fn read_all(&mut self, now: Time, cgroups: &mut dyn Cgroups) -> Vec<Exit> {
-        let ids: Vec<Id> = self.containers.keys().cloned().collect();
-        ids.iter().filter_map(|id| self.read_cgroup(id, now, cgroups)).collect()
+    pub fn read_all(&self, cgroups: &dyn Cgroups) -> BTreeMap<ContainerId, CgroupReading> {
+        let reading = |state: &ContainerState| Some((state.id.clone(), self.read_values(state, state.phase, cgroups)?));
+        self.containers.values().filter_map(reading).collect()
     }
 
-    /// Compares one container's cgroup with its target. Whatever is wrong becomes a due write.
-    pub fn read_cgroup(&mut self, id: &Id, now: Time, cgroups: &mut dyn Cgroups) -> Option<Exit> {
-        let runtime_is_busy = self.runtime_is_busy(now);
-        let container = self.containers.get_mut(id).filter(|container| container.is_readable())?;
-        let path = container.path()?.clone();
-        match cgroups.cpus(&path) {
-            Ok(cpus) => container.found_cpus(cpus, &self.machine, runtime_is_busy),
-            Err(CgroupError::Missing) if container.presence() >= Presence::Seen => {
-                return Some(Exit { id: id.clone(), sign: CGROUP_IS_GONE });
-            }
-            Err(_) => return None,
+    /// For a container that an event shows to have reached `phase`, and that may be new.
+    pub fn read(&self, container: &Container, phase: Phase, cgroups: &dyn Cgroups) -> Option<CgroupReading> {
+        match self.containers.get(&container.id) {
+            Some(state) => self.read_values(state, phase.max(state.phase), cgroups),
+            None => self.read_values(&ContainerState::new(container, phase), phase, cgroups),
         }
-        if container.manages_quota()
-            && let Some(quota) = cgroups.quota(&path)
-            && container.found_quota(quota.micros.is_none(), runtime_is_busy)
-        {
-            let message = "its cgroup had a CFS quota again, which is removed";
-            self.notices.push(Notice::about(container.subject().clone(), Kind::Repaired, message));
-        }
-        self.notices.extend(container.take_repair(&self.machine));
-        self.find_emptied(id, cgroups)
     }
 
-    /// Looks only at whether a container has exited, which costs less than `read_cgroup`.
-    pub fn find_exited(&mut self, id: &Id, cgroups: &mut dyn Cgroups) -> Option<Exit> {
-        let container = self.containers.get(id).filter(|container| container.presence() >= Presence::Seen)?;
-        if !cgroups.exists(container.path()?) {
-            return Some(Exit { id: id.clone(), sign: CGROUP_IS_GONE });
+    /// Only what shows whether the container has exited, which costs less than `read`.
+    pub fn read_liveness(&self, id: &ContainerId, cgroups: &dyn Cgroups) -> Option<CgroupReading> {
+        let path = self.containers.get(id).filter(|state| state.cgroup.presence >= Presence::Seen)?.path.as_ref()?;
+        if !cgroups.exists(path) {
+            return Some(CgroupReading::Missing);
         }
-        self.find_emptied(id, cgroups)
+        Some(CgroupReading::Exists { populated: self.read_populated(path, cgroups) })
     }
 
-    fn find_emptied(&mut self, id: &Id, cgroups: &mut dyn Cgroups) -> Option<Exit> {
-        if !self.quirks.keeps_empty_cgroups {
-            return None;
+    pub fn has_exited(&self, id: &ContainerId, reading: &CgroupReading) -> bool {
+        match reading {
+            CgroupReading::Missing => self.presence(id) >= Presence::Seen,
+            // Under a sandboxing runtime the cgroup is empty all along, so only one that had processes says anything.
+            _ => reading.populated() == Some(false) && self.presence(id) == Presence::Populated,
         }
-        let container = self.containers.get_mut(id)?;
-        if cgroups.is_populated(container.path()?)? {
-            container.saw_cgroup(Presence::Populated);
-            return None;
-        }
-        // Under a sandboxing runtime the cgroup is empty all along, so only one that had processes says anything.
-        (container.presence() == Presence::Populated).then(|| Exit { id: id.clone(), sign: CGROUP_IS_EMPTY })
     }
 
-    /// Forgets what was known of the containers, to start again from a Synchronize. Returns what had been seen of
-    /// their cgroups. `pod_quotas` are the removed quotas of pods.
-    pub fn restart(&mut self, pod_quotas: &BTreeMap<Id, Quota>) -> BTreeMap<Id, Presence> {
-        self.carried.clear();
-        self.pod_quotas.restore(pod_quotas);
-        let containers = std::mem::take(&mut self.containers);
-        containers.into_iter().map(|(id, container)| (id, container.presence())).collect()
-    }
-
-    /// Adds a container as a Synchronize reports it, with what its cgroup holds.
-    pub fn add_listed(
-        &mut self,
-        container: &Container,
+    pub(super) fn read_values(
+        &self,
+        state: &ContainerState,
         phase: Phase,
-        presence: Presence,
-        values: Option<&CgroupValues>,
-    ) {
-        let mut tracked = Tracked::new(container, phase);
-        tracked.saw_cgroup(presence);
-        if let Some(values) = values {
-            tracked.found_at_synchronize(&values.cpus, values.quota.map(|quota| quota.micros.is_none()));
-            if values.populated == Some(true) {
-                tracked.saw_cgroup(Presence::Populated);
-            }
-        }
-        self.containers.insert(container.id.clone(), tracked);
+        cgroups: &dyn Cgroups,
+    ) -> Option<CgroupReading> {
+        // Before the start event a cgroup may be half made, and no workload runs in it.
+        let path =
+            state.path.as_ref().filter(|_| phase >= Phase::Starting || state.cgroup.presence >= Presence::Seen)?;
+        let cpus = match cgroups.cpus(path) {
+            Ok(cpus) => cpus,
+            Err(CgroupError::Missing) => return Some(CgroupReading::Missing),
+            Err(CgroupError::Failed(_)) => return None,
+        };
+        let manages_quota = state.target.as_ref().is_some_and(|target| target.quota != QuotaTarget::Untouched);
+        let quota = if manages_quota { cgroups.quota(path) } else { None };
+        Some(CgroupReading::Values(CgroupValues {
+            cpus,
+            quota,
+            weight: None,
+            populated: self.read_populated(path, cgroups),
+        }))
+    }
+
+    fn read_populated(&self, path: &CgroupPath, cgroups: &dyn Cgroups) -> Option<bool> {
+        if self.quirks.keeps_empty_cgroups { cgroups.is_populated(path) } else { None }
     }
 }

@@ -1,18 +1,23 @@
 //! Containers that the ledger has no room for. They are put on CPUs that are never granted, and then left alone.
 
-use super::{Actions, Reach, workload_cgroup};
+use super::{Actions, MovedBy, workload_cgroup};
 use crate::engine::model::{Change, Container, CpuSet};
 use crate::engine::node::Cgroups;
 
 /// Keeps the reply within the size of a message.
 const MOST_UPDATES: usize = 10_000;
 
-pub fn confine_untracked(containers: &[Container], cpus: &CpuSet, actions: &mut Actions, cgroups: &mut dyn Cgroups) {
+pub(super) fn confine_unknown(
+    containers: &[Container],
+    cpus: &CpuSet,
+    actions: &mut Actions,
+    cgroups: &mut dyn Cgroups,
+) {
     for container in containers {
-        let change = Change { id: container.id.clone(), cpus: Some(cpus.clone()), mems: None, quota: None };
-        let reach = Reach::of(container);
-        let is_written = workload_cgroup(container).is_some_and(|path| reach.write(path, &change, cgroups).is_ok());
-        if !is_written && reach.takes_updates() && actions.updates.len() < MOST_UPDATES {
+        let change = Change::of_cpus(container.id.clone(), cpus.clone());
+        let moved_by = MovedBy::of(container);
+        let is_written = workload_cgroup(container).is_some_and(|path| moved_by.write(path, &change, cgroups).is_ok());
+        if !is_written && moved_by.takes_updates() && actions.updates.len() < MOST_UPDATES {
             actions.updates.push(change);
         }
     }

@@ -1,23 +1,23 @@
 //! Works out which CPUs a container should get. It changes nothing, so a refusal leaves no trace.
 
 use super::pods::Plan;
-use super::{Containers, Entry, Grant, Growth, Mode, Park, Parking, Pods, Pools, Reason, WhyShared, eligibility};
-use crate::engine::model::policy::{Isolcpus, Numa, Placement, Policy, Scope, Smt};
-use crate::engine::model::{Container, CpuSet, Isolation, Locality, NodeSet, Phase, Requester, Time};
+use super::{Entry, Grant, Holder, Ledger, Park, Reason, Seniority};
+use crate::engine::model::policy::{Isolcpus, Numa, Placement, Scope, Smt};
+use crate::engine::model::rules::exclusive_cpus;
+use crate::engine::model::{Container, CpuSet, Isolation, Locality, NodeSet, Phase, Requester, WhyShared};
 use crate::engine::placement::{self, MemoryRoom, Obstacle, Request, RestOfPod, Shortage};
 
-/// A read-only view of the ledger's parts.
-pub(super) struct Allocator<'a> {
-    pub policy: &'a Policy,
-    pub mode: Mode,
-    pub now: Time,
-    pub pools: &'a Pools,
-    pub containers: &'a Containers,
-    pub parking: &'a Parking,
-    pub pods: &'a Pods,
-    pub growth: &'a Growth,
+pub struct Allocator<'a> {
+    pub(super) ledger: &'a Ledger,
     /// Free CPUs that are not on offer.
-    pub withheld: CpuSet,
+    pub(super) withheld: CpuSet,
+}
+
+/// What the allocator found for a container.
+pub(super) enum Outcome {
+    Pinned(Decision),
+    Shared(WhyShared),
+    Short(Shortage),
 }
 
 /// A grant that has not been entered in the ledger yet.
@@ -49,17 +49,23 @@ impl Decision {
 impl Allocator<'_> {
     /// The grantable CPUs that no container holds. Some may be parked.
     pub fn unheld(&self) -> CpuSet {
-        &(&self.pools.grantable() - self.containers.exclusive()) - &self.withheld
+        &(&self.ledger.pools.grantable() - self.ledger.containers.exclusive()) - &self.withheld
     }
 
     /// The CPUs that a new pod can be given.
     pub fn free(&self) -> CpuSet {
-        &self.unheld() - &self.parking.cpus()
+        &self.unheld() - &self.ledger.parking.cpus()
     }
 
+    /// The CPUs that are kept for stopped containers.
+    pub fn parked(&self) -> CpuSet {
+        &self.ledger.parking.cpus() & &self.unheld()
+    }
+
+    /// The most CPUs that one more container could get on a single NUMA node.
     pub fn largest_single_node_request(&self) -> usize {
-        let rules = self.policy.placement;
-        let topology = self.pools.topology();
+        let rules = self.ledger.policy.placement;
+        let topology = self.ledger.pools.topology();
         let mut free = self.free();
         if rules.isolcpus == Isolcpus::Never {
             free = &free - &topology.isolated;
@@ -74,15 +80,20 @@ impl Allocator<'_> {
     fn expected_by_others(&self, entry: &Entry) -> CpuSet {
         let container = &entry.container;
         let mut expected = CpuSet::new();
-        if self.policy.placement.scope == Scope::Pod {
-            expected =
-                self.pods.plans().filter(|(uid, _)| **uid != container.pod.uid).map(|(_, plan)| &plan.cpus).collect();
+        if self.ledger.policy.placement.scope == Scope::Pod {
+            expected = self
+                .ledger
+                .pods
+                .plans()
+                .filter(|(uid, _)| **uid != container.pod.uid)
+                .map(|(_, plan)| &plan.cpus)
+                .collect();
         }
         // Only a first start may be the successor of an init container. Otherwise a stopped sibling will be back.
-        if !entry.is_pod_level() && (entry.is_restart || entry.phase > Phase::Creating) {
+        if !entry.requester.is_pod_level() && (entry.is_restart || entry.phase > Phase::Creating) {
             let of_siblings =
-                self.parking.of_pod(&container.pod.uid).iter().filter(|park| park.container != container.name);
-            let own = self.parking.get(container).map(|park| park.cpus.clone()).unwrap_or_default();
+                self.ledger.parking.of_pod(&container.pod.uid).iter().filter(|park| park.container != container.name);
+            let own = self.ledger.parking.get(container).map(|park| park.cpus.clone()).unwrap_or_default();
             expected |= &(&of_siblings.map(|park| &park.cpus).collect::<CpuSet>() - &own);
         }
         expected
@@ -90,23 +101,20 @@ impl Allocator<'_> {
 
     /// How many exclusive CPUs the container should be given, if it has none.
     pub fn cpus_due(&self, entry: &Entry) -> Result<usize, WhyShared> {
-        eligibility::may_have_cpus(&entry.container, self.policy, self.mode)?;
-        if !self.pools.system().is_empty() && entry.container.pod.is_in_system_partition() {
-            return Err(WhyShared::SystemPartition);
-        }
+        self.ledger.mode.allows_grants()?;
+        entry.rules.eligibility?;
         self.grant_size(entry)
     }
 
-    /// How large the container's grant should be. One that it has outlives a policy that would no longer give it.
+    /// How large the container's grant should be. A grant outlives a policy that would no longer give it.
     pub fn grant_size(&self, entry: &Entry) -> Result<usize, WhyShared> {
         let container = &entry.container;
         match entry.requester {
             Requester::Pod | Requester::PodLimit => self.pod_level_size(entry),
             Requester::BurstablePod => Err(WhyShared::NoRequest),
             Requester::Container => {
-                let is_mixed = eligibility::is_mixed(container, self.policy);
-                let count = eligibility::whole_cpus(container.resources.millis(), is_mixed)?;
-                if container.shown_millis() > container.resources.millis() {
+                let count = exclusive_cpus(container.resources.request(), entry.rules.is_mixed())?;
+                if container.effective_request() > container.resources.request() {
                     Err(WhyShared::LimitAboveRequest)
                 } else if container.pod.isolation == Isolation::Kata {
                     Err(WhyShared::PartOfVirtualMachine)
@@ -118,48 +126,92 @@ impl Allocator<'_> {
     }
 
     fn pod_level_size(&self, entry: &Entry) -> Result<usize, WhyShared> {
-        let container = &entry.container;
+        let (container, containers) = (&entry.container, &self.ledger.containers);
         let uid = &container.pod.uid;
+        let siblings = containers.of_pod(uid).filter(|other| other.container.id != container.id);
+        let (on_pods_grant, with_own): (Vec<&Entry>, _) = siblings.partition(|other| other.holder() == entry.holder());
         // kubelet resizes one container at a time, so the grant grows with the first and shrinks with the last.
-        let siblings = self.containers.pod_level(uid).filter(|other| other.container.id != container.id);
-        let mut millis = siblings.map(|other| other.container.shown_millis()).fold(container.shown_millis(), u64::max);
-        if let Some(announced) = self.pods.resized_millis(uid) {
-            millis = millis.min(announced);
+        let requests = on_pods_grant.iter().map(|other| other.container.effective_request());
+        let mut request = requests.fold(container.effective_request(), Ord::max);
+        if let Some(announced) = self.ledger.pods.resized_to(uid) {
+            request = request.min(announced);
         }
-        let whole = eligibility::whole_cpus(millis, eligibility::is_mixed(container, self.policy))?;
-        let left = whole.saturating_sub(self.containers.held_by_own_requests(uid).len());
+        let left = exclusive_cpus(request, entry.rules.is_mixed())?.saturating_sub(containers.held_by(with_own).len());
         if left == 0 { Err(WhyShared::NothingLeftInPod) } else { Ok(left) }
     }
 
     /// The CPUs of the pod-level grant that a container with a request of its own may take for itself.
     fn pod_share(&self, entry: &Entry) -> CpuSet {
-        if entry.is_pod_level() {
-            return CpuSet::new();
-        }
-        let grants = self.containers.pod_level_grants(&entry.container.pod.uid);
-        &grants.map(|grant| &grant.cpus).collect::<CpuSet>() & &self.pools.grantable()
+        let pod = Holder::Pod(entry.container.pod.uid.clone());
+        let grant = self.ledger.containers.grant_of(&pod).filter(|_| entry.holder() != pod);
+        grant.map(|grant| &grant.cpus & &self.ledger.pools.grantable()).unwrap_or_default()
     }
 
     /// The CPUs that the container could be given: the free ones, and those that are its pod's already.
-    pub fn available_to(&self, entry: &Entry) -> CpuSet {
+    fn available_to(&self, entry: &Entry) -> CpuSet {
+        let Ledger { containers, parking, pools, .. } = self.ledger;
         let uid = &entry.container.pod.uid;
-        let parked_for_pod: CpuSet = self.parking.of_pod(uid).iter().map(|park| &park.cpus).collect();
-        let held: Vec<CpuSet> = self.containers.pod_level(uid).map(Entry::held).collect();
+        let parked_for_pod: CpuSet = parking.of_pod(uid).iter().map(|park| &park.cpus).collect();
+        let held_by_pod = containers.held_by(containers.of_holder(&Holder::Pod(uid.clone())));
         let mut available = &self.free() | &(&parked_for_pod & &self.unheld());
-        available |= &(&held.iter().collect::<CpuSet>() & &self.pools.grantable());
-        // It is about to leave the reserved CPUs, and then none has to stand in for them.
-        if !entry.is_resizing() && self.pools.forbidden(&entry.held()).intersects(self.pools.machine()) {
-            available |= &(&self.pools.stand_in() - &self.parking.cpus());
+        available |= &(&held_by_pod & &pools.grantable());
+        // The container is about to leave the reserved CPUs, and then no other CPU has to stand in for them.
+        if !entry.is_resizing() && pools.forbidden(&containers.held(entry)).intersects(pools.machine()) {
+            available |= &(&pools.stand_in() - &parking.cpus());
         }
         available
     }
 
+    /// A quick test that spares a search: too few CPUs are available at all.
+    pub(super) fn cannot_fit(&self, entry: &Entry) -> bool {
+        let joins_a_grant = self.ledger.containers.grant_of(&entry.holder()).is_some();
+        !joins_a_grant && self.cpus_due(entry).is_ok_and(|count| count > self.available_to(entry).len())
+    }
+
+    /// For a container that has no grant.
+    pub(super) fn choose(&self, entry: &Entry) -> Outcome {
+        match self.cpus_due(entry).map(|count| self.place_new(entry, count)) {
+            Ok(Ok(decision)) => Outcome::Pinned(decision),
+            Ok(Err(shortage)) => Outcome::Short(shortage),
+            Err(why) => Outcome::Shared(why),
+        }
+    }
+
+    /// As `choose`, but leaves their CPUs to the containers that were refused earlier and would fit now.
+    pub(super) fn choose_in_turn(mut self, entry: &Entry) -> Outcome {
+        let Ledger { containers, parking, queue, policy, now, .. } = self.ledger;
+        let outcome = self.choose(entry);
+        let Outcome::Pinned(decision) = &outcome else { return outcome };
+        // A pod that has had its turn keeps it for its other containers, as after an init container.
+        let uid = &entry.container.pod.uid;
+        if !parking.of_pod(uid).is_empty() || containers.of_pod(uid).any(Entry::is_pinned) {
+            return outcome;
+        }
+        for waiting in queue.ahead_of(&entry.container, *now) {
+            if waiting.count > self.free().len() {
+                continue;
+            }
+            let earlier = Entry::new(waiting.container.clone(), Requester::Container, policy, *now);
+            if let Ok(decision) = self.place(&earlier, waiting.count, &CpuSet::new()) {
+                self.withheld |= &decision.grant.cpus;
+            }
+        }
+        if !decision.grant.cpus.intersects(&self.withheld) {
+            return outcome;
+        }
+        match self.choose(entry) {
+            Outcome::Short(shortage) => Outcome::Short(Shortage {
+                obstacle: Obstacle::EarlierRequests { kept: self.withheld.len() },
+                ..shortage
+            }),
+            outcome => outcome,
+        }
+    }
+
     /// Finds `count` CPUs for a container that has none.
-    pub fn place_new(&self, entry: &Entry, count: usize) -> Result<Decision, Shortage> {
-        if entry.is_pod_level()
-            && let Some(grant) = self.containers.pod_level_grants(&entry.container.pod.uid).next()
-        {
-            return Ok(self.decision_for(entry, grant.cpus.clone()).with_history(&grant.reasons));
+    fn place_new(&self, entry: &Entry, count: usize) -> Result<Decision, Shortage> {
+        if let Some(of_its_pod) = self.ledger.containers.grant_of(&entry.holder()) {
+            return Ok(self.decision_for(entry, of_its_pod.cpus.clone()).with_history(&of_its_pod.reasons));
         }
         let none = CpuSet::new();
         if !entry.is_restart {
@@ -171,7 +223,7 @@ impl Allocator<'_> {
         if !park.cpus.is_subset(&self.available_to(entry)) {
             return Ok(self.place_relaxed(entry, count, &none)?.because(Reason::LostOldCpus));
         }
-        let bound_to = self.pools.topology().cpus_of(&entry.container.resources.mems);
+        let bound_to = self.ledger.pools.topology().cpus_of(&entry.container.resources.mems);
         if bound_to.is_empty() || park.cpus.is_subset(&bound_to) {
             if park.cpus.len() == count {
                 return Ok(self.decision_for(entry, park.cpus.clone()).because(Reason::SameAsBefore));
@@ -187,21 +239,21 @@ impl Allocator<'_> {
     /// The parked CPUs that a restart should get: its own, or the pod-level grant from whoever had that last.
     /// The latter is how an init container and the app pass the same CPUs on when the whole pod restarts.
     fn park_for(&self, entry: &Entry, count: usize) -> Option<&Park> {
-        let own = self.parking.get(&entry.container);
-        if own.is_some() || !entry.is_pod_level() {
+        let own = self.ledger.parking.get(&entry.container);
+        if own.is_some() || !entry.requester.is_pod_level() {
             return own;
         }
-        self.parking.of_pod(&entry.container.pod.uid).iter().find(|park| park.cpus.len() == count)
+        self.ledger.parking.of_pod(&entry.container.pod.uid).iter().find(|park| park.cpus.len() == count)
     }
 
     /// Finds `count` CPUs that include `current`, or that are among them if `count` is smaller.
-    pub fn place(&self, entry: &Entry, count: usize, current: &CpuSet) -> Result<Decision, Shortage> {
-        self.place_by(eligibility::rules(&entry.container, self.policy).placement, entry, count, current)
+    pub(super) fn place(&self, entry: &Entry, count: usize, current: &CpuSet) -> Result<Decision, Shortage> {
+        self.place_by(entry.rules.placement, entry, count, current)
     }
 
     /// As `place`, for a container that cannot be refused: if the hard rules cannot be met, they are waived.
-    pub fn place_relaxed(&self, entry: &Entry, count: usize, current: &CpuSet) -> Result<Decision, Shortage> {
-        let mut rules = eligibility::rules(&entry.container, self.policy).placement;
+    pub(super) fn place_relaxed(&self, entry: &Entry, count: usize, current: &CpuSet) -> Result<Decision, Shortage> {
+        let mut rules = entry.rules.placement;
         let shortage = match self.place_by(rules, entry, count, current) {
             Ok(decision) => return Ok(decision),
             Err(shortage) => shortage,
@@ -228,20 +280,21 @@ impl Allocator<'_> {
             Some(mems) if device_nodes.is_empty() && current.is_empty() => mems,
             _ => device_nodes,
         };
-        let mut preferred: CpuSet = match self.parking.get(container) {
+        let mut preferred: CpuSet = match self.ledger.parking.get(container) {
             Some(park) => park.cpus.clone(),
-            None => self.parking.of_pod(uid).iter().map(|park| &park.cpus).collect(),
+            None => self.ledger.parking.of_pod(uid).iter().map(|park| &park.cpus).collect(),
         };
-        preferred |= &self.growth.of(&container.id);
+        preferred |= &self.ledger.growth.of(entry);
         let expected = self.expected_by_others(entry);
-        let siblings = self.containers.of_pod(uid).filter(|other| other.container.id != container.id);
-        let of_siblings: CpuSet = siblings.filter_map(Entry::grant).map(|grant| &grant.cpus).collect();
-        let pod_cpus = usize::try_from(container.pod.millis / 1000).unwrap_or(usize::MAX);
+        let siblings = self.ledger.containers.of_pod(uid).filter(|other| other.container.id != container.id);
+        let of_siblings: CpuSet =
+            siblings.filter_map(|other| self.ledger.containers.grant(other)).map(|grant| &grant.cpus).collect();
+        let pod_cpus = container.pod.request.whole_cpus();
         let mut request = Request {
             count,
             rules,
             free: &self.available_to(entry),
-            grantable: &self.pools.grantable(),
+            grantable: &self.ledger.pools.grantable(),
             current,
             expected: &expected,
             pod: RestOfPod {
@@ -249,7 +302,7 @@ impl Allocator<'_> {
                 to_come: pod_cpus.saturating_sub(of_siblings.len()).saturating_sub(count),
             },
             preferred: &none,
-            spare: &self.spare_of_others(entry),
+            growth: &self.ledger.growth.of_others(entry),
             bound_nodes: &container.resources.mems,
             near_nodes,
             devices,
@@ -273,11 +326,12 @@ impl Allocator<'_> {
 
         // Its CPUs come out of the pod-level grant if that can serve it, and no device calls it elsewhere.
         let pod_share = self.pod_share(entry);
-        let suits_devices = device_nodes.is_empty() || self.pools.topology().nodes_of(&pod_share) == *device_nodes;
+        let suits_devices =
+            device_nodes.is_empty() || self.ledger.pools.topology().nodes_of(&pod_share) == *device_nodes;
         let from_pod = if pod_share.is_empty() || !suits_devices {
             None
         } else {
-            placement::place(self.pools.layout(), &Request { free: &pod_share, ..request }).ok()
+            placement::place(self.ledger.pools.layout(), &Request { free: &pod_share, ..request }).ok()
         };
         let mut has_room_to_grow = false;
         let cpus = if let Some(cpus) = from_pod {
@@ -285,10 +339,11 @@ impl Allocator<'_> {
         } else if count < current.len() {
             self.shrink(entry, &request)?
         } else {
-            let best =
-                placement::place(self.pools.layout(), &request).map_err(|short| self.explain(short, &request))?;
+            let best = placement::place(self.ledger.pools.layout(), &request)
+                .map_err(|short| self.explain(short, &request))?;
             let costs_nothing = |cpus: &CpuSet| {
-                self.is_as_good(cpus, &best, &request) && (cpus & request.spare).len() <= (&best & request.spare).len()
+                self.is_as_good(cpus, &best, &request)
+                    && (cpus & request.growth).len() <= (&best & request.growth).len()
             };
             let with_room = self.with_room_to_grow(entry, &request).filter(costs_nothing);
             has_room_to_grow = with_room.is_some();
@@ -310,15 +365,15 @@ impl Allocator<'_> {
     }
 
     /// Whether `cpus` are as well aligned as `best`, which is the ranking's answer to `request`.
-    pub fn is_as_good(&self, cpus: &CpuSet, best: &CpuSet, request: &Request<'_>) -> bool {
-        placement::Alignment::of(self.pools.layout(), cpus, request)
-            <= placement::Alignment::of(self.pools.layout(), best, request)
+    pub(super) fn is_as_good(&self, cpus: &CpuSet, best: &CpuSet, request: &Request<'_>) -> bool {
+        placement::Alignment::of(self.ledger.pools.layout(), cpus, request)
+            <= placement::Alignment::of(self.ledger.pools.layout(), best, request)
     }
 
     /// Names the parked CPUs as the cause of a shortage, if the request could be met with them.
     fn explain(&self, shortage: Shortage, request: &Request<'_>) -> Shortage {
         let Some(parked) = (&self.unheld() - request.free).non_empty() else { return shortage };
-        match placement::place(self.pools.layout(), &Request { free: &(request.free | &parked), ..*request }) {
+        match placement::place(self.ledger.pools.layout(), &Request { free: &(request.free | &parked), ..*request }) {
             Ok(_) => Shortage { obstacle: Obstacle::Parked { kept: parked.len() }, ..shortage },
             Err(_) => shortage,
         }
@@ -328,25 +383,25 @@ impl Allocator<'_> {
     /// That refuses nobody, because the pod's request also counts containers that will be shared.
     fn plan_pod(&self, entry: &Entry, request: &Request<'_>) -> Option<Plan> {
         let uid = &entry.container.pod.uid;
-        if let Some(plan) = self.pods.plan(uid) {
+        if let Some(plan) = self.ledger.pods.plan(uid) {
             return Some(plan.clone());
         }
-        let mut cpus: CpuSet = self.containers.of_pod(uid).filter_map(Entry::grant).map(|grant| &grant.cpus).collect();
+        let mut cpus = self.ledger.containers.held_by(self.ledger.containers.of_pod(uid));
         if cpus.is_empty() {
             let rules = Placement { smt: Smt::Pack, ..request.rules };
             let count = request.count.saturating_add(request.pod.to_come);
             let pod = RestOfPod { to_come: 0, ..request.pod };
-            cpus = placement::place(self.pools.layout(), &Request { count, rules, pod, ..*request }).ok()?;
+            cpus = placement::place(self.ledger.pools.layout(), &Request { count, rules, pod, ..*request }).ok()?;
         }
-        Some(Plan { nodes: self.pools.topology().nodes_of(&cpus), cpus, since: self.now })
+        Some(Plan { nodes: self.ledger.pools.topology().nodes_of(&cpus), cpus, since: self.ledger.now })
     }
 
     /// The decision that gives the container exactly `cpus`, with the reasons that follow from where they are.
-    pub fn decision_for(&self, entry: &Entry, cpus: CpuSet) -> Decision {
+    pub(super) fn decision_for(&self, entry: &Entry, cpus: CpuSet) -> Decision {
         let container = &entry.container;
-        let topology = self.pools.topology();
+        let topology = self.ledger.pools.topology();
         let room = self.memory_room_without(entry);
-        let (charges, memory_nodes) = room.charge(self.pools.layout(), &cpus, &container.resources.memory);
+        let (charges, memory_nodes) = room.charge(self.ledger.pools.layout(), &cpus, &container.resources.memory);
 
         let mut reasons = Vec::new();
         if let Some(near_devices) = self.cpus_near_devices(container) {
@@ -367,7 +422,7 @@ impl Allocator<'_> {
         if memory_nodes.len() > topology.nodes_of(&cpus).len() {
             reasons.push(Reason::MemoryWidened);
         }
-        Decision { grant: Grant { cpus, reasons, charges }, memory_nodes, plan: None }
+        Decision { grant: Grant { cpus, reasons, charges, seniority: Seniority::default() }, memory_nodes, plan: None }
     }
 
     /// The CPUs on the nodes of the container's devices, if those have a say in its placement.
@@ -375,20 +430,16 @@ impl Allocator<'_> {
         if !self.follows_devices() {
             return None;
         }
-        self.pools.topology().cpus_of(&container.locality.nodes).non_empty()
+        self.ledger.pools.topology().cpus_of(&container.locality.nodes).non_empty()
     }
 
     fn follows_devices(&self) -> bool {
-        self.policy.placement.follow_devices && self.pools.topology().nodes.len() > 1
+        self.ledger.policy.placement.follow_devices && self.ledger.pools.topology().nodes.len() > 1
     }
 
     fn memory_room_without(&self, entry: &Entry) -> MemoryRoom {
-        let mut room = self.containers.memory_room().clone();
-        if entry.is_pod_level() {
-            for grant in self.containers.pod_level_grants(&entry.container.pod.uid) {
-                room.release(&grant.charges);
-            }
-        } else if let Some(grant) = entry.grant() {
+        let mut room = self.ledger.containers.memory_room().clone();
+        if let Some(grant) = self.ledger.containers.grant_of(&entry.holder()) {
             room.release(&grant.charges);
         }
         room

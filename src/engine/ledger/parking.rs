@@ -5,16 +5,16 @@
 use std::collections::BTreeMap;
 
 use super::{Containers, REMEMBERED_FOR};
-use crate::engine::model::{Container, CpuSet, Id, Time};
+use crate::engine::model::{Container, ContainerId, CpuSet, PodUid, SandboxId, Time};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Park {
-    pub pod_uid: Id,
+    pub pod_uid: PodUid,
     /// The container's name.
     pub container: String,
     /// The id of the instance that had the CPUs.
-    pub instance: Id,
-    pub sandbox: Id,
+    pub instance: ContainerId,
+    pub sandbox: SandboxId,
     pub cpus: CpuSet,
     pub since: Time,
 }
@@ -34,8 +34,8 @@ impl Park {
 
 /// Invariant: a container has at most one park, and none while it is pinned.
 #[derive(Clone, Default)]
-pub(super) struct Parking {
-    by_pod: BTreeMap<Id, Vec<Park>>,
+pub struct Parking {
+    by_pod: BTreeMap<PodUid, Vec<Park>>,
 }
 
 impl Parking {
@@ -47,7 +47,7 @@ impl Parking {
         self.iter().map(|park| &park.cpus).collect()
     }
 
-    pub fn of_pod(&self, uid: &str) -> &[Park] {
+    pub fn of_pod(&self, uid: &PodUid) -> &[Park] {
         self.by_pod.get(uid).map_or(&[], Vec::as_slice)
     }
 
@@ -56,17 +56,17 @@ impl Parking {
         self.of_pod(&container.pod.uid).iter().find(|park| park.container == container.name)
     }
 
-    pub fn insert(&mut self, park: Park) {
+    pub(super) fn insert(&mut self, park: Park) {
         let parks = self.by_pod.entry(park.pod_uid.clone()).or_default();
         parks.retain(|other| other.container != park.container);
         parks.push(park);
     }
 
-    pub fn remove(&mut self, container: &Container) {
+    pub(super) fn remove(&mut self, container: &Container) {
         self.remove_in_pod(&container.pod.uid, |park| park.container == container.name);
     }
 
-    pub fn remove_in_pod(&mut self, uid: &str, ends: impl Fn(&Park) -> bool) {
+    pub(super) fn remove_in_pod(&mut self, uid: &PodUid, ends: impl Fn(&Park) -> bool) {
         let Some(parks) = self.by_pod.get_mut(uid) else { return };
         parks.retain(|park| !ends(park));
         if parks.is_empty() {
@@ -74,23 +74,15 @@ impl Parking {
         }
     }
 
-    pub fn remove_pod(&mut self, uid: &str) {
-        self.by_pod.remove(uid);
-    }
-
-    pub fn remove_where(&mut self, ends: impl Fn(&Park) -> bool) {
+    pub(super) fn expire(&mut self, now: Time) {
         self.by_pod.retain(|_, parks| {
-            parks.retain(|park| !ends(park));
+            parks.retain(|park| now.saturating_sub(park.since) < REMEMBERED_FOR);
             !parks.is_empty()
         });
     }
 
-    pub fn expire(&mut self, now: Time) {
-        self.remove_where(|park| now.saturating_sub(park.since) >= REMEMBERED_FOR);
-    }
-
-    pub fn check_invariant(&self, containers: &Containers) {
-        for entry in containers.iter().filter(|entry| entry.grant().is_some()) {
+    pub(super) fn check_invariant(&self, containers: &Containers) {
+        for entry in containers.iter().filter(|entry| entry.is_pinned()) {
             debug_assert!(self.get(&entry.container).is_none(), "{} is pinned and parked", entry.container.id);
         }
     }

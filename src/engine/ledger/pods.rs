@@ -1,10 +1,10 @@
 //! The pods that have a live container, or one that may be about to restart.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::{Containers, REMEMBERED_FOR};
-use crate::engine::model::{Container, CpuSet, Id, NodeSet, Pod, Requester, Time};
+use crate::engine::model::{Container, CpuSet, Millicores, NodeSet, Pod, PodUid, Requester, Time};
 
 /// When no container of a pod has come or gone for this long, it probably has them all.
 const SETTLES_AFTER: Duration = Duration::from_secs(20);
@@ -34,16 +34,16 @@ struct Record {
     last_seen: Time,
     plan: Option<Plan>,
     /// Its CPU request, if the runtime has announced a resize of the pod.
-    resized_millis: Option<u64>,
-    /// By container name. A restart shows the same request as its first instance, whatever size that has by now.
+    resized_to: Option<Millicores>,
+    /// By container name. A restart has the same requester as its first instance, whatever size that has by now.
     requesters: BTreeMap<String, Requester>,
     names: Names,
 }
 
 /// Invariant: the pod of every live container is here.
 #[derive(Clone, Default)]
-pub(super) struct Pods {
-    by_uid: BTreeMap<Id, Record>,
+pub struct Pods {
+    by_uid: BTreeMap<PodUid, Record>,
 }
 
 impl Pods {
@@ -52,31 +52,31 @@ impl Pods {
     }
 
     /// Adds the pod, or notes that it is still in use.
-    pub fn touch(&mut self, pod: &Pod, now: Time) {
+    pub(super) fn touch(&mut self, pod: &Pod, now: Time) {
         let record = self.by_uid.entry(pod.uid.clone()).or_default();
         record.pod = pod.clone();
         record.last_seen = now;
     }
 
     /// Unlike `touch`, it keeps what is known of the pod, which may have a newer sandbox by now.
-    pub fn set_last_seen(&mut self, uid: &str, now: Time) {
+    pub(super) fn set_last_seen(&mut self, uid: &PodUid, now: Time) {
         if let Some(record) = self.by_uid.get_mut(uid) {
             record.last_seen = now;
         }
     }
 
-    pub fn contains(&self, uid: &str) -> bool {
-        self.by_uid.contains_key(uid)
+    pub fn get(&self, uid: &PodUid) -> Option<&Pod> {
+        self.by_uid.get(uid).map(|record| &record.pod)
     }
 
-    pub fn set_new(&mut self, uid: &str) {
-        if let Some(record) = self.by_uid.get_mut(uid) {
-            record.names = Names::StillComing;
-        }
+    /// Call it at a container's first creation. If that brings the pod too, corepin will see all its containers.
+    pub(super) fn add_if_new(&mut self, pod: &Pod, now: Time) {
+        let new = || Record { pod: pod.clone(), last_seen: now, names: Names::StillComing, ..Record::default() };
+        self.by_uid.entry(pod.uid.clone()).or_insert_with(new);
     }
 
     /// The UIDs of the new pods that have just settled.
-    pub fn settle(&mut self, now: Time) -> Vec<Id> {
+    pub(super) fn settle(&mut self, now: Time) -> Vec<PodUid> {
         let mut uids = Vec::new();
         for (uid, record) in &mut self.by_uid {
             if record.names == Names::StillComing && now.saturating_sub(record.last_seen) >= SETTLES_AFTER {
@@ -87,29 +87,30 @@ impl Pods {
         uids
     }
 
-    pub fn has_settled(&self, uid: &str) -> bool {
+    pub fn has_settled(&self, uid: &PodUid) -> bool {
         self.by_uid.get(uid).is_some_and(|record| record.names == Names::Settled)
     }
 
     /// The names of all containers that the pod has had.
-    pub fn container_names(&self, uid: &str) -> Vec<String> {
+    pub fn container_names(&self, uid: &PodUid) -> Vec<String> {
         self.by_uid.get(uid).map(|record| record.requesters.keys().cloned().collect()).unwrap_or_default()
     }
 
-    pub fn resized_millis(&self, uid: &str) -> Option<u64> {
-        self.by_uid.get(uid)?.resized_millis
+    pub fn resized_to(&self, uid: &PodUid) -> Option<Millicores> {
+        self.by_uid.get(uid)?.resized_to
     }
 
-    pub fn set_resized_millis(&mut self, uid: &str, millis: u64) {
+    pub(super) fn set_resized_to(&mut self, uid: &PodUid, request: Millicores) {
         if let Some(record) = self.by_uid.get_mut(uid) {
-            record.resized_millis = Some(millis);
+            record.resized_to = Some(request);
         }
     }
 
-    /// Later resizes may have been missed while corepin was not connected.
-    pub fn forget_resizes(&mut self) {
+    /// After a Synchronize. Resizes of the pods that stay may have been missed while corepin was not connected.
+    pub(super) fn keep_listed(&mut self, listed: &BTreeSet<PodUid>) {
+        self.by_uid.retain(|uid, _| listed.contains(uid));
         for record in self.by_uid.values_mut() {
-            record.resized_millis = None;
+            record.resized_to = None;
         }
     }
 
@@ -117,7 +118,7 @@ impl Pods {
         self.by_uid.get(&container.pod.uid)?.requesters.get(&container.name).copied()
     }
 
-    pub fn set_requester(&mut self, uid: &str, name: &str, requester: Requester) {
+    pub(super) fn set_requester(&mut self, uid: &PodUid, name: &str, requester: Requester) {
         if let Some(record) = self.by_uid.get_mut(uid) {
             record.requesters.insert(name.to_owned(), requester);
         }
@@ -128,27 +129,26 @@ impl Pods {
         self.by_uid.values().map(|record| (&record.pod, &record.requesters))
     }
 
-    pub fn plan(&self, uid: &str) -> Option<&Plan> {
+    pub(super) fn plan(&self, uid: &PodUid) -> Option<&Plan> {
         self.by_uid.get(uid)?.plan.as_ref()
     }
 
     /// Each plan, with its pod's UID.
-    pub fn plans(&self) -> impl Iterator<Item = (&Id, &Plan)> {
+    pub(super) fn plans(&self) -> impl Iterator<Item = (&PodUid, &Plan)> {
         self.by_uid.iter().filter_map(|(uid, record)| Some((uid, record.plan.as_ref()?)))
     }
 
-    pub fn set_plan(&mut self, uid: &str, plan: Plan) {
+    pub(super) fn set_plan(&mut self, uid: &PodUid, plan: Plan) {
         if let Some(record) = self.by_uid.get_mut(uid) {
             record.plan = Some(plan);
         }
     }
 
-    /// Forgets the pods that are `gone`, unless they have a live container.
-    pub fn remove_where(&mut self, containers: &Containers, gone: impl Fn(&Pod) -> bool) {
-        self.by_uid.retain(|uid, record| containers.has_pod(uid) || !gone(&record.pod));
+    pub(super) fn remove(&mut self, uid: &PodUid) {
+        self.by_uid.remove(uid);
     }
 
-    pub fn expire(&mut self, containers: &Containers, now: Time) {
+    pub(super) fn expire(&mut self, containers: &Containers, now: Time) {
         let is_old = |since: Time| now.saturating_sub(since) >= REMEMBERED_FOR;
         self.by_uid.retain(|uid, record| containers.has_pod(uid) || !is_old(record.last_seen));
         for plan in self.by_uid.values_mut().filter_map(|record| record.plan.as_mut()) {
@@ -159,7 +159,7 @@ impl Pods {
         }
     }
 
-    pub fn check_invariant(&self, containers: &Containers) {
+    pub(super) fn check_invariant(&self, containers: &Containers) {
         for entry in containers.iter() {
             debug_assert!(self.by_uid.contains_key(&entry.container.pod.uid), "{} has no pod", entry.container.id);
         }

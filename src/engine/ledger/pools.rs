@@ -1,9 +1,9 @@
-//! The machine, and how it divides into the reserved, grantable and shared CPUs.
+//! The machine, and how it divides into the reserved and grantable CPUs.
 
 use std::sync::Arc;
 
 use crate::engine::model::policy::Reserved;
-use crate::engine::model::{CpuSet, Kind, Notice, Topology};
+use crate::engine::model::{CpuSet, Topology};
 use crate::engine::placement::{Capacity, Layout, Span};
 use crate::util::text;
 
@@ -40,14 +40,12 @@ pub fn check_reservation(reserved: &Reserved, online: &CpuSet) -> Result<(), Str
 
 /// Invariant: at least one reserved CPU is in no grant, so the shared pool is never empty.
 #[derive(Clone)]
-pub(super) struct Pools {
+pub struct Pools {
     layout: Arc<Layout>,
     machine: CpuSet,
     reserved: CpuSet,
     /// A CPU that is reserved only while all those that were named are granted or offline.
     stand_in: Option<usize>,
-    /// The cpuset of kubelet's system partition, or empty.
-    system: CpuSet,
     /// The administrator's setting.
     setting: Reserved,
     /// What kubelet reserves. It is used when the setting names no reservation.
@@ -65,13 +63,12 @@ pub(super) enum Displace {
 }
 
 impl Pools {
-    pub fn new(topology: Topology, setting: Reserved) -> Self {
+    pub(super) fn new(topology: Topology, setting: Reserved) -> Self {
         let mut pools = Self {
             machine: topology.online.clone(),
             layout: Arc::new(Layout::new(topology)),
             reserved: CpuSet::new(),
             stand_in: None,
-            system: CpuSet::new(),
             setting,
             inferred: None,
             capacity: Capacity::default(),
@@ -88,6 +85,7 @@ impl Pools {
         &self.layout.topology
     }
 
+    /// The CPUs that pods can use.
     pub fn machine(&self) -> &CpuSet {
         &self.machine
     }
@@ -96,36 +94,14 @@ impl Pools {
         &self.reserved
     }
 
+    /// The CPUs that could be granted if nothing were.
     pub fn grantable(&self) -> CpuSet {
-        &(&self.machine - &self.reserved) - &self.system
-    }
-
-    /// The CPUs to which kubelet confines the pods of its system partition. Empty if it confines none.
-    pub fn system(&self) -> &CpuSet {
-        &self.system
-    }
-
-    pub fn set_system(&mut self, cpus: &CpuSet) {
-        let system = if self.machine.is_subset(cpus) { CpuSet::new() } else { cpus & &self.machine };
-        if system != self.system {
-            self.system = system;
-            self.capacity = self.layout.capacity(&self.ordinary());
-        }
+        &self.machine - &self.reserved
     }
 
     /// The grantable CPUs that the kernel's `isolcpus` does not name.
     fn ordinary(&self) -> CpuSet {
         &self.grantable() - &self.topology().isolated
-    }
-
-    /// If nothing else is left, shared containers fall back to the reserved CPUs.
-    pub fn shared(&self, exclusive: &CpuSet) -> CpuSet {
-        self.shared_by_the_rules(exclusive).non_empty().unwrap_or_else(|| &self.reserved - exclusive)
-    }
-
-    fn shared_by_the_rules(&self, exclusive: &CpuSet) -> CpuSet {
-        let pool = &(&self.machine - exclusive) - &self.topology().isolated;
-        if self.setting.strict { &pool & &self.grantable() } else { pool }
     }
 
     pub fn span(&self, cpus: &CpuSet) -> Span {
@@ -147,7 +123,7 @@ impl Pools {
     }
 
     /// Whether the administrator's count of reserved CPUs is not met yet.
-    fn reserves_too_few(&self) -> bool {
+    pub fn reserves_too_few(&self) -> bool {
         self.setting.count.is_some_and(|count| count > self.reserved.len())
     }
 
@@ -156,7 +132,7 @@ impl Pools {
     }
 
     /// Whether the reserved CPUs have to be chosen again, or can now come closer to what was asked for.
-    pub fn needs_reserving(&self, exclusive: &CpuSet, has_free_cpus: bool) -> bool {
+    pub(super) fn needs_reserving(&self, exclusive: &CpuSet, has_free_cpus: bool) -> bool {
         let can_do_better = match self.wanted() {
             Some(Reservation::Cpus(cpus)) => self.stand_in.is_some() && !(&cpus & &self.machine).is_subset(exclusive),
             Some(Reservation::Count(count)) => count > self.reserved.len() && has_free_cpus,
@@ -169,13 +145,13 @@ impl Pools {
         configured(&self.setting).or(self.inferred.clone())
     }
 
-    pub fn set_topology(&mut self, topology: Topology) {
+    pub(super) fn set_topology(&mut self, topology: Topology) {
         self.layout = Arc::new(Layout::new(topology));
         self.capacity = self.layout.capacity(&self.ordinary());
     }
 
     /// Limits the machine to the cpuset of the pods' root cgroup, if that has one. Returns whether it changed.
-    pub fn limit_machine(&mut self, limit: &CpuSet) -> bool {
+    pub(super) fn limit_machine(&mut self, limit: &CpuSet) -> bool {
         let online = &self.topology().online;
         let machine = (limit & online).non_empty().unwrap_or_else(|| online.clone());
         let changed = machine != self.machine;
@@ -184,21 +160,21 @@ impl Pools {
     }
 
     /// Returns whether it asks for other reserved CPUs than before.
-    pub fn configure(&mut self, setting: Reserved) -> bool {
+    pub(super) fn configure(&mut self, setting: Reserved) -> bool {
         let changed = configured(&setting) != configured(&self.setting);
         self.setting = setting;
         changed
     }
 
     /// Returns whether it changed.
-    pub fn set_inferred(&mut self, inferred: Option<Reservation>) -> bool {
+    pub(super) fn set_inferred(&mut self, inferred: Option<Reservation>) -> bool {
         let changed = inferred != self.inferred;
         self.inferred = inferred;
         changed
     }
 
     /// Chooses the reserved CPUs. If every CPU is granted, returns the one that has to be taken from its grant.
-    pub fn reserve(&mut self, exclusive: &CpuSet, parked: &CpuSet, displace: Displace) -> Option<usize> {
+    pub(super) fn reserve(&mut self, exclusive: &CpuSet, parked: &CpuSet, displace: Displace) -> Option<usize> {
         let may_take_granted = displace == Displace::Grants && configured(&self.setting).is_some();
         let candidates = self.candidates(exclusive, parked);
         let wanted = self.wanted();
@@ -244,28 +220,7 @@ impl Pools {
         cpus
     }
 
-    /// What is wrong with the pools right now.
-    pub fn troubles(&self, exclusive: &CpuSet) -> Vec<Notice> {
-        let mut troubles = Vec::new();
-        if self.shared_by_the_rules(exclusive).is_empty() {
-            let message = format!(
-                "no CPU is left for the shared pool, so shared containers run on the reserved CPUs {}",
-                self.shared(exclusive)
-            );
-            troubles.push(Notice::node(Kind::SharedPoolEmpty, message));
-        }
-        if let Some(missing) = self.setting.cpus.as_ref().and_then(|cpus| (cpus - &self.machine).non_empty()) {
-            let message = format!("the reserved CPUs {missing} are not available; {} stay reserved", self.reserved);
-            troubles.push(Notice::node(Kind::ReservationUnmet, message));
-        }
-        if self.reserves_too_few() {
-            let message = format!("only CPUs {} are reserved, until more come free", self.reserved);
-            troubles.push(Notice::node(Kind::ReservationUnmet, message));
-        }
-        troubles
-    }
-
-    pub fn check_invariant(&self, exclusive: &CpuSet) {
+    pub(super) fn check_invariant(&self, exclusive: &CpuSet) {
         debug_assert!(self.reserved.is_subset(&self.machine), "a reserved CPU is not in the machine");
         debug_assert!(!self.reserved.is_subset(exclusive), "every reserved CPU is granted");
     }

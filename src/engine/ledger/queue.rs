@@ -23,7 +23,7 @@ pub struct Waiting {
 
 /// Invariant: a container is here at most once, behind all that first asked before it.
 #[derive(Clone, Default)]
-pub(super) struct Queue(Vec<Waiting>);
+pub struct Queue(Vec<Waiting>);
 
 impl Waiting {
     fn is_asking(&self, now: Time) -> bool {
@@ -41,12 +41,12 @@ impl Queue {
     }
 
     /// Those that first asked before `container` did, and have not given up.
-    pub fn ahead_of(&self, container: &Container, now: Time) -> impl Iterator<Item = &Waiting> {
+    pub(super) fn ahead_of(&self, container: &Container, now: Time) -> impl Iterator<Item = &Waiting> {
         self.0.iter().take_while(|waiting| !waiting.is(container)).filter(move |waiting| waiting.is_asking(now))
     }
 
     /// Notes a refusal. A container that is here already keeps its place.
-    pub fn refused(&mut self, container: &Container, count: usize, now: Time) {
+    pub(super) fn refused(&mut self, container: &Container, count: usize, now: Time) {
         let waiting = Waiting { container: container.clone(), count, since: now, last_asked: now };
         if let Some(earlier) = self.0.iter_mut().find(|other| other.is(container)) {
             *earlier = Waiting { since: earlier.since, ..waiting };
@@ -55,15 +55,15 @@ impl Queue {
         }
     }
 
-    pub fn remove(&mut self, container: &Container) {
+    pub(super) fn remove(&mut self, container: &Container) {
         self.0.retain(|waiting| !waiting.is(container));
     }
 
-    pub fn remove_pods(&mut self, gone: impl Fn(&Pod) -> bool) {
+    pub(super) fn remove_pods(&mut self, gone: impl Fn(&Pod) -> bool) {
         self.0.retain(|waiting| !gone(&waiting.container.pod));
     }
 
-    pub fn expire(&mut self, now: Time) {
+    pub(super) fn expire(&mut self, now: Time) {
         self.0.retain(|waiting| waiting.is_asking(now));
     }
 }

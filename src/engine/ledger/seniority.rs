@@ -1,4 +1,4 @@
-//! Which of its CPUs a container has held longest. Its threads, caches and memory are most likely to be there, so a
+//! Which CPUs of a grant its holder has had longest. Its threads, caches and memory are most likely to be there, so a
 //! shrink keeps those unless others are better aligned.
 
 use super::{Allocator, Entry};
@@ -25,17 +25,18 @@ impl Seniority {
         &self.0
     }
 
-    /// The container `held` these CPUs, and is now granted `cpus`. Until a shrink is confirmed it has both.
-    pub(super) fn granted(&self, held: &CpuSet, cpus: &CpuSet) -> Self {
-        Self::new(Self::new(&self.0, held).groups(), &(held | cpus))
+    /// The seniority of `cpus`, of which those that are not here yet are the newest.
+    pub fn of(&self, cpus: &CpuSet) -> Self {
+        Self::new(&self.0, cpus)
     }
 }
 
 impl Allocator<'_> {
     /// Answers a request for fewer CPUs than the container has.
-    pub fn shrink(&self, entry: &Entry, request: &Request<'_>) -> Result<CpuSet, Shortage> {
-        let layout = self.pools.layout();
-        let seniority = Seniority::new(entry.seniority.groups(), request.current);
+    pub(super) fn shrink(&self, entry: &Entry, request: &Request<'_>) -> Result<CpuSet, Shortage> {
+        let layout = self.ledger.pools.layout();
+        let of_grant = self.ledger.containers.grant(entry).map(|grant| grant.seniority.clone());
+        let seniority = of_grant.unwrap_or_default().of(request.current);
         let mut oldest = CpuSet::new();
         let mut next = CpuSet::new();
         for group in seniority.groups() {

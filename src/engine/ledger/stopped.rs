@@ -3,20 +3,20 @@
 use std::collections::BTreeMap;
 
 use super::{MAX_CONTAINERS, REMEMBERED_FOR};
-use crate::engine::model::{Id, Time};
+use crate::engine::model::{ContainerId, Time};
 
 /// Invariant: it holds at most `MAX_CONTAINERS` ids.
 #[derive(Clone, Default)]
-pub(super) struct Stopped {
-    since: BTreeMap<Id, Time>,
+pub struct Stopped {
+    since: BTreeMap<ContainerId, Time>,
 }
 
 impl Stopped {
-    pub fn contains(&self, id: &str) -> bool {
+    pub fn contains(&self, id: &ContainerId) -> bool {
         self.since.contains_key(id)
     }
 
-    pub fn insert(&mut self, id: Id, now: Time) {
+    pub(super) fn insert(&mut self, id: ContainerId, now: Time) {
         if self.since.len() >= MAX_CONTAINERS {
             self.forget_older_half();
         }
@@ -24,11 +24,11 @@ impl Stopped {
         debug_assert!(self.since.len() <= MAX_CONTAINERS);
     }
 
-    pub fn remove(&mut self, id: &str) {
+    pub(super) fn remove(&mut self, id: &ContainerId) {
         self.since.remove(id);
     }
 
-    pub fn expire(&mut self, now: Time) {
+    pub(super) fn expire(&mut self, now: Time) {
         self.since.retain(|_, since| now.saturating_sub(*since) < REMEMBERED_FOR);
     }
 

@@ -5,8 +5,6 @@ use std::sync::Arc;
 
 use super::Qos;
 
-const SYSTEM: &str = "system";
-
 /// A path below the root of a cgroup hierarchy, with no way out of it.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct CgroupPath(Arc<str>);
@@ -40,25 +38,8 @@ impl CgroupPath {
 
     /// For a pod's cgroup made by kubelet: its class, and the cgroup that holds all pods.
     pub fn pod_class(&self) -> Option<(Qos, Self)> {
-        let (qos, mut root) = self.class_and_group()?;
-        if last_word(root) == SYSTEM {
-            root = root.rsplit_once('/')?.0;
-        }
+        let (qos, root) = self.class_and_group()?;
         (last_word(root) == "kubepods").then(|| (qos, Self(root.into())))
-    }
-
-    /// For a pod's cgroup: whether kubelet has put it into its system partition (`systemPartition`, KEP-5894).
-    pub fn is_in_system_partition(&self) -> bool {
-        self.class_and_group().is_some_and(|(_, group)| last_word(group) == SYSTEM) && self.pod_class().is_some()
-    }
-
-    /// For the cgroup that holds all pods: where kubelet makes its system partition, if it has one.
-    pub fn system_partition(&self) -> Self {
-        let name = match self.name().strip_suffix(".slice") {
-            Some(stem) => format!("{stem}-{SYSTEM}.slice"),
-            None => SYSTEM.to_owned(),
-        };
-        Self(format!("{}/{name}", self.0).into())
     }
 
     /// A pod's class, and the cgroup above the one for that class.
@@ -111,23 +92,6 @@ mod tests {
         assert_eq!(class("kubepods-besteffort-pod1.slice"), Some(Qos::BestEffort));
         for parent in ["", "/", "/kubepods", "/kubepods/burstable", "/docker/pod1", "system.slice", "/k8s.io/x"] {
             assert_eq!(class(parent), None, "{parent}");
-        }
-    }
-
-    #[test]
-    fn pods_of_the_system_partition_keep_their_class_and_their_root() {
-        for (parent, qos, root) in [
-            ("/kubepods/system/pod1", Qos::Guaranteed, "kubepods"),
-            ("/kubepods/system/burstable/pod1", Qos::Burstable, "kubepods"),
-            ("kubepods-system-besteffort-pod1.slice", Qos::BestEffort, "kubepods.slice"),
-        ] {
-            let pod = CgroupPath::parse(parent).unwrap();
-            let (found, found_root) = pod.pod_class().unwrap();
-            assert_eq!((found, found_root.as_str()), (qos, root));
-            assert!(pod.is_in_system_partition() && pod.as_str().starts_with(found_root.system_partition().as_str()));
-        }
-        for parent in ["/kubepods/burstable/pod1", "/system/pod1", "system-pod1.slice"] {
-            assert!(!CgroupPath::parse(parent).unwrap().is_in_system_partition(), "{parent}");
         }
     }
 

@@ -1,17 +1,30 @@
 //! New values for a cgroup.
 
-use super::{CpuSet, Id, NodeSet, Quota};
+use super::{ContainerId, CpuSet, NodeSet, Quota};
 
 /// It is written to the cgroup, or sent to the runtime as an adjustment or an update. `None` leaves a value alone.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Change {
-    pub id: Id,
+    /// Empty for a cgroup that is no container's.
+    pub id: ContainerId,
     pub cpus: Option<CpuSet>,
     pub mems: Option<NodeSet>,
     pub quota: Option<Quota>,
 }
 
 impl Change {
+    pub fn nothing(id: ContainerId) -> Self {
+        Self { id, cpus: None, mems: None, quota: None }
+    }
+
+    pub fn of_cpus(id: ContainerId, cpus: CpuSet) -> Self {
+        Self { cpus: Some(cpus), ..Self::nothing(id) }
+    }
+
+    pub fn of_quota(id: ContainerId, quota: Quota) -> Self {
+        Self { quota: Some(quota), ..Self::nothing(id) }
+    }
+
     pub fn is_empty(&self) -> bool {
         self.cpus.is_none() && self.mems.is_none() && self.quota.is_none()
     }

@@ -1,17 +1,26 @@
-//! Things worth telling an operator. Each goes to the log, the metrics, `status` and, most of them, an Event.
+//! What an operator is told. A notice is something that happened, and a trouble is a fault of the node that lasts.
+//! Both go to the log, the metrics, `status` and Kubernetes Events.
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
+use strum::{IntoStaticStr, VariantNames};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Notice {
     pub kind: Kind,
-    /// The node itself if `None`.
+    /// `None` for the node.
     pub subject: Option<Subject>,
     pub message: String,
 }
 
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Trouble {
+    pub kind: TroubleKind,
+    pub message: String,
+}
+
+/// A container, by the names that an operator knows.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Subject {
     pub namespace: String,
@@ -20,29 +29,40 @@ pub struct Subject {
     pub container: String,
 }
 
-/// The names are public: they are Event reasons, metric labels and JSON values.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+/// The variants' names are public: they are Event reasons, metric labels and JSON values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, IntoStaticStr, VariantNames)]
 pub enum Kind {
     Pinned,
     Shared,
     Stopped,
     Resized,
     Moved,
-    /// With the reason's metric label.
+    /// With the metric's label for the cause.
     Refused(&'static str),
     Degraded,
     Repaired,
     Expired,
     StaleEnvironment,
     AnnotationIgnored,
-    ManagerConflict,
     ConfigApplied,
-    ConfigRejected,
     MachineChanged,
+    TookOver,
+    StateSetAside,
+    Rescheduled,
+    NotRescheduled,
+    HomeChanged,
+    /// A trouble has begun, or has affected a container. The notice has the trouble's name.
+    Trouble(TroubleKind),
+}
+
+/// These names are public too.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, IntoStaticStr, VariantNames)]
+pub enum TroubleKind {
+    ManagerConflict,
+    ConfigRejected,
     Standby,
     KubeletUnknown,
     MetricsUnavailable,
-    TookOver,
     Unpinned,
     Disconnected,
     SharedPoolEmpty,
@@ -53,12 +73,8 @@ pub enum Kind {
     SystemdUnavailable,
     InterruptsUnavailable,
     StateUnavailable,
-    StateSetAside,
     TooManyContainers,
-    Rescheduled,
-    NotRescheduled,
     ClusterUnavailable,
-    HomeChanged,
     ReservedPoolOverloaded,
     CpuFilesUnavailable,
     PodResourcesUnavailable,
@@ -69,53 +85,8 @@ pub enum Kind {
 }
 
 impl Kind {
-    /// Spelt out, so that renaming a variant does not change a released name.
-    pub fn name(self) -> String {
-        let name = match self {
-            Self::Pinned => "Pinned",
-            Self::Shared => "Shared",
-            Self::Stopped => "Stopped",
-            Self::Resized => "Resized",
-            Self::Moved => "Moved",
-            Self::Refused(_) => "Refused",
-            Self::Degraded => "Degraded",
-            Self::Repaired => "Repaired",
-            Self::Expired => "Expired",
-            Self::StaleEnvironment => "StaleEnvironment",
-            Self::AnnotationIgnored => "AnnotationIgnored",
-            Self::ManagerConflict => "ManagerConflict",
-            Self::ConfigApplied => "ConfigApplied",
-            Self::ConfigRejected => "ConfigRejected",
-            Self::MachineChanged => "MachineChanged",
-            Self::Standby => "Standby",
-            Self::KubeletUnknown => "KubeletUnknown",
-            Self::MetricsUnavailable => "MetricsUnavailable",
-            Self::TookOver => "TookOver",
-            Self::Unpinned => "Unpinned",
-            Self::Disconnected => "Disconnected",
-            Self::SharedPoolEmpty => "SharedPoolEmpty",
-            Self::ReservationUnmet => "ReservationUnmet",
-            Self::CpusUnavailable => "CpusUnavailable",
-            Self::CgroupsUnavailable => "CgroupsUnavailable",
-            Self::PartitionsUnavailable => "PartitionsUnavailable",
-            Self::SystemdUnavailable => "SystemdUnavailable",
-            Self::InterruptsUnavailable => "InterruptsUnavailable",
-            Self::StateUnavailable => "StateUnavailable",
-            Self::StateSetAside => "StateSetAside",
-            Self::TooManyContainers => "TooManyContainers",
-            Self::Rescheduled => "Rescheduled",
-            Self::NotRescheduled => "NotRescheduled",
-            Self::ClusterUnavailable => "ClusterUnavailable",
-            Self::HomeChanged => "HomeChanged",
-            Self::ReservedPoolOverloaded => "ReservedPoolOverloaded",
-            Self::CpuFilesUnavailable => "CpuFilesUnavailable",
-            Self::PodResourcesUnavailable => "PodResourcesUnavailable",
-            Self::KubeVirtUnavailable => "KubeVirtUnavailable",
-            Self::WorkqueuesUnavailable => "WorkqueuesUnavailable",
-            Self::WakeLatencyUnavailable => "WakeLatencyUnavailable",
-            Self::LendingUnavailable => "LendingUnavailable",
-        };
-        name.to_owned()
+    pub fn name(self) -> &'static str {
+        if let Self::Trouble(kind) = self { kind.name() } else { self.into() }
     }
 
     pub fn is_warning(self) -> bool {
@@ -129,6 +100,12 @@ impl Kind {
     }
 }
 
+impl TroubleKind {
+    pub fn name(self) -> &'static str {
+        self.into()
+    }
+}
+
 impl Notice {
     pub fn about(subject: Subject, kind: Kind, message: impl Into<String>) -> Self {
         Self { kind, subject: Some(subject), message: message.into() }
@@ -136,6 +113,16 @@ impl Notice {
 
     pub fn node(kind: Kind, message: impl Into<String>) -> Self {
         Self { kind, subject: None, message: message.into() }
+    }
+}
+
+impl Trouble {
+    pub fn new(kind: TroubleKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into() }
+    }
+
+    pub fn notice(&self) -> Notice {
+        Notice::node(Kind::Trouble(self.kind), &self.message)
     }
 }
 
@@ -149,44 +136,13 @@ impl fmt::Display for Subject {
 mod tests {
     use super::*;
 
-    /// Alerts and dashboards match on these.
+    /// Alerts and dashboards match on these names, so a renamed variant has to fail a test.
     #[test]
-    fn released_names_stay() {
-        let released = [
-            (Kind::Pinned, "Pinned"),
-            (Kind::Shared, "Shared"),
-            (Kind::Stopped, "Stopped"),
-            (Kind::Resized, "Resized"),
-            (Kind::Moved, "Moved"),
-            (Kind::Refused("whole_cores"), "Refused"),
-            (Kind::Degraded, "Degraded"),
-            (Kind::Repaired, "Repaired"),
-            (Kind::Expired, "Expired"),
-            (Kind::StaleEnvironment, "StaleEnvironment"),
-            (Kind::AnnotationIgnored, "AnnotationIgnored"),
-            (Kind::ManagerConflict, "ManagerConflict"),
-            (Kind::ConfigApplied, "ConfigApplied"),
-            (Kind::ConfigRejected, "ConfigRejected"),
-            (Kind::MachineChanged, "MachineChanged"),
-            (Kind::Standby, "Standby"),
-            (Kind::KubeletUnknown, "KubeletUnknown"),
-            (Kind::MetricsUnavailable, "MetricsUnavailable"),
-            (Kind::TookOver, "TookOver"),
-            (Kind::Unpinned, "Unpinned"),
-            (Kind::Disconnected, "Disconnected"),
-            (Kind::SharedPoolEmpty, "SharedPoolEmpty"),
-            (Kind::ReservationUnmet, "ReservationUnmet"),
-            (Kind::CpusUnavailable, "CpusUnavailable"),
-            (Kind::CgroupsUnavailable, "CgroupsUnavailable"),
-            (Kind::PartitionsUnavailable, "PartitionsUnavailable"),
-            (Kind::SystemdUnavailable, "SystemdUnavailable"),
-            (Kind::InterruptsUnavailable, "InterruptsUnavailable"),
-            (Kind::StateUnavailable, "StateUnavailable"),
-            (Kind::StateSetAside, "StateSetAside"),
-            (Kind::TooManyContainers, "TooManyContainers"),
-        ];
-        for (kind, name) in released {
-            assert_eq!(kind.name(), name);
+    fn the_manual_has_every_name() {
+        let manual =
+            [include_str!("../../../docs/metrics.md"), include_str!("../../../docs/troubleshooting.md")].concat();
+        for name in Kind::VARIANTS.iter().chain(TroubleKind::VARIANTS).filter(|name| **name != "Trouble") {
+            assert!(manual.contains(&format!("`{name}`")), "{name}");
         }
     }
 }

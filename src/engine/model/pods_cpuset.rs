@@ -12,4 +12,6 @@ pub struct PodsCpuset {
     pub ancestors: Vec<(CgroupPath, CpuSet)>,
     /// The node's valid partitions, whoever made them.
     pub partitions: Vec<(CgroupPath, CpuSet)>,
+    /// Observing moves corepin's own partitions out of `partitions`, and their CPUs to here.
+    pub in_own_partitions: CpuSet,
 }

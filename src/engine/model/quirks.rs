@@ -13,8 +13,6 @@ pub struct Quirks {
     pub updates_can_stall: bool,
     /// An update that is sent outside a reply can deadlock the runtime. NRI 0.12.1 mended that.
     pub unsolicited_updates_deadlock: bool,
-    /// The runtime itself acts on CRI-O's annotations for quiet CPUs.
-    pub handles_crio_annotations: bool,
 }
 
 impl Quirks {
@@ -25,7 +23,6 @@ impl Quirks {
         keeps_empty_cgroups: false,
         updates_can_stall: false,
         unsolicited_updates_deadlock: true,
-        handles_crio_annotations: false,
     };
 
     pub const CRI_O: Self = Self {
@@ -34,6 +31,5 @@ impl Quirks {
         keeps_empty_cgroups: true,
         updates_can_stall: true,
         unsolicited_updates_deadlock: true,
-        handles_crio_annotations: true,
     };
 }

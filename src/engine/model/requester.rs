@@ -6,7 +6,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Container, Qos};
+use super::{Container, Millicores, Qos};
 
 /// Stored by name, in the state file and in an annotation of the container: add to these, never rename them.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -29,21 +29,21 @@ impl Requester {
         matches!(self, Self::Pod | Self::PodLimit)
     }
 
-    /// `siblings` are the other live containers of the pod. `pod_millis` is the pod's request as the runtime gave it
+    /// `siblings` are the other live containers of the pod. `pod_request` is the pod's request as the runtime gave it
     /// last, or 0 if that is not known.
-    pub fn infer(container: &Container, siblings: &[&Container], pod_millis: u64) -> Self {
+    pub fn infer(container: &Container, siblings: &[&Container], pod_request: Millicores) -> Self {
         let pod = &container.pod;
-        let (request, shown) = (container.resources.millis(), container.shown_millis());
-        let was_resized = pod.has_size(pod_millis) == Some(false);
+        let (request, effective) = (container.resources.request(), container.effective_request());
+        let was_resized = pod.has_size(pod_request) == Some(false);
         let is_the_pods = if was_resized {
             shows_size_of_resized_pod(container, siblings)
         } else {
-            pod_millis > 0 && shown == pod_millis
+            pod_request > Millicores::ZERO && effective == pod_request
         };
         if is_the_pods {
-            return if shown > request { Self::PodLimit } else { Self::Pod };
+            return if effective > request { Self::PodLimit } else { Self::Pod };
         }
-        let exceeds_the_pod = !was_resized && pod_millis > 0 && shown > pod_millis;
+        let exceeds_the_pod = !was_resized && pod_request > Millicores::ZERO && effective > pod_request;
         if exceeds_the_pod && pod.qos == Some(Qos::Burstable) && container.restarts == 0 {
             return Self::BurstablePod;
         }
@@ -54,21 +54,21 @@ impl Requester {
 /// NRI goes on reporting the size that a pod was created with. Only the weight of its cgroup is current.
 fn shows_size_of_resized_pod(container: &Container, siblings: &[&Container]) -> bool {
     let pod = &container.pod;
-    let (request, shown) = (container.resources.millis(), container.shown_millis());
-    if shown > request {
-        return pod.has_size(shown) == Some(true) || shown == pod.millis;
+    let (request, effective) = (container.resources.request(), container.effective_request());
+    if effective > request {
+        return pod.has_size(effective) == Some(true) || effective == pod.request;
     }
-    let total = siblings.iter().map(|other| other.resources.millis()).fold(request, u64::saturating_add);
+    let total = request + siblings.iter().map(|other| other.resources.request()).sum();
     if total > request && pod.has_size(total) == Some(true) {
         return false;
     }
-    if pod.has_size(shown) == Some(true) {
+    if pod.has_size(effective) == Some(true) {
         return true;
     }
     // kubelet raises the pod's cgroup first, and a container shows the pod's old size until its own turn. By then a
     // sibling may show the new size. Or else the requests add up to more than the pod's, which their own cannot.
-    let sibling_was_first = siblings.iter().any(|other| pod.has_size(other.shown_millis()) == Some(true));
-    let is_largest = siblings.iter().all(|other| other.resources.millis() <= request);
+    let sibling_was_first = siblings.iter().any(|other| pod.has_size(other.effective_request()) == Some(true));
+    let is_largest = siblings.iter().all(|other| other.resources.request() <= request);
     let exceed_the_pod = pod.sizes().is_some_and(|sizes| request < *sizes.start() && total > *sizes.end());
-    (sibling_was_first && shown == pod.millis) || (is_largest && exceed_the_pod)
+    (sibling_was_first && effective == pod.request) || (is_largest && exceed_the_pod)
 }

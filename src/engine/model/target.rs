@@ -1,8 +1,8 @@
-//! What the ledger wants, and enforcement brings about. This is all that the two know of each other.
+//! What has been decided, and enforcement brings about. This is all that deciding and enforcing know of each other.
 
 use std::collections::BTreeMap;
 
-use super::{CgroupPath, CpuSet, Id, NodeSet, Quota};
+use super::{CgroupPath, ContainerId, CpuSet, Millicores, NodeSet, PodUid, Quota};
 
 #[derive(Debug)]
 pub struct Targets {
@@ -10,16 +10,15 @@ pub struct Targets {
     pub machine: CpuSet,
     /// kubelet manages the CPUs, so no container and no pod may be changed.
     pub standby: bool,
-    /// Every live container, by id.
-    pub containers: BTreeMap<Id, Target>,
-    /// By pod UID.
-    pub pods: BTreeMap<Id, PodTarget>,
-    /// By pod UID: the cgroup of each pause container, and its CPUs.
-    pub pause_containers: BTreeMap<Id, (CgroupPath, CpuSet)>,
+    /// Every live container.
+    pub containers: BTreeMap<ContainerId, Target>,
+    pub pods: BTreeMap<PodUid, PodTarget>,
+    /// The cgroup of each pause container, and its CPUs.
+    pub pause_containers: BTreeMap<PodUid, (CgroupPath, CpuSet)>,
     /// Whether the policy asks for partitions at all.
     pub partitions_on: bool,
-    /// By container id. A partition on any other container is not corepin's.
-    pub partitions: BTreeMap<Id, Partition>,
+    /// A partition on any other container is not corepin's.
+    pub partitions: BTreeMap<ContainerId, Partition>,
 }
 
 /// What one container's cgroup should hold.
@@ -51,10 +50,10 @@ pub enum QuotaTarget {
 pub struct PodTarget {
     pub cgroup: CgroupPath,
     pub quota: PodQuota,
-    /// What kubelet most likely set, in thousandths of a CPU, for when the quota is gone and was not saved.
-    pub assumed_millis: Option<u64>,
+    /// What kubelet most likely set, for when the quota is gone and was not saved.
+    pub assumed_limit: Option<Millicores>,
     /// A quota that is put back is at least this. The saved one may be from before a resize.
-    pub least_millis: u64,
+    pub least_limit: Millicores,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -62,7 +61,7 @@ pub enum PodQuota {
     /// It stays as it is, with or without a quota.
     Unchanged,
     /// It should have none, provided that kubelet's quota is at least this large.
-    UnlimitedIfAtLeast { millis: u64 },
+    UnlimitedIfAtLeast(Millicores),
     /// It should have kubelet's quota.
     Limited,
 }

@@ -1,14 +1,13 @@
 //! Pods and containers as the runtime describes them, in corepin's own terms.
 
 use std::ops::RangeInclusive;
-use std::sync::Arc;
 
 use super::policy::Pool;
-use super::{Annotations, CgroupPath, Device, Isolation, Locality, Requester, Subject, Weight};
+use super::{
+    Annotations, CgroupPath, ContainerId, Device, Isolation, Locality, Millicores, PodUid, Requester, SandboxId,
+    Subject, Weight,
+};
 use crate::engine::model::{CpuSet, NodeSet};
-
-/// The runtime's id of a container or sandbox.
-pub type Id = Arc<str>;
 
 pub const DEFAULT_PERIOD: u64 = 100_000;
 /// kubelet gives this many shares to 256 CPUs and to anything larger.
@@ -34,16 +33,16 @@ pub enum KubeVirt {
 
 #[derive(Clone, Debug, Default)]
 pub struct Pod {
-    pub sandbox: Id,
-    pub uid: Id,
+    pub sandbox: SandboxId,
+    pub uid: PodUid,
     pub namespace: String,
     pub name: String,
     pub qos: Option<Qos>,
     pub cgroup: Option<CgroupPath>,
-    /// The whole pod's CPU request when it was created, in thousandths of a CPU; 0 if unknown.
-    pub millis: u64,
+    /// The whole pod's CPU request when it was created; 0 if unknown.
+    pub request: Millicores,
     /// What its RuntimeClass adds to that in the pod's cgroup.
-    pub overhead_millis: u64,
+    pub overhead: Millicores,
     /// The `handler` of its RuntimeClass; empty for the default runtime.
     pub handler: String,
     /// What `handler` stands for. The engine looks this up when it first hears of a container, and `weight` too.
@@ -56,38 +55,34 @@ pub struct Pod {
 }
 
 impl Pod {
-    pub fn is_in_system_partition(&self) -> bool {
-        self.cgroup.as_ref().is_some_and(CgroupPath::is_in_system_partition)
-    }
-
-    /// Whether the pod requests `millis` now, going by its weight. `None` if that is not known.
-    pub fn has_size(&self, millis: u64) -> Option<bool> {
+    /// Whether the pod requests `size` now, going by its weight. `None` if that is not known.
+    pub fn has_size(&self, size: Millicores) -> Option<bool> {
         let weight = self.weight?;
-        let fits = weight.pod_shares().contains(&shares_of_millis(millis.saturating_add(self.overhead_millis)));
+        let fits = weight.pod_shares().contains(&shares_of(size + self.overhead));
         // The kernel's default is also the weight of a cgroup that kubelet has not sized.
         (fits || !weight.is_default()).then_some(fits)
     }
 
     /// What the pod can be requesting now, going by its weight. On cgroup v2 that is a range of about 26m.
-    pub fn sizes(&self) -> Option<RangeInclusive<u64>> {
+    pub fn sizes(&self) -> Option<RangeInclusive<Millicores>> {
         let shares = self.weight.filter(|weight| !weight.is_default())?.pod_shares();
-        let millis = |shares: &u64| millis_of_shares(*shares).saturating_sub(self.overhead_millis);
-        Some(millis(shares.start())..=millis(shares.end()))
+        let size = |shares: &u64| request_of(*shares) - self.overhead;
+        Some(size(shares.start())..=size(shares.end()))
     }
 
     /// Its present request, as nearly as that can be told. Of the sizes that fit its weight, a whole one is likeliest.
-    pub fn present_millis(&self) -> u64 {
-        let Some(sizes) = self.sizes().filter(|_| self.has_size(self.millis) == Some(false)) else {
-            return self.millis;
+    pub fn present_request(&self) -> Millicores {
+        let Some(sizes) = self.sizes().filter(|_| self.has_size(self.request) == Some(false)) else {
+            return self.request;
         };
-        let whole = sizes.end() / 1000 * 1000;
+        let whole = Millicores::of_cpus(sizes.end().whole_cpus());
         if sizes.contains(&whole) { whole } else { *sizes.start() }
     }
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct Container {
-    pub id: Id,
+    pub id: ContainerId,
     pub name: String,
     pub pod: Pod,
     pub cgroup: Option<CgroupPath>,
@@ -171,12 +166,12 @@ pub fn memory_resource(page_bytes: u64) -> String {
 }
 
 /// As kubelet turns a CPU request into shares.
-pub fn shares_of_millis(millis: u64) -> u64 {
-    (millis.saturating_mul(1024) / 1000).clamp(2, MAX_SHARES)
+pub fn shares_of(request: Millicores) -> u64 {
+    (request.0.saturating_mul(1024) / 1000).clamp(2, MAX_SHARES)
 }
 
-pub fn millis_of_shares(shares: u64) -> u64 {
-    if shares <= 2 { 0 } else { shares.saturating_mul(1000).div_ceil(1024) }
+fn request_of(shares: u64) -> Millicores {
+    Millicores(if shares <= 2 { 0 } else { shares.saturating_mul(1000).div_ceil(1024) })
 }
 
 impl Container {
@@ -189,10 +184,11 @@ impl Container {
         }
     }
 
-    /// The amount that it would have from its pod: its limit in a Guaranteed pod, and else its request.
-    pub fn shown_millis(&self) -> u64 {
-        let request = self.resources.millis();
-        match self.resources.limit_millis() {
+    /// The container's request or, in a Guaranteed pod, its limit if that is larger. The two differ only under
+    /// pod-level resources, where kubelet gives a container without a limit the pod's.
+    pub fn effective_request(&self) -> Millicores {
+        let request = self.resources.request();
+        match self.resources.limit() {
             Some(limit) if self.pod.qos == Some(Qos::Guaranteed) => request.max(limit),
             _ => request,
         }
@@ -221,40 +217,40 @@ impl Container {
 }
 
 impl Quota {
-    pub fn of_millis(millis: u64, period: u64) -> Self {
-        Self { micros: Some((millis.saturating_mul(period) / 1000).max(MIN_QUOTA_MICROS)), period }
+    pub fn of_limit(limit: Millicores, period: u64) -> Self {
+        Self { micros: Some((limit.0.saturating_mul(period) / 1000).max(MIN_QUOTA_MICROS)), period }
     }
 
-    pub fn millis(&self) -> Option<u64> {
-        // kubelet rounds down on the way there.
-        Some(self.micros?.saturating_mul(1000).div_ceil(self.period.max(1)))
+    pub fn limit(&self) -> Option<Millicores> {
+        // kubelet rounds down when it turns a limit into a quota.
+        Some(Millicores(self.micros?.saturating_mul(1000).div_ceil(self.period.max(1))))
     }
 }
 
 impl Resources {
-    pub fn limit(&self) -> Quota {
+    pub fn cfs_quota(&self) -> Quota {
         Quota { micros: self.quota, period: if self.period == 0 { DEFAULT_PERIOD } else { self.period } }
     }
 
-    /// The CPU limit in thousandths of a CPU. One that kubelet may have rounded up is taken to be the request.
-    pub fn limit_millis(&self) -> Option<u64> {
-        let limit = self.limit().millis()?;
-        Some(if self.quota == Some(MIN_QUOTA_MICROS) { limit.min(self.millis()) } else { limit })
+    /// The CPU limit. One that kubelet may have rounded up to the smallest quota is taken to equal the request.
+    pub fn limit(&self) -> Option<Millicores> {
+        let limit = self.cfs_quota().limit()?;
+        Some(if self.quota == Some(MIN_QUOTA_MICROS) { limit.min(self.request()) } else { limit })
     }
 
-    /// The CPU request in thousandths of a CPU.
-    pub fn millis(&self) -> u64 {
-        let from_shares = millis_of_shares(self.shares);
-        match self.limit().millis() {
+    /// The CPU request.
+    pub fn request(&self) -> Millicores {
+        let from_shares = request_of(self.shares);
+        match self.cfs_quota().limit() {
             Some(limit) if self.shares == MAX_SHARES => limit.max(from_shares),
             _ => from_shares,
         }
     }
 
     pub fn whole_cpus(&self) -> Option<usize> {
-        let millis = self.millis();
-        let whole = millis > 0 && self.shares.is_multiple_of(1024) && millis.is_multiple_of(1000);
-        whole.then(|| usize::try_from(millis / 1000).unwrap_or(usize::MAX))
+        let request = self.request();
+        let is_whole = request > Millicores::ZERO && self.shares.is_multiple_of(1024) && request.is_whole();
+        is_whole.then(|| request.whole_cpus())
     }
 
     /// These resources after an update that leaves alone what it does not give.
@@ -286,7 +282,7 @@ mod tests {
         assert_eq!(whole(MAX_SHARES, Some(30_000_000)), Some(300));
         assert_eq!(whole(MAX_SHARES, Some(30_050_000)), None);
         for millis in 3..256_000 {
-            assert_eq!(millis_of_shares(millis * 1024 / 1000), millis);
+            assert_eq!(request_of(millis * 1024 / 1000), Millicores(millis));
         }
     }
 }

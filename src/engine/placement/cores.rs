@@ -12,7 +12,7 @@ struct Offer<'a> {
     free: usize,
     kept: usize,
     preferred: bool,
-    spare: bool,
+    growth: bool,
 }
 
 impl Offer<'_> {
@@ -33,8 +33,8 @@ pub(super) fn pick(
     let cores = cells.iter().flat_map(|&cell| &layout.cores[layout.cells[cell].cores.clone()]);
     let offers = cores.map(|core| {
         let within = |set: &CpuSet| core.cpus.iter().filter(|&&cpu| set.contains(cpu) && pool.contains(cpu)).count();
-        let (preferred, spare) = (within(request.preferred) > 0, within(request.spare) > 0);
-        Offer { core, free: within(pool), kept: within(keep), preferred, spare }
+        let (preferred, growth) = (within(request.preferred) > 0, within(request.growth) > 0);
+        Offer { core, free: within(pool), kept: within(keep), preferred, growth }
     });
     let mut offers: Vec<Offer<'_>> = offers.filter(|offer| offer.free > offer.kept).collect();
 
@@ -51,7 +51,7 @@ pub(super) fn pick(
     };
 
     if request.rules.smt == Smt::Spread {
-        offers.sort_by_key(|offer| (!offer.is_whole(), !offer.preferred, offer.spare));
+        offers.sort_by_key(|offer| (!offer.is_whole(), !offer.preferred, offer.growth));
         for round in 0..layout.threads {
             offers.iter().filter(|offer| offer.kept <= round).for_each(|offer| take(offer, 1, &mut need));
         }
@@ -59,7 +59,7 @@ pub(super) fn pick(
     }
 
     // Complete the cores that the container already has a part of, then add whole ones.
-    offers.sort_by_key(|offer| (offer.kept == 0, Reverse(offer.core.cpus.len()), !offer.preferred, offer.spare));
+    offers.sort_by_key(|offer| (offer.kept == 0, Reverse(offer.core.cpus.len()), !offer.preferred, offer.growth));
     offers.retain(|offer| {
         let fits = (offer.kept > 0 || offer.is_whole()) && offer.free - offer.kept <= need;
         if fits {
@@ -70,7 +70,7 @@ pub(super) fn pick(
     if need > 0 && request.rules.smt == Smt::Pack {
         // Use up stray threads before breaking another core.
         offers.sort_by_key(|offer| {
-            (offer.kept == 0, offer.spare, offer.is_whole(), !offer.preferred, offer.free < need, offer.free)
+            (offer.kept == 0, offer.growth, offer.is_whole(), !offer.preferred, offer.free < need, offer.free)
         });
         offers.iter().for_each(|offer| take(offer, usize::MAX, &mut need));
     }

@@ -6,7 +6,6 @@
 mod alignment;
 mod cores;
 mod devices;
-mod homes;
 mod layout;
 mod memory;
 mod nodes;
@@ -16,7 +15,6 @@ mod shortage;
 mod tests;
 
 pub use alignment::Alignment;
-pub use homes::{HomeSearch, Homes, Resident, Ties};
 pub use layout::{Capacity, Layout, Span};
 pub use memory::{Charge, MemoryRoom};
 use rank::Search;
@@ -40,7 +38,7 @@ pub struct Request<'a> {
     /// Free CPUs that win a tie.
     pub preferred: &'a CpuSet,
     /// Free CPUs that lose a tie, because other containers expect to grow onto them.
-    pub spare: &'a CpuSet,
+    pub growth: &'a CpuSet,
     pub pod: RestOfPod<'a>,
     /// Nodes that the answer must stay on, unless empty.
     pub bound_nodes: &'a NodeSet,

@@ -24,7 +24,7 @@ struct Rank {
     /// CPUs that are not the pod's own parked ones.
     not_preferred: usize,
     /// CPUs that other containers expect to grow onto.
-    spare_taken: usize,
+    growth_taken: usize,
     /// How many of the CPUs that the rest of its pod may ask for would not fit on the nodes.
     pod_overflow: usize,
     away_from_pod: bool,
@@ -54,9 +54,9 @@ struct Stock {
     cores: usize,
     kept: usize,
     preferred: usize,
-    spare: usize,
-    /// Those of `whole` in cores with a spare CPU.
-    whole_spare: usize,
+    growth: usize,
+    /// Those of `whole` in cores with a growth CPU.
+    whole_growth: usize,
     /// Cells that are wholly on offer.
     untouched: usize,
 }
@@ -69,8 +69,8 @@ impl Stock {
             cores: op(self.cores, other.cores),
             kept: op(self.kept, other.kept),
             preferred: op(self.preferred, other.preferred),
-            spare: op(self.spare, other.spare),
-            whole_spare: op(self.whole_spare, other.whole_spare),
+            growth: op(self.growth, other.growth),
+            whole_growth: op(self.whole_growth, other.whole_growth),
             untouched: op(self.untouched, other.untouched),
         }
     }
@@ -113,7 +113,7 @@ pub(super) struct Search<'a> {
 impl<'a> Search<'a> {
     pub fn new(layout: &'a Layout, request: &'a Request<'a>, pool: &'a CpuSet, keep: &'a CpuSet, count: usize) -> Self {
         let mut room = vec![0; layout.domains.len()];
-        let marked = !(keep.is_empty() && request.preferred.is_empty() && request.spare.is_empty());
+        let marked = !(keep.is_empty() && request.preferred.is_empty() && request.growth.is_empty());
         let stock = layout.cells.iter().map(|cell| {
             let mut stock = Stock::default();
             for core in &layout.cores[cell.cores.clone()] {
@@ -125,9 +125,9 @@ impl<'a> Search<'a> {
                 if marked && free > 0 {
                     stock.kept += offered().filter(|&&cpu| keep.contains(cpu)).count();
                     stock.preferred += offered().filter(|&&cpu| request.preferred.contains(cpu)).count();
-                    let spare = offered().filter(|&&cpu| request.spare.contains(cpu)).count();
-                    stock.spare += spare;
-                    stock.whole_spare += if spare > 0 && free == core.cpus.len() { free } else { 0 };
+                    let growth = offered().filter(|&&cpu| request.growth.contains(cpu)).count();
+                    stock.growth += growth;
+                    stock.whole_growth += if growth > 0 && free == core.cpus.len() { free } else { 0 };
                 }
             }
             stock.untouched = usize::from(stock.free == cell.size);
@@ -170,7 +170,7 @@ impl<'a> Search<'a> {
                 };
                 self.gather(cells(), &mut caches, &mut slots);
                 let Some(stock) = self.choose_caches(&mut caches) else { continue };
-                let (off_core, not_preferred, spare_taken, fit) = self.judge(stock);
+                let (off_core, not_preferred, growth_taken, fit) = self.judge(stock);
                 let rank = Rank {
                     memory_short,
                     distance,
@@ -178,7 +178,7 @@ impl<'a> Search<'a> {
                     caches: caches.len(),
                     off_core,
                     not_preferred,
-                    spare_taken,
+                    growth_taken,
                     pod_overflow,
                     away_from_pod,
                     accelerator_nodes,
@@ -273,11 +273,11 @@ impl<'a> Search<'a> {
             breaks_a_core: stock.free - stock.whole < odd,
             cache_leftover: stock.free - self.count,
         };
-        // Whole cores are taken first, so stray threads that are not spare do not help with those.
+        // Whole cores are taken first, so stray threads that are not growth do not help with those.
         let from_whole_cores = (self.count - odd).min(stock.whole);
-        let spare_in_whole_cores = from_whole_cores.saturating_sub(stock.whole - stock.whole_spare);
-        let spare_taken = self.count.saturating_sub(stock.free - stock.spare).max(spare_in_whole_cores);
-        (off_core, self.count.saturating_sub(stock.preferred), spare_taken, fit)
+        let growth_in_whole_cores = from_whole_cores.saturating_sub(stock.whole - stock.whole_growth);
+        let growth_taken = self.count.saturating_sub(stock.free - stock.growth).max(growth_in_whole_cores);
+        (off_core, self.count.saturating_sub(stock.preferred), growth_taken, fit)
     }
 }
 

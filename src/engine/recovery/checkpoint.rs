@@ -3,24 +3,24 @@
 use std::collections::BTreeMap;
 
 use crate::engine::enforce::{Enforcer, Presence};
-use crate::engine::ledger::{Entry, Ledger, Mode, Park, Reason, Seniority};
+use crate::engine::ledger::{Entry, Ledger, Mode, Park, Reason};
 use crate::engine::model::policy::SharedLocality;
-use crate::engine::model::{CpuSet, Id, NodeSet, Quota, Requester, Time};
+use crate::engine::model::{ContainerId, CpuSet, NodeSet, PodUid, Qos, Quota, Requester, Time};
+use crate::engine::sharing::Sharing;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Checkpoint {
     /// Only the containers that corepin has done more to than set them on the shared pool.
-    pub containers: BTreeMap<Id, SavedContainer>,
+    pub containers: BTreeMap<ContainerId, SavedContainer>,
     /// The CPUs of each running pinned container are here too, in case it exits while corepin is down.
     pub parks: Vec<Park>,
-    /// By pod UID and container name.
-    pub requesters: BTreeMap<Id, BTreeMap<String, Requester>>,
-    /// By pod UID: kubelet's quota of each pod that is without it.
-    pub pod_quotas: BTreeMap<Id, Quota>,
+    /// By pod and container name.
+    pub requesters: BTreeMap<PodUid, BTreeMap<String, Requester>>,
+    /// kubelet's quota of each pod that is without it.
+    pub pod_quotas: BTreeMap<PodUid, Quota>,
     /// The setting under which the `homes` were chosen.
     pub locality: SharedLocality,
-    /// By container id.
-    pub homes: BTreeMap<Id, CpuSet>,
+    pub homes: BTreeMap<ContainerId, CpuSet>,
     /// Whether kubelet's policy was last known to be `static`, for while its own state file is missing.
     pub kubelet_static: Option<bool>,
     /// Whether corepin may have made partitions.
@@ -43,48 +43,58 @@ pub struct SavedContainer {
 }
 
 impl Checkpoint {
-    /// Adds the present containers, parked CPUs and pod quotas.
-    pub fn add(&mut self, ledger: &Ledger, enforcer: &Enforcer) {
-        self.parks.extend(ledger.parks().cloned());
-        self.requesters.extend(ledger.requesters());
-        self.pod_quotas.extend(enforcer.removed_pod_quotas());
+    pub fn add_decisions(&mut self, ledger: &Ledger, sharing: &Sharing) {
+        self.parks.extend(ledger.parking.iter().cloned());
+        for (pod, names) in ledger.pods.requesters().filter(|(_, names)| !names.is_empty()) {
+            let opts_in = ledger.containers.of_pod(&pod.uid).any(|entry| entry.container.may_be_pinned());
+            if pod.qos == Some(Qos::Guaranteed) || opts_in {
+                self.requesters.insert(pod.uid.clone(), names.clone());
+            }
+        }
         if ledger.mode() == Mode::Standby {
             return;
         }
-        for entry in ledger.entries() {
-            if let Some(home) = &entry.home {
+        for entry in ledger.containers.iter() {
+            if let Some(home) = sharing.homes.of(&entry.container) {
                 self.locality = ledger.policy().shared.locality;
-                self.homes.insert(entry.container.id.clone(), home.cpus.clone());
+                self.homes.insert(entry.container.id.clone(), home.clone());
             }
-        }
-        for entry in ledger.entries().filter(|entry| is_worth_saving(entry)) {
-            let container = &entry.container;
-            let grant = entry.confirmed_grant();
-            let resources = entry.confirmed_resources();
-            let cpus = grant.map(|grant| grant.cpus.clone()).unwrap_or_default();
-            let seniority = Seniority::new(entry.seniority.groups(), &cpus);
-            let saved = SavedContainer {
-                cpus,
-                oldest_first: if seniority.groups().len() > 1 { seniority.groups().to_vec() } else { Vec::new() },
-                reasons: grant.map(|grant| ledger.reasons(entry, grant)).unwrap_or_default(),
-                bound_mems: entry.bound_mems.clone(),
-                shares: resources.shares,
-                created_shares: entry.created_shares,
-                quota: resources.quota.filter(|_| entry.quota_was_removed),
-                cgroup_seen: enforcer.presence(&container.id) >= Presence::Seen,
-            };
-            self.containers.insert(container.id.clone(), saved);
-            if let Some(grant) = grant {
-                // It has not stopped, so there is no time to give. Recovery counts from when it finds it gone.
-                self.parks.push(Park::new(container, grant.cpus.clone(), Time::ZERO));
-            }
+            self.add_container(ledger, entry);
         }
     }
-}
 
-fn is_worth_saving(entry: &Entry) -> bool {
-    entry.confirmed_grant().is_some()
-        || entry.quota_was_removed
-        || entry.bound_mems.is_some()
-        || entry.created_shares != entry.confirmed_resources().shares
+    fn add_container(&mut self, ledger: &Ledger, entry: &Entry) {
+        let (grant, resources) = (ledger.containers.confirmed_grant(entry), entry.confirmed_resources());
+        let is_worth_saving = grant.is_some()
+            || entry.quota_was_removed
+            || entry.bound_mems.is_some()
+            || entry.created_shares != resources.shares;
+        if !is_worth_saving {
+            return;
+        }
+        let groups = grant.map(|grant| grant.seniority.of(&grant.cpus).groups().to_vec());
+        let saved = SavedContainer {
+            cpus: grant.map(|grant| grant.cpus.clone()).unwrap_or_default(),
+            oldest_first: groups.filter(|groups| groups.len() > 1).unwrap_or_default(),
+            reasons: grant.map(|grant| grant.reasons.clone()).unwrap_or_default(),
+            bound_mems: entry.bound_mems.clone(),
+            shares: resources.shares,
+            created_shares: entry.created_shares,
+            quota: resources.quota.filter(|_| entry.quota_was_removed),
+            cgroup_seen: false,
+        };
+        self.containers.insert(entry.container.id.clone(), saved);
+        if let Some(grant) = grant {
+            // It has not stopped, so there is no time to give. Recovery counts from when it finds the container gone.
+            self.parks.push(Park::new(&entry.container, grant.cpus.clone(), Time::ZERO));
+        }
+    }
+
+    pub fn add_enforcement(&mut self, enforcer: &Enforcer) {
+        self.pod_quotas.extend(enforcer.removed_pod_quotas());
+        self.partitioned = enforcer.may_have_partitions();
+        for (id, saved) in &mut self.containers {
+            saved.cgroup_seen |= enforcer.presence(id) >= Presence::Seen;
+        }
+    }
 }

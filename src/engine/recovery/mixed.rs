@@ -1,6 +1,6 @@
 //! A mixed container's cpuset is its grant and shared CPUs. This finds the grant in it.
 
-use super::adopt::Evidence;
+use super::claims::Evidence;
 use crate::engine::ledger::{Entry, Ledger};
 use crate::engine::model::{CpuSet, Phase};
 
@@ -22,7 +22,7 @@ pub(super) fn exclusive_part(
     let unshared = cpuset - &cpus_of_others(cpuset, entry, ledger, evidence);
     let at_creation = entry.container.cpus_variable.clone();
     // This comes last, because a reservation by count may have been on other CPUs in the last run.
-    let without_reserved = &unshared - ledger.reserved();
+    let without_reserved = &unshared - ledger.pools.reserved();
     let fitting = [Some(unshared), at_creation, Some(without_reserved)].into_iter().flatten().find(fits);
     // A grant of another size is from before a resize, or was never complete.
     fitting.or(saved.filter(|cpus| cpus.is_subset(cpuset)))
@@ -31,12 +31,10 @@ pub(super) fn exclusive_part(
 /// The CPUs that other containers run on, which cannot be this one's own.
 fn cpus_of_others(cpuset: &CpuSet, entry: &Entry, ledger: &Ledger, evidence: &Evidence<'_>) -> CpuSet {
     let mut cpus = CpuSet::new();
-    for other in ledger.entries().filter(|other| other.phase == Phase::Running) {
+    for other in ledger.containers.iter().filter(|other| other.phase == Phase::Running) {
         let Some(theirs) = evidence.cpuset(other) else { continue };
-        let in_same_pod = other.container.pod.uid == entry.container.pod.uid;
-        let may_share_the_grant = in_same_pod && other.is_pod_level() && entry.is_pod_level();
-        // One that has all of them is this container, or was started while corepin was down.
-        if !may_share_the_grant && !cpuset.is_subset(theirs) {
+        // One that has all of them was started while corepin was down.
+        if other.holder() != entry.holder() && !cpuset.is_subset(theirs) {
             cpus |= theirs;
         }
     }

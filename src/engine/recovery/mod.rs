@@ -1,12 +1,11 @@
-//! Turns a Synchronize, the cgroups and the state file into a ledger.
+//! Works out, from a Synchronize, the cgroups and the state file, what the ledger should hold. It changes nothing.
 //!
 //! The Synchronize says which containers exist. Which CPUs they have is taken from three sources that can disagree:
 //! the cgroup, the state file and the runtime's report. `survey` reads the cgroups, `requested` works out what
-//! kubelet asked for, `requesters` whether that is the container's or its pod's, and `adopt` settles who keeps which CPUs.
+//! kubelet asked for, `requesters` whether that is the container's or its pod's, and `claims` who has which CPUs.
 
-mod adopt;
 mod checkpoint;
-mod homes;
+mod claims;
 mod mixed;
 mod requested;
 mod requesters;
@@ -15,109 +14,85 @@ mod survey;
 use std::collections::{BTreeMap, BTreeSet};
 
 pub use checkpoint::{Checkpoint, SavedContainer};
+pub use claims::claims;
 pub use requested::found_late;
 use requested::{Found, Sources};
 pub use survey::{Survey, survey};
 
-use super::ListedContainer;
-use super::ledger::{Ledger, Mode, Park};
-use super::model::{Container, CpuSet, Id, Pod, Qos, Time};
+use super::enforce::Listed;
+use super::ledger::{Contents, Ledger, Park};
+use super::model::{CpuSet, Pod, PodUid, Qos, Time};
 
-impl Survey {
-    /// The first step of recovery. It ends the ledger's containers that are no longer live, which parks their CPUs.
-    pub fn stop_exited(&self, ledger: &mut Ledger) {
-        for id in &self.ended {
-            ledger.stop(id, "exited while corepin was not connected");
-        }
-        ledger.stop_unlisted(&self.live_ids());
-    }
+/// `saved` is the state file, with what the ledger has decided since.
+pub fn contents(survey: &Survey, ledger: &Ledger, saved: &Checkpoint, now: Time) -> Contents {
+    let pods_of_containers = survey.containers().map(|container| &container.pod);
+    let listed_pods = survey.pods.iter().chain(pods_of_containers).map(|pod| pod.uid.clone()).collect();
+    let parks = parks(survey, &listed_pods, saved, now);
+    let may_get_a_container = |pod: &&Pod| {
+        let uid = &pod.uid;
+        parks.iter().any(|park| park.pod_uid == *uid)
+            || survey.listed.pod_quotas.contains_key(uid)
+            || saved.requesters.contains_key(uid)
+    };
+    let remembered_pods = survey.pods.iter().filter(may_get_a_container).cloned().collect();
+    let mut contents =
+        Contents { listed_pods, remembered_pods, parks, requesters: saved.requesters.clone(), ..Contents::default() };
 
-    /// Replaces the ledger's containers with those that were found. `saved` is the state file, or on a
-    /// reconnection the ledger's own checkpoint. Returns the containers that had to be left out.
-    pub fn rebuild(self, ledger: &mut Ledger, saved: &Checkpoint, now: Time) -> Vec<Container> {
-        let known: BTreeSet<Id> = ledger.entries().map(|entry| entry.container.id.clone()).collect();
-        self.restore_parking(ledger, saved, now);
-
-        let shared_pool = self.cpus_of_shared_containers(ledger.machine());
-        let mut cpusets = BTreeMap::new();
-        let mut by_pod: BTreeMap<Id, Vec<Found>> = BTreeMap::new();
-        for (listed, cgroup) in self.containers {
-            let (id, uid) = (listed.container.id.clone(), listed.container.pod.uid.clone());
-            let sources = Sources {
-                saved: saved.containers.get(&id),
-                saved_requester: saved
-                    .requesters
-                    .get(&uid)
-                    .and_then(|names| names.get(&listed.container.name))
-                    .copied(),
-                cgroup: cgroup.as_ref(),
-                report_may_be_stale: self.quirks.reports_go_stale,
-                was_known: known.contains(&id),
-                shared_pool: Some(&shared_pool),
-            };
-            by_pod.entry(uid).or_default().push(requested::find(listed.container, listed.phase, &sources, ledger));
-            if let Some(cgroup) = cgroup {
-                cpusets.insert(id, cgroup.cpus);
-            }
-        }
-        for mut pod in by_pod.into_values() {
-            let requesters = requesters::settle(&mut pod, ledger.machine());
-            for (Found { existing, .. }, requester) in pod.into_iter().zip(requesters) {
-                let id = &existing.container.id;
-                let is_new = !saved.containers.contains_key(id) && !known.contains(id);
-                ledger.restore(existing, requester, is_new);
-            }
-        }
-        if ledger.mode() == Mode::Active {
-            adopt::adopt(ledger, &adopt::Evidence { cpusets: &cpusets, saved });
-        }
-        ledger.finish_restore();
-        homes::restore(ledger, &cpusets, saved);
-        self.over_limit
-    }
-
-    /// Leaves out the containers that nobody has confined, and those that may have borrowed CPUs.
-    fn cpus_of_shared_containers(&self, machine: &CpuSet) -> CpuSet {
-        let mut shared_pool = CpuSet::new();
-        for (ListedContainer { container, .. }, cgroup) in &self.containers {
-            let cpus = cgroup.as_ref().map_or(&container.resources.cpus, |cgroup| &cgroup.cpus);
-            if container.pod.qos == Some(Qos::Burstable) && !container.may_be_pinned() && !machine.is_subset(cpus) {
-                shared_pool |= cpus;
-            }
-        }
-        shared_pool
-    }
-
-    fn live_ids(&self) -> BTreeSet<Id> {
-        self.containers.iter().map(|(listed, _)| listed.container.id.clone()).collect()
-    }
-
-    /// Keeps the parked CPUs of the pods that still exist, and what was decided of their containers.
-    fn restore_parking(&self, ledger: &mut Ledger, saved: &Checkpoint, now: Time) {
-        let live = self.live_ids();
-        let pods_of_containers = self.containers.iter().map(|(listed, _)| &listed.container.pod);
-        let listed_pods: BTreeSet<Id> = self.pods.iter().chain(pods_of_containers).map(|pod| pod.uid.clone()).collect();
-
-        let mut parks: Vec<Park> = Vec::new();
-        for park in saved.parks.iter().filter(|park| listed_pods.contains(&park.pod_uid)) {
-            let was_running = saved.containers.contains_key(&park.instance);
-            if !was_running {
-                parks.push(Park { since: park.since.min(now), ..park.clone() });
-            } else if !live.contains(&park.instance) {
-                parks.push(Park { since: now, ..park.clone() });
-            }
-        }
-        let parked_pods: BTreeSet<&Id> = parks.iter().map(|park| &park.pod_uid).collect();
-        let may_get_a_container = |pod: &&Pod| {
-            let uid = &pod.uid;
-            parked_pods.contains(uid) || saved.pod_quotas.contains_key(uid) || saved.requesters.contains_key(uid)
+    let shared_pool = cpus_of_shared_containers(survey, ledger.pools.machine());
+    let mut by_pod: BTreeMap<&PodUid, Vec<Found>> = BTreeMap::new();
+    for Listed { container, phase, cgroup, .. } in &survey.listed.containers {
+        let sources = Sources {
+            saved: saved.containers.get(&container.id),
+            saved_requester: saved
+                .requesters
+                .get(&container.pod.uid)
+                .and_then(|names| names.get(&container.name))
+                .copied(),
+            cgroup: cgroup.as_ref(),
+            report_may_be_stale: survey.reports_may_be_stale,
+            was_known: ledger.containers.get(&container.id).is_some(),
+            shared_pool: Some(&shared_pool),
         };
-        let pods: Vec<Pod> = self.pods.iter().filter(may_get_a_container).cloned().collect();
-        ledger.reset(&listed_pods, &pods, parks);
-        for (uid, names) in &saved.requesters {
-            for (name, requester) in names {
-                ledger.restore_requester(uid, name, *requester);
-            }
+        if sources.saved.is_none() && !sources.was_known {
+            contents.new.insert(container.id.clone());
+        }
+        by_pod.entry(&container.pod.uid).or_default().push(requested::find(
+            container.clone(),
+            *phase,
+            &sources,
+            ledger,
+        ));
+    }
+    for mut pod in by_pod.into_values() {
+        let requesters = requesters::settle(&mut pod, ledger.pools.machine());
+        contents.containers.extend(pod.into_iter().map(|found| found.existing).zip(requesters));
+    }
+    contents
+}
+
+/// The parked CPUs of the pods that still exist, and those of the pinned containers that have exited meanwhile.
+fn parks(survey: &Survey, listed_pods: &BTreeSet<PodUid>, saved: &Checkpoint, now: Time) -> Vec<Park> {
+    let live = survey.live_ids();
+    let mut parks = Vec::new();
+    for park in saved.parks.iter().filter(|park| listed_pods.contains(&park.pod_uid)) {
+        let was_running = saved.containers.contains_key(&park.instance);
+        if !was_running {
+            parks.push(Park { since: park.since.min(now), ..park.clone() });
+        } else if !live.contains(&park.instance) {
+            parks.push(Park { since: now, ..park.clone() });
         }
     }
+    parks
+}
+
+/// Leaves out the containers that nobody has confined, and those that may have borrowed CPUs.
+fn cpus_of_shared_containers(survey: &Survey, machine: &CpuSet) -> CpuSet {
+    let mut shared_pool = CpuSet::new();
+    for Listed { container, cgroup, .. } in &survey.listed.containers {
+        let cpus = cgroup.as_ref().map_or(&container.resources.cpus, |cgroup| &cgroup.cpus);
+        if container.pod.qos == Some(Qos::Burstable) && !container.may_be_pinned() && !machine.is_subset(cpus) {
+            shared_pool |= cpus;
+        }
+    }
+    shared_pool
 }

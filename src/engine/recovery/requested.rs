@@ -3,7 +3,7 @@
 use super::{SavedContainer, requesters};
 use crate::engine::enforce::CgroupValues;
 use crate::engine::ledger::{Existing, Ledger};
-use crate::engine::model::{Container, CpuSet, Phase, Requester, Resources, Weight, shares_of_millis};
+use crate::engine::model::{Container, CpuSet, Phase, Requester, Resources, Rules, Weight, shares_of};
 
 /// What is known of a container besides the runtime's report.
 #[derive(Default)]
@@ -34,12 +34,22 @@ pub(super) struct Found {
 pub fn found_late(container: Container, phase: Phase, ledger: &Ledger) -> Existing {
     let Found { mut existing, requester, limit_is_lost, .. } = find(container, phase, &Sources::default(), ledger);
     if limit_is_lost {
-        requesters::assume_limit(&mut existing.container, requester.unwrap_or(Requester::Container), ledger.machine());
+        requesters::assume_limit(
+            &mut existing.container,
+            requester.unwrap_or(Requester::Container),
+            ledger.pools.machine(),
+        );
     }
     // Its cgroup may come from an adjustment that the report no longer shows.
     existing.quota_was_removed |=
-        ledger.requested_cpus(&existing.container).is_ok() && !existing.container.is_sandboxed();
+        rules_if_pinned(&existing.container, ledger).is_some() && !existing.container.is_sandboxed();
     existing
+}
+
+/// The container's rules, if they would have it pinned.
+fn rules_if_pinned(container: &Container, ledger: &Ledger) -> Option<Rules> {
+    ledger.mode().allows_grants().ok()?;
+    Some(Rules::of(container, ledger.policy())).filter(|rules| rules.requested_cpus(container).is_ok())
 }
 
 pub(super) fn find(mut container: Container, phase: Phase, sources: &Sources<'_>, ledger: &Ledger) -> Found {
@@ -54,7 +64,7 @@ pub(super) fn find(mut container: Container, phase: Phase, sources: &Sources<'_>
     // The report does not say who set `cpuset.mems`. If corepin has no note of it, it goes by its own policy.
     let mems_are_ours = match sources.saved {
         Some(saved) => saved.bound_mems.is_some(),
-        None => !sources.was_known && ledger.binds_memory(&container) && ledger.requested_cpus(&container).is_ok(),
+        None => !sources.was_known && rules_if_pinned(&container, ledger).is_some_and(|rules| rules.binds_memory),
     };
     let mut bound_mems = None;
     if mems_are_ours {
@@ -86,7 +96,8 @@ fn pinned_to(container: &Container, quota_was_removed: bool, sources: &Sources<'
     }
     let has_quota = sources.cgroup.and_then(|cgroup| cgroup.quota).is_some_and(|quota| quota.micros.is_some());
     // Where quotas are kept, only the shared pool's reserved CPUs tell it from a grant.
-    let has_its_size = container.resources.whole_cpus() == Some(cpus.len()) && !cpus.intersects(ledger.reserved());
+    let has_its_size =
+        container.resources.whole_cpus() == Some(cpus.len()) && !cpus.intersects(ledger.pools.reserved());
     cpus.clone().non_empty().filter(|_| has_its_size || (quota_was_removed && !has_quota))
 }
 
@@ -107,7 +118,7 @@ fn actual_shares(reported: &Resources, sources: &Sources<'_>) -> u64 {
     }
     // Many shares give the same v2 weight, so the likely ones are tried in turn.
     let from_state_file = sources.saved.map(|saved| saved.shares);
-    let from_quota = cgroup.quota.and_then(|quota| quota.millis()).map(shares_of_millis);
+    let from_quota = cgroup.quota.and_then(|quota| quota.limit()).map(shares_of);
     let from_cpuset = Some(cgroup.cpus.len() as u64 * 1024);
     let mut candidates = [from_state_file, from_quota, from_cpuset].into_iter().flatten();
     candidates.find(|shares| weight.fits_container(*shares)).unwrap_or(reported.shares)
@@ -120,11 +131,11 @@ fn requested_quota(shares: u64, reported: &Resources, sources: &Sources<'_>) -> 
         // It has no CPU limit.
         return None;
     }
-    let request = Resources { shares, ..Resources::default() }.millis();
+    let request = Resources { shares, ..Resources::default() }.request();
     let in_report = reported.quota.filter(|_| reported.shares == shares);
     let in_state_file = sources.saved.filter(|saved| saved.shares == shares).and_then(|saved| saved.quota);
     // No limit is below the request. Some versions of crun turn "no quota" into a tiny one.
-    let in_cgroup = sources.cgroup.and_then(|cgroup| cgroup.quota).filter(|quota| quota.millis() >= Some(request));
+    let in_cgroup = sources.cgroup.and_then(|cgroup| cgroup.quota).filter(|quota| quota.limit() >= Some(request));
     let in_cgroup = in_cgroup.and_then(|quota| quota.micros);
     if sources.report_may_be_stale {
         in_cgroup.or(in_state_file).or(in_report)
@@ -143,6 +154,6 @@ fn quota_was_removed(container: &Container, sources: &Sources<'_>) -> bool {
         return container.resources.quota_removed || cgroup_is_unlimited != Some(false);
     }
     let is_missing = container.resources.quota_removed || cgroup_is_unlimited == Some(true);
-    let limit_is_whole = container.resources.limit().millis().is_some_and(|limit| limit.is_multiple_of(1000));
+    let limit_is_whole = container.resources.cfs_quota().limit().is_some_and(|limit| limit.is_whole());
     is_missing && (container.resources.whole_cpus().is_some() || limit_is_whole || container.asks_to_be_mixed())
 }

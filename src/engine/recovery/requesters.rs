@@ -5,7 +5,7 @@
 //! than its size, which a resize can have changed, because nobody should be moved.
 
 use super::requested::Found;
-use crate::engine::model::{Container, CpuSet, MAX_SHARES, Quota, Requester};
+use crate::engine::model::{Container, CpuSet, MAX_SHARES, Millicores, Quota, Requester};
 
 /// Takes the live containers of one pod, and returns a requester for each. `machine` is the CPUs that pods can use.
 pub(super) fn settle(pod: &mut [Found], machine: &CpuSet) -> Vec<Requester> {
@@ -25,11 +25,11 @@ fn infer(found: &Found, pod: &[Found]) -> Requester {
     by_cpusets(found, &siblings).unwrap_or_else(|| {
         let is_pod_level =
             |other: &&&Found| other.requester.is_some_and(Requester::is_pod_level) && !other.limit_is_lost;
-        let shown_by_sibling =
-            siblings.iter().filter(is_pod_level).map(|other| other.existing.container.shown_millis());
-        let pod_millis = shown_by_sibling.max().unwrap_or(container.pod.millis);
+        let of_a_sibling =
+            siblings.iter().filter(is_pod_level).map(|other| other.existing.container.effective_request());
+        let pod_request = of_a_sibling.max().unwrap_or(container.pod.request);
         let siblings: Vec<&Container> = siblings.iter().map(|other| &other.existing.container).collect();
-        Requester::infer(container, &siblings, pod_millis)
+        Requester::infer(container, &siblings, pod_request)
     })
 }
 
@@ -37,37 +37,37 @@ fn infer(found: &Found, pod: &[Found]) -> Requester {
 fn by_cpusets(found: &Found, siblings: &[&Found]) -> Option<Requester> {
     let container = &found.existing.container;
     let cpus = found.pinned_to.as_ref()?;
-    let request = container.resources.millis();
+    let request = container.resources.request();
     let of_siblings: CpuSet = siblings.iter().filter_map(|other| other.pinned_to.as_ref()).collect();
     let has_company = cpus.intersects(&of_siblings);
-    let has_millis = cpus.len() as u64 * 1000;
+    let granted = Millicores::of_cpus(cpus.len());
 
     // A pod-level container has less than it shows as soon as a sibling has CPUs of its own.
-    if has_millis == container.shown_millis() && !has_company && !of_siblings.is_empty() {
+    if granted == container.effective_request() && !has_company && !of_siblings.is_empty() {
         return Some(Requester::Container);
     }
-    let pod_millis = container.pod.present_millis();
-    let may_have_pods_limit = found.limit_is_lost && request < pod_millis && request != container.pod.millis;
-    if !may_have_pods_limit || !pod_millis.is_multiple_of(1000) || container.resources.shares == MAX_SHARES {
+    let pod_request = container.pod.present_request();
+    let may_have_pods_limit = found.limit_is_lost && request < pod_request && request != container.pod.request;
+    if !may_have_pods_limit || !pod_request.is_whole() || container.resources.shares == MAX_SHARES {
         return None;
     }
     // Its request does not explain its CPUs. Either the pod's does, or something else has changed its cpuset.
-    let pod_holds_its_request = (cpus | &of_siblings).len() as u64 * 1000 == pod_millis;
-    let is_unexplained = has_company || has_millis > request;
-    let could_not_be_pinned = !request.is_multiple_of(1000);
+    let pod_holds_its_request = Millicores::of_cpus((cpus | &of_siblings).len()) == pod_request;
+    let is_unexplained = has_company || granted > request;
+    let could_not_be_pinned = !request.is_whole();
     (could_not_be_pinned || (is_unexplained && pod_holds_its_request)).then_some(Requester::PodLimit)
 }
 
 /// For a container whose quota was removed, and not saved.
 pub(super) fn assume_limit(container: &mut Container, requester: Requester, machine: &CpuSet) {
     let resources = &container.resources;
-    let mut limit = resources.millis();
+    let mut limit = resources.request();
     if requester == Requester::PodLimit {
-        limit = limit.max(container.pod.present_millis());
+        limit = limit.max(container.pod.present_request());
     }
     // Shares stop counting at 256 CPUs, but the cpuset does not.
     if resources.shares == MAX_SHARES && resources.cpus != *machine && !container.asks_to_be_mixed() {
-        limit = limit.max(resources.cpus.len() as u64 * 1000);
+        limit = limit.max(Millicores::of_cpus(resources.cpus.len()));
     }
-    container.resources.quota = Quota::of_millis(limit, resources.limit().period).micros;
+    container.resources.quota = Quota::of_limit(limit, resources.cfs_quota().period).micros;
 }

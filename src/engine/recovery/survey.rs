@@ -1,30 +1,52 @@
 //! The first half of recovery: reads the cgroup of each container that the runtime lists.
 
 use std::cmp::Reverse;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::Checkpoint;
-use crate::engine::enforce::{CgroupValues, Enforcer, Presence, workload_cgroup};
+use crate::engine::enforce::{AllListed, CgroupValues, Enforcer, Listed, Presence, workload_cgroup};
 use crate::engine::input::{ListedContainer, Listing};
-use crate::engine::ledger::{Ledger, MAX_CONTAINERS};
-use crate::engine::model::{Container, Id, Phase, Pod, Qos, Quirks};
+use crate::engine::ledger::{End, Ledger, MAX_CONTAINERS};
+use crate::engine::model::{Container, ContainerId, CpuSet, Phase, Pod, Qos, Quirks};
 use crate::engine::node::{CgroupError, Cgroups};
 
 /// A Synchronize, checked against the cgroups.
 pub struct Survey {
     pub(super) pods: Vec<Pod>,
-    /// The live containers, each with what its cgroup holds if that is any evidence.
-    pub(super) containers: Vec<(ListedContainer, Option<CgroupValues>)>,
+    /// The live containers.
+    pub listed: AllListed,
     /// The containers that are listed, but have exited or been replaced.
-    pub(super) ended: Vec<Id>,
+    exited: Vec<ContainerId>,
     /// The containers that were left out because of the limit.
-    pub(super) over_limit: Vec<Container>,
-    pub(super) quirks: Quirks,
+    pub past_the_limit: Vec<Container>,
+    pub(super) reports_may_be_stale: bool,
 }
 
 impl Survey {
     pub fn containers(&self) -> impl Iterator<Item = &Container> {
-        self.containers.iter().map(|(listed, _)| &listed.container)
+        self.listed.containers.iter().map(|listed| &listed.container)
+    }
+
+    pub(super) fn live_ids(&self) -> BTreeSet<&ContainerId> {
+        self.containers().map(|container| &container.id).collect()
+    }
+
+    /// The cpusets that could be read.
+    pub fn cpusets(&self) -> BTreeMap<ContainerId, CpuSet> {
+        let cpuset = |listed: &Listed| Some((listed.container.id.clone(), listed.cgroup.as_ref()?.cpus.clone()));
+        self.listed.containers.iter().filter_map(cpuset).collect()
+    }
+
+    /// The containers that are no longer live, and how each has ended.
+    pub fn ended(&self, ledger: &Ledger) -> Vec<(ContainerId, End)> {
+        let live = self.live_ids();
+        let mut ended: Vec<_> = self.exited.iter().map(|id| (id.clone(), End::ExitedWhileDisconnected)).collect();
+        for entry in ledger.containers.iter().filter(|entry| !live.contains(&entry.container.id)) {
+            // Some runtimes leave out a container that they are still creating, so it may yet turn up.
+            let end = if entry.phase == Phase::Creating { End::NotListed } else { End::ExitedWhileDisconnected };
+            ended.push((entry.container.id.clone(), end));
+        }
+        ended
     }
 }
 
@@ -36,20 +58,20 @@ enum Reading {
     Unreadable,
 }
 
-/// Also starts `enforcer` afresh, with the containers as they were found. `saved` is what the state file holds.
+/// `saved` is what the state file holds.
 pub fn survey(
     listing: Listing,
     saved: &Checkpoint,
     ledger: &Ledger,
-    enforcer: &mut Enforcer,
-    cgroups: &mut dyn Cgroups,
+    enforcer: &Enforcer,
+    cgroups: &dyn Cgroups,
 ) -> Survey {
     let quirks = enforcer.quirks();
-    let (mut listed, mut ended) = newest_instances(listing.containers);
-    let mut over_limit = Vec::new();
+    let (mut listed, mut exited) = newest_instances(listing.containers);
+    let mut past_the_limit = Vec::new();
     if listed.len() > MAX_CONTAINERS {
         listed.sort_by_key(|listed| listed.container.pod.qos != Some(Qos::Guaranteed));
-        over_limit = listed.drain(MAX_CONTAINERS..).map(|listed| listed.container).collect();
+        past_the_limit = listed.drain(MAX_CONTAINERS..).map(|listed| listed.container).collect();
     }
 
     let readings: Vec<Reading> = listed.iter().map(|listed| read(&listed.container, quirks, cgroups)).collect();
@@ -57,37 +79,36 @@ pub fn survey(
     let can_read_cgroups = readings.iter().any(|reading| matches!(reading, Reading::Values(_)));
     let mut pod_quotas = saved.pod_quotas.clone();
     pod_quotas.extend(enforcer.removed_pod_quotas());
-    let seen_before = enforcer.restart(&pod_quotas);
 
-    let parked_by: BTreeSet<&Id> =
+    let parked_by: BTreeSet<&ContainerId> =
         saved.parks.iter().map(|park| &park.instance).filter(|id| !saved.containers.contains_key(*id)).collect();
 
     let mut containers = Vec::new();
     for (listed, reading) in listed.into_iter().zip(readings) {
         let id = &listed.container.id;
-        let mut presence = seen_before.get(id).copied().unwrap_or(Presence::NotSeen);
+        let mut presence = enforcer.presence(id);
         if can_read_cgroups && saved.containers.get(id).is_some_and(|saved| saved.cgroup_seen) {
             presence = presence.max(Presence::Seen);
         }
         // The runtime can still list a container that has only just exited.
-        let had_stopped = ledger.has_stopped(id) || (listed.phase == Phase::Running && parked_by.contains(id));
+        let had_stopped = ledger.stopped.contains(id) || (listed.phase == Phase::Running && parked_by.contains(id));
         let has_exited = match reading {
             Reading::Missing => presence >= Presence::Seen || had_stopped,
             Reading::Empty => presence == Presence::Populated || had_stopped,
             Reading::Values(_) | Reading::Unreadable => false,
         };
         if has_exited {
-            ended.push(id.clone());
+            exited.push(id.clone());
             continue;
         }
-        let values = if let Reading::Values(values) = reading { Some(values) } else { None };
-        enforcer.add_listed(&listed.container, listed.phase, presence, values.as_ref());
-        containers.push((listed, values));
+        let cgroup = if let Reading::Values(values) = reading { Some(values) } else { None };
+        containers.push(Listed { container: listed.container, phase: listed.phase, presence, cgroup });
     }
-    Survey { pods: listing.pods, containers, ended, over_limit, quirks }
+    let (listed, reports_may_be_stale) = (AllListed { containers, pod_quotas }, quirks.reports_go_stale);
+    Survey { pods: listing.pods, listed, exited, past_the_limit, reports_may_be_stale }
 }
 
-fn read(container: &Container, quirks: Quirks, cgroups: &mut dyn Cgroups) -> Reading {
+fn read(container: &Container, quirks: Quirks, cgroups: &dyn Cgroups) -> Reading {
     let Some(path) = workload_cgroup(container) else { return Reading::Unreadable };
     let cpus = match cgroups.cpus(path) {
         Ok(cpus) => cpus,
@@ -108,7 +129,7 @@ fn read(container: &Container, quirks: Quirks, cgroups: &mut dyn Cgroups) -> Rea
 }
 
 /// A Synchronize can list a container beside its own restart. Returns the newest instances, and the others' ids.
-fn newest_instances(mut listed: Vec<ListedContainer>) -> (Vec<ListedContainer>, Vec<Id>) {
+fn newest_instances(mut listed: Vec<ListedContainer>) -> (Vec<ListedContainer>, Vec<ContainerId>) {
     // Of two that tell nothing else, the one that has not started yet is the newer.
     listed.sort_by_key(|listed| (Reverse(listed.container.restarts), Reverse(listed.created_at), listed.phase));
     let mut ids = BTreeSet::new();

@@ -6,7 +6,9 @@ use super::pools::wanted_cpus;
 use super::runtime::{Instance, Stage};
 use super::world::World;
 use crate::engine::Event;
-use crate::engine::model::{CgroupPath, Container, DEFAULT_PERIOD, Device, Id, Pod, Qos, Resources, shares_of_millis};
+use crate::engine::model::{
+    CgroupPath, Container, ContainerId, DEFAULT_PERIOD, Device, Millicores, Pod, PodUid, Qos, Resources, shares_of,
+};
 
 const SIZES: [u64; 8] = [500, 1000, 1000, 1500, 2000, 2000, 3000, 4000];
 /// With 450m, a pod of 2 + 2 has the weight that the quadratic formula gives each of the two.
@@ -41,7 +43,7 @@ impl ModelPod {
 
 fn cpu(request: u64, limit: u64) -> Resources {
     Resources {
-        shares: shares_of_millis(request),
+        shares: shares_of(Millicores(request)),
         quota: Some((limit * 100).max(1000)),
         period: DEFAULT_PERIOD,
         ..Resources::default()
@@ -79,7 +81,7 @@ impl World {
             (Qos::Burstable, "kubepods/burstable")
         };
         self.serial += 1;
-        let uid: Id = format!("pod{slot}x{}", self.serial).into();
+        let uid: PodUid = format!("pod{slot}x{}", self.serial).into();
         let pod_level = (qos == Qos::Guaranteed && self.chance(30)).then(|| self.rng.u64(2..=4) * 1000);
         let names = *self.rng.choice(&[&["app"][..], &["app", "sidecar"], &["app", "second", "sidecar"]]).unwrap();
         let mut left = pod_level.unwrap_or(0);
@@ -92,16 +94,17 @@ impl World {
             };
             resources.push((name, own));
         }
-        let millis = pod_level.unwrap_or(resources.iter().map(|(_, resources)| resources.millis()).sum());
-        let inheritors = resources.iter().filter(|(_, own)| pod_level.is_some() && own.limit().millis() == pod_level);
+        let millis = pod_level.unwrap_or(resources.iter().map(|(_, resources)| resources.request().0).sum());
+        let inheritors =
+            resources.iter().filter(|(_, own)| pod_level.is_some() && own.limit().map(|limit| limit.0) == pod_level);
         let inheritors = inheritors.map(|(name, _)| name.to_string()).collect();
         let pod = Pod {
-            sandbox: uid.clone(),
+            sandbox: uid.to_string().into(),
             name: uid.to_string(),
             namespace: self.random_namespace(),
             qos: Some(qos),
             cgroup: CgroupPath::parse(&format!("/{parent}/{uid}")),
-            millis,
+            request: Millicores(millis),
             uid,
             ..Pod::default()
         };
@@ -125,13 +128,13 @@ impl World {
     fn write_pod_quota(&mut self, slot: usize, at_least: u64) {
         let pod = self.pods.get_mut(&slot).unwrap();
         // A container's quota is at least 1 ms, but the pod's comes from the limits themselves.
-        let limit = |own: &Resources| own.quota.map(|quota| if quota == 1000 { own.millis() * 100 } else { quota });
+        let limit = |own: &Resources| own.quota.map(|quota| if quota == 1000 { own.request().0 * 100 } else { quota });
         let limits: u64 = pod.specs.values().filter_map(|spec| limit(&spec.resources)).sum();
-        let requests: u64 = pod.specs.values().map(|spec| spec.resources.millis()).sum();
+        let requests: u64 = pod.specs.values().map(|spec| spec.resources.request().0).sum();
         let quota = pod.pod_level.map_or(limits.max(at_least), |millis| millis * 100);
         let path = pod.cgroup().clone();
         let cgroup = self.cgroups.files.entry(path).or_default();
-        cgroup.shares = shares_of_millis(pod.pod_level.unwrap_or(requests));
+        cgroup.shares = shares_of(Millicores(pod.pod_level.unwrap_or(requests)));
         if quota != pod.quota {
             pod.quota = quota;
             pod.quota_is_lost = false;
@@ -139,7 +142,7 @@ impl World {
         }
     }
 
-    fn slot_of(&self, id: &Id) -> usize {
+    fn slot_of(&self, id: &ContainerId) -> usize {
         let uid = &self.instances[id].spec.pod.uid;
         *self.pods.iter().find(|(_, pod)| pod.pod.uid == *uid).unwrap().0
     }
@@ -154,7 +157,7 @@ impl World {
     pub fn note_forgotten(&mut self, forgets: impl Fn(&Instance) -> bool) {
         for instance in self.instances.values().filter(|one| one.spec.noted_requester.is_none() && forgets(one)) {
             let resources = &instance.spec.resources;
-            let has_only_a_request = resources.limit().millis() > Some(resources.millis());
+            let has_only_a_request = resources.limit().map(|limit| limit.0) > Some(resources.request().0);
             if let Some(pod) = self.pods.values_mut().find(|pod| pod.pod.uid == instance.spec.pod.uid) {
                 pod.limit_is_lost |= pod.pod_level.is_some() && has_only_a_request;
             }
@@ -186,7 +189,8 @@ impl World {
         let is_shared = wanted_cpus(&spec).is_none() && self.pod_level_request(&spec).is_none();
         let id = spec.id.clone();
         let pod_is_known = self.ledger().is_some_and(|ledger| {
-            self.running().any(|other| other.spec.pod.uid == spec.pod.uid && ledger.get(&other.spec.id).is_some())
+            self.running()
+                .any(|other| other.spec.pod.uid == spec.pod.uid && ledger.containers.get(&other.spec.id).is_some())
         });
         let is_latecomer = self.pod_level_request(&spec).is_some() && pod_is_known;
         self.create(spec.clone(), is_shared || is_latecomer || spec.restarts > 0);
@@ -223,21 +227,22 @@ impl World {
         let before = pod.pod_level.replace(millis);
         for name in &pod.inheritors {
             let resources = &mut pod.specs.get_mut(name).unwrap().resources;
-            let has_request = Some(resources.millis()) != before;
-            *resources = cpu(if has_request { resources.millis() } else { millis }, millis);
+            let has_request = Some(resources.request().0) != before;
+            *resources = cpu(if has_request { resources.request().0 } else { millis }, millis);
         }
         self.write_pod_quota(slot, 0);
     }
 
     /// Whether kubelet has yet to give some container of the pod the pod's new limit.
-    pub fn is_growing(&self, uid: &Id) -> bool {
+    pub fn is_growing(&self, uid: &PodUid) -> bool {
         let lags = |one: &Instance| {
-            self.pod_level_request(&one.spec).is_some_and(|millis| one.spec.resources.limit().millis() != Some(millis))
+            self.pod_level_request(&one.spec)
+                .is_some_and(|millis| one.spec.resources.limit().map(|limit| limit.0) != Some(millis))
         };
         self.instances.values().any(|one| one.spec.pod.uid == *uid && one.stage != Stage::Exited && lags(one))
     }
 
-    pub fn resize_something(&mut self, id: &Id) {
+    pub fn resize_something(&mut self, id: &ContainerId) {
         let spec = self.instances[id].spec.clone();
         let qos = spec.pod.qos.unwrap();
         if qos == Qos::BestEffort {
@@ -254,7 +259,7 @@ impl World {
         let mut asked = if self.chance(20) { spec.resources.clone() } else { self.random_resources(qos, &spec.name) };
         if qos == Qos::Burstable && self.chance(50) {
             // Only the limit changes.
-            asked.quota = asked.quota.max(Some(spec.resources.millis() * 100));
+            asked.quota = asked.quota.max(Some(spec.resources.request().0 * 100));
             asked.shares = spec.resources.shares;
         }
         // kubelet raises the pod's quota and weight before the container's, and lowers it afterwards.
@@ -270,7 +275,7 @@ impl World {
     }
 
     /// The runtime has told kubelet that the resize is done.
-    pub fn resized(&mut self, id: &Id) {
+    pub fn resized(&mut self, id: &ContainerId) {
         let slot = self.slot_of(id);
         let spec = self.instances[id].spec.clone();
         if self.pods[&slot].pod_level.is_some() {
@@ -284,7 +289,7 @@ impl World {
         }
     }
 
-    pub fn delete_pod(&mut self, member: &Id) {
+    pub fn delete_pod(&mut self, member: &ContainerId) {
         let slot = self.slot_of(member);
         let ModelPod { pod, .. } = self.pods.remove(&slot).unwrap();
         for id in self.ids(|instance| instance.spec.pod.uid == pod.uid) {
@@ -296,7 +301,7 @@ impl World {
         self.cgroups.remove(pod.cgroup.as_ref().unwrap());
         // containerd sends nothing for a pod that is older than its last restart, and lists it for a while.
         if self.chance(70) {
-            self.hook("stop-pod", &pod.uid, Event::StopPod(pod.uid.clone()));
+            self.hook("stop-pod", &pod.uid, Event::StopPod(pod.uid.clone(), pod.sandbox.clone()));
         }
         if self.chance(50) {
             self.stopped_pods.push(pod);

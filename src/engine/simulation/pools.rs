@@ -6,10 +6,11 @@ use super::runtime::{Instance, Stage};
 use super::world::World;
 use crate::engine::ledger::{Entry, Ledger};
 use crate::engine::model::policy::{Choice, Lend, Lending, Partitions, Policy, Pool, SharedLocality};
-use crate::engine::model::{Annotations, Container, CpuSet, Id, Names, Pod, Qos};
+use crate::engine::model::{Annotations, Container, ContainerId, CpuSet, Names, Pod, Qos};
+use crate::engine::sharing::{pool, shared_pool};
 
 /// A run in which one of these never came about has not tested it.
-pub const FEATURES: [&str; 5] = ["borrowed CPUs", "a home", "a mixed container", "the reserved pool", "spare CPUs"];
+pub const FEATURES: [&str; 5] = ["borrowed CPUs", "a home", "a mixed container", "the reserved pool", "room to grow"];
 const TRUSTED: &str = "trusted";
 const SYSTEM: &str = "system";
 
@@ -18,7 +19,7 @@ pub fn wanted_cpus(spec: &Container) -> Option<usize> {
     match (spec.pod.qos, spec.annotations.pool) {
         (Some(Qos::Guaranteed), None) => spec.resources.whole_cpus(),
         (Some(Qos::Guaranteed), Some(Pool::Mixed)) => {
-            Some(spec.resources.millis() as usize / 1000).filter(|count| *count > 0)
+            Some(spec.resources.request().0 as usize / 1000).filter(|count| *count > 0)
         }
         _ => None,
     }
@@ -73,7 +74,7 @@ impl World {
         }
     }
 
-    pub fn turn_busy_or_idle(&mut self, id: &Id) {
+    pub fn turn_busy_or_idle(&mut self, id: &ContainerId) {
         let now = self.now;
         let since = &mut self.instance(id).busy_since;
         *since = since.xor(Some(now));
@@ -99,16 +100,16 @@ impl World {
         };
         let mut cpus = CpuSet::new();
         // An owner that has exited is lent from until corepin hears of that.
-        for entry in ledger.entries().filter(|entry| has_agreed(&entry.container)) {
-            cpus |= &entry.held();
+        for entry in ledger.containers.iter().filter(|entry| has_agreed(&entry.container)) {
+            cpus |= &ledger.containers.held(entry);
         }
-        &cpus & ledger.lent()
+        &cpus & self.sharing().lending.lent()
     }
 
     pub fn check_loans(&self) {
         let Some(ledger) = self.ledger() else { return };
-        let lent = ledger.lent();
-        for core in &ledger.topology().cores {
+        let lent = self.sharing().lending.lent();
+        for core in &ledger.pools.topology().cores {
             assert!(!core.intersects(lent) || core.is_subset(lent), "a part of core {core} is lent");
         }
         for owner in self.running().filter(|_| !self.disturbed) {
@@ -120,13 +121,15 @@ impl World {
 
     pub fn note_features(&mut self) {
         let Some(ledger) = self.ledger() else { return };
-        let any = |has: &dyn Fn(&Entry) -> bool| ledger.entries().any(has);
+        let any = |has: &dyn Fn(&Entry) -> bool| ledger.containers.iter().any(has);
         let present = [
             self.running().any(|instance| self.runs_on(instance).intersects(&self.may_borrow(instance))),
-            any(&|entry| entry.home.as_ref().is_some_and(|home| !ledger.shared().is_subset(&home.cpus))),
-            any(&|entry| ledger.pool(entry) == Pool::Mixed),
-            any(&|entry| ledger.pool(entry) == Pool::Reserved),
-            any(&|entry| !ledger.spare_cpus(entry).is_empty()),
+            any(&|entry| {
+                self.sharing().homes.of(&entry.container).is_some_and(|home| !shared_pool(ledger).is_subset(home))
+            }),
+            any(&|entry| pool(ledger, entry) == Pool::Mixed),
+            any(&|entry| pool(ledger, entry) == Pool::Reserved),
+            any(&|entry| !ledger.growth.of(entry).is_empty()),
         ];
         self.features_seen
             .extend(FEATURES.iter().zip(present).filter(|(_, is_present)| *is_present).map(|(name, _)| name));
@@ -136,8 +139,8 @@ impl World {
     pub fn check_cpus_at_rest(&self, instance: &Instance, ledger: &Ledger) {
         let (spec, id) = (&instance.spec, &instance.spec.id);
         let cpus = &self.runs_on(instance) - &self.may_borrow(instance);
-        let (shared, reserved) = (ledger.shared(), ledger.reserved() - ledger.exclusive());
-        let waits = ledger.get(id).is_some_and(|entry| entry.is_waiting());
+        let (shared, reserved) = (shared_pool(ledger), ledger.pools.reserved() - ledger.containers.exclusive());
+        let waits = ledger.containers.get(id).is_some_and(|entry| entry.is_waiting());
         let is_system_pod = self.policy.reserved.namespaces.matches(&spec.pod.namespace)
             || spec.annotations.pool == Some(Pool::Reserved);
         let expected = match self.grant_of(id) {
@@ -165,7 +168,7 @@ impl World {
         let limit_is_lost = self.pods.values().any(|pod| pod.pod.uid == spec.pod.uid && pod.limit_is_lost);
         // CRI-O forgets a resize of a Burstable container's limit, and corepin does not read such a quota.
         let may_be_outdated = limit_is_lost || self.is_crio;
-        let limit = spec.resources.limit().millis().unwrap().div_ceil(1000) as usize;
+        let limit = spec.resources.limit().map(|limit| limit.0).unwrap().div_ceil(1000) as usize;
         assert!(
             cpus.len() >= limit.min(shared.len()) || may_be_outdated,
             "the home {cpus} is too small for {}",

@@ -11,18 +11,25 @@ use crate::engine::Devices;
 use crate::engine::enforce::Presence;
 use crate::engine::ledger::{Entry, Ledger};
 use crate::engine::model::policy::QuotaPolicy;
-use crate::engine::model::{Change, Container, CpuSet, Id, Kind, Notice, Partition, Qos};
+use crate::engine::model::{Change, Container, ContainerId, CpuSet, Kind, Notice, Partition, PodUid, Qos, TroubleKind};
+use crate::engine::sharing::{Sharing, shared_pool};
+use crate::engine::targets::{removes_quota, target};
 
 /// A little less than the time for which CPUs stay parked.
 const SURELY_PARKED_FOR: Duration = Duration::from_secs(590);
 
 impl World {
     pub fn ledger(&self) -> Option<&Ledger> {
-        self.engine.as_ref().filter(|_| self.connected).map(|engine| engine.ledger())
+        self.engine.as_ref().filter(|_| self.connected).map(|engine| &engine.decider.ledger)
     }
 
-    pub fn grant_of(&self, id: &str) -> Option<CpuSet> {
-        Some(self.ledger()?.get(id)?.confirmed_grant()?.cpus.clone())
+    pub fn sharing(&self) -> &Sharing {
+        &self.engine.as_ref().unwrap().decider.sharing
+    }
+
+    pub fn grant_of(&self, id: &ContainerId) -> Option<CpuSet> {
+        let containers = &self.ledger()?.containers;
+        Some(containers.confirmed_grant(containers.get(id)?)?.cpus.clone())
     }
 
     pub fn runs_on(&self, instance: &Instance) -> CpuSet {
@@ -55,7 +62,7 @@ impl World {
     }
 
     /// A container whose cgroup cannot be written has to wait for a reply, so `check_created` is its check.
-    fn assert_alone(&self, id: &Id, cpus: &CpuSet) {
+    fn assert_alone(&self, id: &ContainerId, cpus: &CpuSet) {
         for other in self.neighbours(&self.instances[id].spec).filter(|other| !self.is_unwritable(other)) {
             let theirs = &self.runs_on(other) - &self.may_borrow(other);
             assert!(!theirs.intersects(cpus), "promise 1: {} runs on {theirs}, and {id} has {cpus}", other.spec.id);
@@ -75,7 +82,7 @@ impl World {
     }
 
     /// A workload's first instruction.
-    pub fn check_start(&mut self, id: &Id) {
+    pub fn check_start(&mut self, id: &ContainerId) {
         let Some(grant) = self.grant_of(id).filter(|_| !self.disturbed && !self.instances[id].unhooked) else { return };
         let instance = &self.instances[id];
         let cpus = self.runs_on(instance);
@@ -92,17 +99,18 @@ impl World {
     pub fn room_near_device(&self, spec: &Container) -> bool {
         let (Some(ledger), Some(count)) = (self.ledger(), wanted_cpus(spec)) else { return false };
         let in_same_pod = |entry: &&Entry| entry.container.pod.uid == spec.pod.uid;
-        let pod_has_cpus = ledger.entries().filter(in_same_pod).any(|entry| !entry.held().is_empty())
-            || ledger.parks().any(|park| park.pod_uid == spec.pod.uid);
-        let room = &(&ledger.free() - &ledger.parked()) & &self.cpus_near_device(spec);
+        let pod_has_cpus =
+            ledger.containers.iter().filter(in_same_pod).any(|entry| !ledger.containers.held(entry).is_empty())
+                || ledger.parking.iter().any(|park| park.pod_uid == spec.pod.uid);
+        let room = &(&ledger.allocator().free() - &ledger.allocator().parked()) & &self.cpus_near_device(spec);
         // Containers that were refused earlier go first.
         !pod_has_cpus
-            && ledger.waiting().next().is_none()
+            && ledger.queue.iter().next().is_none()
             && room.len() >= self.pod_level_request(spec).map_or(count, |millis| millis as usize / 1000)
     }
 
     pub fn check_near_device(&self, spec: &Container, had_room: bool) {
-        let grant = self.ledger().and_then(|ledger| ledger.get(&spec.id)?.grant());
+        let grant = self.ledger().and_then(|ledger| ledger.containers.grant(ledger.containers.get(&spec.id)?));
         if let Some(grant) = grant.filter(|_| had_room) {
             let near = self.cpus_near_device(spec);
             assert!(
@@ -146,26 +154,37 @@ impl World {
     /// What the container should run on, if it is running and nothing is being done to it.
     fn steady_target(&self, instance: &Instance) -> Option<CpuSet> {
         let ledger = self.ledger()?;
-        let entry = ledger.get(&instance.spec.id).filter(|entry| !entry.is_resizing() && instance.resize.is_none())?;
-        (instance.stage == Stage::Running).then(|| ledger.target(entry, &ledger.shared()).cpus)
+        let entry = ledger
+            .containers
+            .get(&instance.spec.id)
+            .filter(|entry| !entry.is_resizing() && instance.resize.is_none())?;
+        (instance.stage == Stage::Running).then(|| target(ledger, self.sharing(), entry, &shared_pool(ledger)).cpus)
     }
 
-    /// A repair is reported only when it has happened.
-    pub fn check_notice(&self, notice: &Notice) {
+    pub fn unwritable_targets(&self) -> Vec<CpuSet> {
+        self.running().filter(|one| self.is_unwritable(one)).filter_map(|one| self.steady_target(one)).collect()
+    }
+
+    /// A repair is reported only when it has happened. The same input can then change the target again.
+    pub fn check_notice(&self, notice: &Notice, earlier_targets: &[CpuSet]) {
         let Some(subject) = notice.subject.as_ref().filter(|_| notice.kind == Kind::Repaired) else { return };
-        let Some((_, repaired_to)) = notice.message.split_once(" instead of ") else { return };
+        let Some(ledger) = self.ledger() else { return };
         let is_subject = |one: &&Instance| *one.spec.pod.uid == subject.uid && one.spec.name == subject.container;
         for instance in self.running().filter(is_subject).filter(|instance| self.is_unwritable(instance)) {
-            let repaired_to: CpuSet = repaired_to.split(':').next().unwrap().parse().unwrap();
-            let has = self.cgroups.files[instance.cgroup()].cpus.clone().non_empty();
-            assert!(has.is_none_or(|has| has == repaired_to), "promise 7: {} was not repaired", instance.spec.id);
+            let Some(target) = self.steady_target(instance) else { continue };
+            let Cgroup { cpus, quota, .. } = &self.cgroups.files[instance.cgroup()];
+            let has_target =
+                cpus.is_empty() || earlier_targets.contains(cpus) || cpus - &self.may_borrow(instance) == target;
+            let entry = ledger.containers.get(&instance.spec.id).unwrap();
+            let is_about_quota = quota.is_some() && removes_quota(ledger, entry);
+            assert!(has_target || is_about_quota, "promise 7: {} was not repaired", instance.spec.id);
         }
     }
 
     /// An audit puts every cgroup right, or reports that it cannot.
     pub fn check_audit(&self) {
         let troubles = self.engine.as_ref().unwrap().troubles(&self.cgroups);
-        let is_reported = troubles.iter().any(|trouble| trouble.kind == Kind::CgroupsUnavailable);
+        let is_reported = troubles.iter().any(|trouble| trouble.kind == TroubleKind::CgroupsUnavailable);
         for instance in self.running().filter(|instance| self.is_unwritable(instance) && !instance.post_start_owed) {
             let is_wrong = self
                 .steady_target(instance)
@@ -212,16 +231,21 @@ impl World {
                 let is_this_one = |park: &&crate::engine::ledger::Park| park.pod_uid == *uid && park.container == *name;
                 return self.saved.parks.iter().filter(is_this_one).any(|park| park.cpus == *cpus);
             };
-            let ledger = engine.ledger();
+            let ledger = &engine.decider.ledger;
             let is_same = |container: &Container| container.pod.uid == *uid && container.name == *name;
-            let is_taken = ledger.entries().any(|entry| !is_same(&entry.container) && entry.held().intersects(cpus));
-            let is_taken_by_another_pod =
-                ledger.entries().any(|entry| entry.container.pod.uid != *uid && entry.held().intersects(cpus));
+            let is_taken = ledger
+                .containers
+                .iter()
+                .any(|entry| !is_same(&entry.container) && ledger.containers.held(entry).intersects(cpus));
+            let is_taken_by_another_pod = ledger
+                .containers
+                .iter()
+                .any(|entry| entry.container.pod.uid != *uid && ledger.containers.held(entry).intersects(cpus));
             assert!(
                 !is_taken_by_another_pod,
                 "promise 3: another pod has been granted the parked CPUs {cpus} of {uid}"
             );
-            if is_taken || cpus.intersects(ledger.reserved()) {
+            if is_taken || cpus.intersects(ledger.pools.reserved()) {
                 return false;
             }
             // An instance that is listed after its exit, and whose cgroup corepin never saw, passes for a live one.
@@ -229,7 +253,7 @@ impl World {
                 engine.enforcer.presence(&entry.container.id) == Presence::NotSeen
                     && self.instances.get(&entry.container.id).is_some_and(|one| one.stage == Stage::Exited)
             };
-            if ledger.entries().any(|entry| is_same(&entry.container) && passes_for_live(entry)) {
+            if ledger.containers.iter().any(|entry| is_same(&entry.container) && passes_for_live(entry)) {
                 return false;
             }
             let restart = self.instances.values().find(|one| is_same(&one.spec) && one.stage != Stage::Exited);
@@ -237,7 +261,7 @@ impl World {
             if wanted_cpus(&restart.spec) != Some(cpus.len()) {
                 return false;
             }
-            if !self.connected || ledger.get(&restart.spec.id).is_none() {
+            if !self.connected || ledger.containers.get(&restart.spec.id).is_none() {
                 return true;
             }
             let id = &restart.spec.id;
@@ -248,7 +272,7 @@ impl World {
     }
 
     /// A pod-level grant changes when another container of its pod comes, goes or is resized, and at no other time.
-    pub fn pod_changes(&mut self, uid: &Id) {
+    pub fn pod_changes(&mut self, uid: &PodUid) {
         let is_pod_level = |one: &Instance| one.spec.pod.uid == *uid && self.pod_level_request(&one.spec).is_some();
         for id in self.ids(is_pod_level) {
             self.instance(&id).owns = None;
@@ -256,18 +280,18 @@ impl World {
     }
 
     /// Whether the pod holds all that it requested, and corepin knows just the containers that it has.
-    fn pod_is_steady(&self, uid: &Id, millis: u64, ledger: &Ledger) -> bool {
+    fn pod_is_steady(&self, uid: &PodUid, millis: u64, ledger: &Ledger) -> bool {
         let mut cpus = CpuSet::new();
-        for entry in ledger.entries().filter(|entry| entry.container.pod.uid == *uid) {
+        for entry in ledger.containers.iter().filter(|entry| entry.container.pod.uid == *uid) {
             let runs = self.instances.get(&entry.container.id).is_some_and(|one| one.stage == Stage::Running);
             if !runs || entry.is_resizing() || entry.is_waiting() {
                 return false;
             }
-            cpus |= &entry.held();
+            cpus |= &ledger.containers.held(entry);
         }
         let mut live = self.instances.values().filter(|one| one.spec.pod.uid == *uid && one.stage != Stage::Exited);
-        let is_intact = !cpus.intersects(ledger.reserved()) || self.policy.reserved.cpus.is_none();
-        live.all(|one| ledger.get(&one.spec.id).is_some()) && cpus.len() as u64 * 1000 == millis && is_intact
+        let is_intact = !cpus.intersects(ledger.pools.reserved()) || self.policy.reserved.cpus.is_none();
+        live.all(|one| ledger.containers.get(&one.spec.id).is_some()) && cpus.len() as u64 * 1000 == millis && is_intact
     }
 
     /// After every step.
@@ -275,7 +299,7 @@ impl World {
         // Promise 3 lets a grant go only when one of its CPUs does.
         let reserved = match &self.engine {
             Some(engine) if self.policy.reserved.count.is_some() || !self.offline.is_empty() => {
-                engine.ledger().reserved().clone()
+                engine.decider.ledger.pools.reserved().clone()
             }
             _ => self.policy.reserved.cpus.clone().unwrap_or_default(),
         };
@@ -288,30 +312,36 @@ impl World {
         self.check_restarts();
         let Some(ledger) = self.ledger() else { return self.forgive_contested_grants() };
         let mut held = CpuSet::new();
-        for entry in ledger.entries() {
-            for other in ledger.entries().filter(|other| other.container.id < entry.container.id) {
+        for entry in ledger.containers.iter() {
+            for other in ledger.containers.iter().filter(|other| other.container.id < entry.container.id) {
                 let is_deleted = self.pods.values().all(|pod| pod.pod.uid != entry.container.pod.uid);
                 let may_share = is_deleted || self.share_a_grant(&entry.container, &other.container);
-                let (id, other_id, both) = (&entry.container.id, &other.container.id, &entry.held() & &other.held());
+                let (id, other_id, both) = (
+                    &entry.container.id,
+                    &other.container.id,
+                    &ledger.containers.held(entry) & &ledger.containers.held(other),
+                );
                 assert!(may_share || both.is_empty(), "promise 1: {id} and {other_id} both hold {both}");
             }
-            held |= &entry.held();
+            held |= &ledger.containers.held(entry);
         }
         for (pod, millis) in self.pods.values().filter_map(|pod| Some((&pod.pod, pod.pod_level?))) {
-            let in_pod = ledger.entries().filter(|entry| entry.container.pod.uid == pod.uid);
-            let cpus: CpuSet = in_pod.filter_map(Entry::grant).map(|grant| &grant.cpus).collect();
+            let in_pod = ledger.containers.iter().filter(|entry| entry.container.pod.uid == pod.uid);
+            let cpus: CpuSet =
+                in_pod.filter_map(|entry| ledger.containers.grant(entry)).map(|grant| &grant.cpus).collect();
             assert!(cpus.len() as u64 * 1000 <= millis, "promise 8: {} requested {millis}m, and holds {cpus}", pod.uid);
         }
-        assert_eq!(*ledger.exclusive(), held);
+        assert_eq!(*ledger.containers.exclusive(), held);
         assert!(
-            !ledger.shared().is_empty() && !ledger.shared().intersects(&held),
+            !shared_pool(ledger).is_empty() && !shared_pool(ledger).intersects(&held),
             "the shared pool is {:?}",
-            ledger.shared()
+            shared_pool(ledger)
         );
         for partition in self.partitions_within_reach() {
-            let owner = ledger.entries().find(|entry| entry.container.cgroup.as_ref() == Some(&partition.cgroup));
+            let owner =
+                ledger.containers.iter().find(|entry| entry.container.cgroup.as_ref() == Some(&partition.cgroup));
             assert!(
-                owner.is_some_and(|owner| partition.cpus.is_subset(&owner.held())),
+                owner.is_some_and(|owner| partition.cpus.is_subset(&ledger.containers.held(owner))),
                 "{partition:?} holds what is not its own"
             );
         }
@@ -320,7 +350,7 @@ impl World {
         for instance in self.running() {
             let (id, actual) = (&instance.spec.id, self.runs_on(instance));
             let grant = self.grant_of(id);
-            let is_resizing = ledger.get(id).is_some_and(|entry| entry.is_resizing());
+            let is_resizing = ledger.containers.get(id).is_some_and(|entry| entry.is_resizing());
             if let Some(owned) = &instance.owns {
                 assert_eq!(grant.as_ref(), Some(owned), "promise 3: the grant of {id} moved");
                 let is_excused = self.disturbed || is_resizing || self.is_unwritable(instance);

@@ -6,7 +6,8 @@ use super::world::{AUDIT, World};
 use crate::engine::enforce::Presence;
 use crate::engine::ledger::Ledger;
 use crate::engine::model::policy::{Partitions, QuotaPolicy};
-use crate::engine::model::{CpuSet, Id, Phase};
+use crate::engine::model::{ContainerId, CpuSet, Phase};
+use crate::engine::report::shortfall::{Shortfall, shortfalls, stale_environment};
 
 impl World {
     pub fn come_to_rest(&mut self) {
@@ -45,8 +46,8 @@ impl World {
             }
             exclusive |= &grant;
         }
-        assert_eq!(*ledger.exclusive(), exclusive, "promise 4: CPUs have leaked");
-        for park in ledger.parks() {
+        assert_eq!(*ledger.containers.exclusive(), exclusive, "promise 4: CPUs have leaked");
+        for park in ledger.parking.iter() {
             let pod_exists = self.pods.values().any(|pod| pod.pod.uid == park.pod_uid);
             assert!(pod_exists, "promise 4: {park:?} has outlived its pod");
         }
@@ -58,18 +59,18 @@ impl World {
 
         // One reply takes whatever was still owed; from here on every update has to be needed.
         self.send_stop(&"nobody".into());
-        if self.engine.as_ref().is_some_and(|engine| engine.stale_records(self.now) == 0) {
+        if self.engine.as_ref().is_some_and(|engine| engine.enforcer.stale_records(self.now) == 0) {
             self.instances.values_mut().for_each(|instance| instance.uncertain = instance.stage != Stage::Running);
         }
         self.expected_restarts.clear();
     }
 
     /// A container that was listed after its exit was never seen alive, so only an event can end it.
-    fn exits_that_need_an_event(&self) -> Vec<Id> {
+    fn exits_that_need_an_event(&self) -> Vec<ContainerId> {
         let engine = self.engine.as_ref().unwrap();
         let alive = if self.keeps_cgroups { Presence::Populated } else { Presence::Seen };
-        let running = engine.ledger().entries().filter(|entry| entry.phase == Phase::Running);
-        let mut ids: Vec<Id> = running.map(|entry| entry.container.id.clone()).collect();
+        let running = engine.decider.ledger.containers.iter().filter(|entry| entry.phase == Phase::Running);
+        let mut ids: Vec<ContainerId> = running.map(|entry| entry.container.id.clone()).collect();
         ids.retain(|id| {
             let has_exited = self.instances.get(id).is_none_or(|instance| instance.stage == Stage::Exited);
             has_exited && engine.enforcer.presence(id) < alive
@@ -91,15 +92,15 @@ impl World {
 
     fn check_container_at_rest(&self, instance: &Instance, ledger: &Ledger) {
         let (id, asked) = (&instance.spec.id, &instance.spec.resources);
-        let entry = ledger.get(id).unwrap_or_else(|| panic!("{id} runs and is not in the ledger"));
+        let entry = ledger.containers.get(id).unwrap_or_else(|| panic!("{id} runs and is not in the ledger"));
         let grant = self.grant_of(id);
         self.check_cpus_at_rest(instance, ledger);
 
         let due = self.cpus_due(instance);
         let has = grant.as_ref().map_or(0, CpuSet::len);
-        let usable = grant.as_ref().map_or(0, |grant| (grant - ledger.reserved()).len());
-        let shortfall = ledger.shortfall(entry);
-        let is_excused = has < due && ledger.free().len() < due - usable && shortfall.is_some();
+        let usable = grant.as_ref().map_or(0, |grant| (grant - ledger.pools.reserved()).len());
+        let shortfalls = shortfalls(ledger, entry);
+        let is_excused = has < due && ledger.allocator().free().len() < due - usable && !shortfalls.is_empty();
         let limit_is_lost = self.pods.values().any(|pod| pod.pod.uid == instance.spec.pod.uid && pod.limit_is_lost);
         let is_excused = is_excused || (has < due && limit_is_lost);
         let is_excused = is_excused || (has < due && self.is_growing(&instance.spec.pod.uid));
@@ -107,18 +108,18 @@ impl World {
 
         let quota = asked.quota.filter(|_| grant.is_none() || self.policy.quota == QuotaPolicy::Keep);
         let found = self.cgroups.files[instance.cgroup()].quota;
-        let is_its_request = limit_is_lost && quota.is_some() && found == Some(asked.millis() * 100);
+        let is_its_request = limit_is_lost && quota.is_some() && found == Some(asked.request().0 * 100);
         assert!(found == quota || is_its_request, "promise 5: the quota of {id} is {found:?}, not {quota:?}");
 
         let Some(grant) = grant else { return };
         let near = &self.cpus_near_device(&instance.spec) & &self.online();
-        let would_fit = (&near - ledger.reserved()).len() >= grant.len();
+        let would_fit = (&near - ledger.pools.reserved()).len() >= grant.len();
         let is_away = !near.intersects(&grant) || (would_fit && !grant.is_subset(&near));
         let is_away = is_away && !near.is_empty() && self.machine.nodes.len() > 1;
-        let is_said_to_be_away = shortfall.is_some_and(|shortfall| shortfall.contains("its devices"));
+        let is_said_to_be_away = shortfalls.iter().any(|one| matches!(one, Shortfall::AwayFromDevices { .. }));
         assert_eq!(is_said_to_be_away, is_away, "promise 7: whether {id} is away from its device");
         let is_stale = instance.spec.cpus_variable.as_ref() != Some(&grant);
-        assert_eq!(Ledger::stale_environment(entry).is_some(), is_stale, "promise 7: COREPIN_CPUS of {id}");
+        assert_eq!(stale_environment(ledger, entry).is_some(), is_stale, "promise 7: COREPIN_CPUS of {id}");
     }
 
     fn check_pod_quotas(&self) {

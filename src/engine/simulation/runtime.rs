@@ -2,7 +2,7 @@
 
 use super::node::Cgroup;
 use super::world::World;
-use crate::engine::model::{CgroupPath, Change, Container, CpuSet, Id, Phase, Resources, Time};
+use crate::engine::model::{CgroupPath, Change, Container, ContainerId, CpuSet, Phase, Resources, Time};
 use crate::engine::{Event, Input, ListedContainer, Listing, Reply};
 
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
@@ -52,7 +52,7 @@ impl Instance {
 }
 
 impl World {
-    pub fn instance(&mut self, id: &Id) -> &mut Instance {
+    pub fn instance(&mut self, id: &ContainerId) -> &mut Instance {
         self.instances.get_mut(id).unwrap()
     }
 
@@ -144,7 +144,7 @@ impl World {
     }
 
     /// Takes a container one stage towards running.
-    pub fn advance(&mut self, id: &Id) {
+    pub fn advance(&mut self, id: &ContainerId) {
         let instance = self.instance(id).clone();
         let make_cgroup =
             |world: &mut Self| world.cgroups.files.insert(instance.cgroup().clone(), instance.record.clone());
@@ -192,7 +192,7 @@ impl World {
     }
 
     /// The process is gone, or its creation failed. Nothing is sent yet.
-    pub fn exit(&mut self, id: &Id) {
+    pub fn exit(&mut self, id: &ContainerId) {
         if self.instance(id).stage < Stage::Running || self.instance(id).resize.is_some() {
             self.doubt_everyone();
         }
@@ -215,19 +215,19 @@ impl World {
         }
     }
 
-    pub fn send_stop(&mut self, id: &Id) {
+    pub fn send_stop(&mut self, id: &ContainerId) {
         let reply = self.hook("stop", id, Event::Stop(id.clone())).unwrap_or_default();
         self.apply(&reply.updates);
     }
 
-    pub fn remove(&mut self, id: &Id) {
+    pub fn remove(&mut self, id: &ContainerId) {
         if let Some(instance) = self.instances.remove(id) {
             self.cgroups.remove(instance.cgroup());
         }
         self.hook("remove", id, Event::Remove(id.clone()));
     }
 
-    pub fn begin_resize(&mut self, id: &Id, asked: Resources) {
+    pub fn begin_resize(&mut self, id: &ContainerId, asked: Resources) {
         self.trace(|| format!("  {id} wants shares {} and quota {:?}", asked.shares, asked.quota));
         let spec = Container { resources: asked.clone(), ..self.instance(id).spec.clone() };
         let room_near_device = self.room_near_device(&spec);
@@ -247,7 +247,7 @@ impl World {
     }
 
     /// A failed resize sends nothing.
-    pub fn finish_resize(&mut self, id: &Id, succeeds: bool) {
+    pub fn finish_resize(&mut self, id: &ContainerId, succeeds: bool) {
         let confirmed = succeeds && !self.chance(5);
         self.trace(|| format!("  {id} resize succeeds: {succeeds}, is confirmed: {confirmed}"));
         if !confirmed {

@@ -7,9 +7,15 @@ use super::kubelet::ModelPod;
 use super::node::{Cgroup, ModelCgroups, ModelDevices, Weights};
 use super::pools::shows_grant;
 use super::runtime::{Instance, Stage};
+use crate::engine::ledger::Entry;
 use crate::engine::model::policy::{Enforcement, OnShortage, Partitions, Policy, QuotaPolicy};
-use crate::engine::model::{CgroupPath, Change, CpuSet, Id, Pod, Quirks, Shape, Time, Topology};
-use crate::engine::{Checkpoint, Engine, Input, KubeletConfig, KubeletReserved, KubeletSettings, Reading, Reply};
+use crate::engine::model::{
+    CgroupPath, Change, ContainerId, CpuSet, Phase, Pod, PodUid, Quirks, Shape, Time, Topology,
+};
+use crate::engine::tests::options;
+use crate::engine::{
+    Checkpoint, Engine, Input, KubeletConfig, KubeletReserved, KubeletSettings, Reading, Refused, Reply,
+};
 
 pub const AUDIT: Duration = Duration::from_secs(10);
 const SHAPES: [&str; 4] = [
@@ -89,13 +95,13 @@ pub struct World {
     /// Deleted pods that the runtime still lists.
     pub stopped_pods: Vec<Pod>,
     /// By UID: pods whose cgroup kubelet has left as it was before a container's resize.
-    pub outdated_pods: BTreeSet<Id>,
+    pub outdated_pods: BTreeSet<PodUid>,
     /// By pod UID and name: the containers that corepin has seen being created since it last crashed or waited long.
-    pub remembered: BTreeSet<(Id, String)>,
+    pub remembered: BTreeSet<(PodUid, String)>,
     pub kubelet: KubeletSettings,
-    pub instances: BTreeMap<Id, Instance>,
+    pub instances: BTreeMap<ContainerId, Instance>,
     /// By pod UID and container name: the CPUs that a restart has to get back, and since when.
-    pub expected_restarts: BTreeMap<(Id, String), (CpuSet, Time)>,
+    pub expected_restarts: BTreeMap<(PodUid, String), (CpuSet, Time)>,
     /// `None` while corepin is down.
     pub engine: Option<Engine>,
     pub connected: bool,
@@ -175,11 +181,11 @@ impl World {
         &self.machine.online - &self.offline
     }
 
-    pub fn ids(&self, wanted: impl Fn(&Instance) -> bool) -> Vec<Id> {
+    pub fn ids(&self, wanted: impl Fn(&Instance) -> bool) -> Vec<ContainerId> {
         self.instances.values().filter(|instance| wanted(instance)).map(|instance| instance.spec.id.clone()).collect()
     }
 
-    pub fn pick(&mut self, wanted: impl Fn(&Instance) -> bool) -> Option<Id> {
+    pub fn pick(&mut self, wanted: impl Fn(&Instance) -> bool) -> Option<ContainerId> {
         let ids = self.ids(wanted);
         self.rng.choice(ids)
     }
@@ -188,8 +194,21 @@ impl World {
         self.instances.values_mut().for_each(|instance| instance.uncertain = true);
     }
 
+    fn entries(&self) -> impl Iterator<Item = &Entry> {
+        self.engine.iter().flat_map(|engine| engine.decider.ledger.containers.iter())
+    }
+
+    fn known(&self) -> BTreeSet<ContainerId> {
+        self.entries().map(|entry| entry.container.id.clone()).collect()
+    }
+
+    fn unstarted(&self) -> BTreeSet<ContainerId> {
+        self.entries().filter(|entry| entry.phase < Phase::Running).map(|entry| entry.container.id.clone()).collect()
+    }
+
     /// Hands an input to corepin, as the daemon would. `None` if it is down.
-    pub fn send(&mut self, input: Input) -> Option<Result<Reply, String>> {
+    pub fn send(&mut self, input: Input) -> Option<Result<Reply, Refused>> {
+        let (unstarted, targets) = (self.unstarted(), self.unwritable_targets());
         let output = self.engine.as_mut()?.handle(self.now, input, &mut self.cgroups, &ModelDevices);
         self.events += 1;
         if !output.unsolicited.is_empty() {
@@ -198,12 +217,12 @@ impl World {
         }
         for notice in &output.notices {
             self.trace(|| format!("  {:?} {:?}: {}", notice.kind, notice.subject, notice.message));
-            self.check_notice(notice);
-            if notice.message.contains("never started") {
-                // For all corepin knows, the updates in the reply to that creation were discarded.
-                self.doubt_everyone();
-                self.note_forgotten(|instance| instance.stage != Stage::Running);
-            }
+            self.check_notice(notice, &targets);
+        }
+        if output.audited && !unstarted.is_subset(&self.known()) {
+            // A creation has expired. For all corepin knows, the updates in the reply to it were discarded.
+            self.doubt_everyone();
+            self.note_forgotten(|instance| instance.stage != Stage::Running);
         }
         Some(output.reply)
     }
@@ -235,7 +254,7 @@ impl World {
         if self.engine.is_none() {
             // Partitions that a lost state file does not tell of are beyond what corepin promises.
             let saved = Checkpoint { partitioned: true, ..self.saved.clone() };
-            self.engine = Some(Engine::new(self.machine.without(&self.offline), self.policy.clone(), saved, AUDIT));
+            self.engine = Some(Engine::new(self.machine.without(&self.offline), self.policy.clone(), saved, options()));
             self.send(Input::Kubelet(self.kubelet.clone()));
         }
         if !self.connected {
@@ -288,7 +307,8 @@ impl World {
             self.trace(|| "  audit".into());
             self.send(Input::Tick);
             self.check_audit();
-            self.disturbed &= self.engine.as_ref().unwrap().ledger().entries().any(|entry| entry.is_resizing());
+            self.disturbed &=
+                self.engine.as_ref().unwrap().decider.ledger.containers.iter().any(|entry| entry.is_resizing());
         }
         if self.engine.as_ref().and_then(Engine::next_sample).is_some_and(|due| due <= self.now) {
             self.send(Input::Sample);
@@ -319,7 +339,7 @@ impl World {
         if self.send(Input::Reload(policy.clone())).is_none_or(|outcome| outcome.is_ok()) {
             self.policy = policy;
         }
-        let in_force = self.engine.as_ref().map(|engine| engine.ledger().policy());
+        let in_force = self.engine.as_ref().map(|engine| engine.decider.ledger.policy());
         assert!(in_force.is_none_or(|policy| *policy == self.policy), "a rejected file is in force");
     }
 
@@ -338,7 +358,7 @@ impl World {
         self.send(Input::Hotplug(self.machine.without(&self.offline)));
     }
 
-    fn tamper(&mut self, id: &Id) {
+    fn tamper(&mut self, id: &ContainerId) {
         let cpus = if self.chance(50) { self.online() } else { self.random_cpu() };
         let path = self.instances[id].cgroup().clone();
         self.cgroups.files.get_mut(&path).unwrap().cpus = cpus;
@@ -346,7 +366,7 @@ impl World {
         self.disturbed = true;
     }
 
-    fn break_or_mend_writes(&mut self, id: &Id) {
+    fn break_or_mend_writes(&mut self, id: &ContainerId) {
         let instance = self.instances.get_mut(id).unwrap();
         instance.uncertain = true;
         if self.cgroups.unwritable.remove(instance.cgroup()) {
@@ -356,7 +376,7 @@ impl World {
         }
     }
 
-    pub fn is_in_call(&self, id: &Id) -> bool {
+    pub fn is_in_call(&self, id: &ContainerId) -> bool {
         self.call.iter().flatten().any(|update| update.id == *id)
     }
 

@@ -1,7 +1,7 @@
 //! Who lends to whom, and what ends a loan. The controller's own tests have the load traces.
 
 use super::model_node::{ModelNode, annotated, guaranteed, pod, policy};
-use crate::engine::model::{CgroupPath, Kind, KubeVirt, Qos, Time, set};
+use crate::engine::model::{CgroupPath, Kind, KubeVirt, Qos, Time, TroubleKind, set};
 use crate::engine::{Event, Input};
 
 /// The owner has 4-7, `batch` is BestEffort, and the loan is in force.
@@ -43,9 +43,9 @@ fn an_owner_can_opt_in_and_always_out() {
 
 #[test]
 fn a_pod_that_asks_for_quiet_cpus_does_not_lend_by_default() {
-    for (value, cpus) in [("disable", "0-1"), ("enable", "0-3")] {
+    for (key, cpus) in [("wake-latency.corepin.nri", "0-1"), ("grow-to.corepin.nri", "0-3")] {
         let mut node = ModelNode::new("cores=2,threads=2", "lending: all");
-        node.start(annotated(guaranteed("owner", 2000), "irq-load-balancing.crio.io", value));
+        node.start(annotated(guaranteed("owner", 2000), key, "2"));
         node.start(pod("batch", Qos::BestEffort, 0, 0));
         node.wait(7.0);
         assert_eq!(node.cpus("batch"), cpus);
@@ -88,7 +88,7 @@ fn a_loan_is_recalled_before_whatever_may_need_the_cpus() {
 fn partitions_lend_nothing_and_say_so() {
     let node = lending("all\npartitions: root");
     assert_eq!(node.cpus("batch"), "0-3");
-    assert!(node.trouble(Kind::LendingUnavailable).unwrap().contains("partitions"));
+    assert!(node.trouble(TroubleKind::LendingUnavailable).unwrap().contains("partitions"));
 }
 
 #[test]
@@ -97,7 +97,7 @@ fn a_borrower_whose_cgroup_cannot_be_written_any_more_is_recalled_by_an_update()
     node.cgroups.unwritable.insert(CgroupPath::parse("/kubepods/besteffort/podbatch/batch").unwrap());
     node.loads.insert("owner", (4.0, 0.0));
     node.wait(0.1);
-    assert!(node.trouble(Kind::CgroupsUnavailable).is_some());
+    assert!(node.trouble(TroubleKind::CgroupsUnavailable).is_some());
     node.send(Event::Stop("nobody".into())).unwrap();
     assert_eq!(node.cpus("batch"), "0-3");
 }
@@ -115,15 +115,15 @@ fn reclaimed_time_is_what_borrowers_had_beyond_the_shared_pool() {
     let mut node = lending("all");
     node.loads.extend([("owner", (1.0, 0.0)), ("web", (2.0, 0.0)), ("batch", (5.0, 0.0))]);
     node.wait(24.0);
-    let before = node.engine.ledger().reclaimed();
+    let before = node.engine.decider.sharing.lending.reclaimed();
     node.wait(100.0);
-    assert_eq!((node.engine.ledger().reclaimed() - before).as_secs_f64().round(), 300.0);
+    assert_eq!((node.engine.decider.sharing.lending.reclaimed() - before).as_secs_f64().round(), 300.0);
 }
 
 #[test]
 fn a_core_whose_other_thread_comes_online_is_no_longer_lent() {
     let mut node = ModelNode::new("cores=2,threads=2", "{lending: all, reserved: {cpus: 0-1}}");
-    let whole = node.engine.ledger().topology().clone();
+    let whole = node.engine.decider.ledger.pools.topology().clone();
     node.input(Input::Hotplug(whole.without(&set("3")))).unwrap();
     assert_eq!(node.start(guaranteed("owner", 1000)), "2");
     node.start(pod("batch", Qos::BestEffort, 0, 0));

@@ -2,17 +2,18 @@
 
 mod homes;
 mod lending;
-mod model_node;
+pub(super) mod model_node;
 mod pools;
 
 use std::time::Duration;
 
-use super::ledger::MAX_CONTAINERS;
+use super::ledger::{Ledger, MAX_CONTAINERS};
 use super::model::policy::{Choice, Placement};
 use super::model::{
-    Annotations, Container, CpuSet, Kind, KubeVirt, Locality, MemoryNeed, Names, ORDINARY, Phase, Pod, Qos, Resources,
-    Shape, set,
+    Annotations, Container, CpuSet, Kind, KubeVirt, Locality, MemoryNeed, Millicores, Names, Notice, ORDINARY, Phase,
+    Pod, Qos, Resources, Shape, set,
 };
+use super::sharing::shared_pool;
 use super::*;
 
 struct Node {
@@ -28,13 +29,17 @@ fn container(id: &str, pod: &str, millis: u64) -> Container {
     Container { id: id.into(), name: "app".into(), pod, resources, ..Container::default() }
 }
 
+pub(super) fn options() -> Options {
+    Options { audit_interval: Duration::from_secs(10), reschedule_after: None, mounts: Default::default() }
+}
+
 fn running(container: Container) -> ListedContainer {
     ListedContainer { container, phase: Phase::Running, created_at: 0 }
 }
 
 impl Node {
     fn new(topology: Topology, policy: Policy) -> Self {
-        let engine = Engine::new(topology, policy, Checkpoint::default(), Duration::from_secs(10));
+        let engine = Engine::new(topology, policy, Checkpoint::default(), options());
         let mut node = Self { engine, now: Time::ZERO, notices: Vec::new() };
         node.send(Event::Synchronize(Listing::default())).unwrap();
         node
@@ -44,13 +49,13 @@ impl Node {
         Self::new(Shape { cores: 8, ..Shape::default() }.build(), Policy::default())
     }
 
-    fn input(&mut self, input: Input) -> Result<Reply, String> {
+    fn input(&mut self, input: Input) -> Result<Reply, Refused> {
         let output = self.engine.handle(self.now, input, &mut Unreachable, &Unreachable);
         self.notices.extend(output.notices);
         output.reply
     }
 
-    fn send(&mut self, event: Event) -> Result<Reply, String> {
+    fn send(&mut self, event: Event) -> Result<Reply, Refused> {
         self.input(Input::Event(event))
     }
 
@@ -66,7 +71,7 @@ impl Node {
     }
 
     fn ledger(&self) -> &Ledger {
-        self.engine.ledger()
+        &self.engine.decider.ledger
     }
 }
 
@@ -76,7 +81,7 @@ fn parking_ends_after_ten_minutes() {
     let parked = node.start(container("a1", "a", 2000));
     node.send(Event::Stop("a1".into())).unwrap();
     node.wait(590);
-    assert_eq!(node.ledger().parked(), parked);
+    assert_eq!(node.ledger().allocator().parked(), parked);
     node.wait(20);
     assert_eq!(node.start(container("b1", "b", 2000)), parked);
 }
@@ -87,13 +92,13 @@ fn a_create_that_never_starts_expires_and_is_taken_in_if_it_starts_after_all() {
     let mut late = container("a1", "a", 2000);
     let grant = node.send(Event::Create(late.clone())).unwrap().adjustment.unwrap().change.cpus.unwrap();
     node.wait(50);
-    assert_eq!(*node.ledger().exclusive(), grant);
+    assert_eq!(*node.ledger().containers.exclusive(), grant);
     node.wait(20);
-    assert!(node.ledger().exclusive().is_empty());
+    assert!(node.ledger().containers.exclusive().is_empty());
     assert!(node.notices.iter().any(|notice| notice.kind == Kind::Expired));
     late.resources.cpus = grant.clone();
     node.send(Event::Start(late)).unwrap();
-    assert_eq!(*node.ledger().exclusive(), grant);
+    assert_eq!(*node.ledger().containers.exclusive(), grant);
 }
 
 /// Creates a container that then takes over a minute to start, and returns it as the runtime reports it.
@@ -114,7 +119,7 @@ fn a_slow_start_keeps_its_cpus_while_they_are_parked_and_else_is_told_that_its_v
     let slow = create_slowly(&mut node);
     assert_eq!(node.start(container("b1", "b", 2000)), set("3-4"));
     node.send(Event::Start(slow)).unwrap();
-    assert_eq!((node.ledger().exclusive(), stale(&node)), (&set("1-4"), 0));
+    assert_eq!((node.ledger().containers.exclusive(), stale(&node)), (&set("1-4"), 0));
 
     let mut node = Node::small();
     let slow = create_slowly(&mut node);
@@ -123,7 +128,7 @@ fn a_slow_start_keeps_its_cpus_while_they_are_parked_and_else_is_told_that_its_v
     node.wait(610);
     node.start(container("c1", "c", 2000));
     node.send(Event::Stop("b1".into())).unwrap();
-    node.send(Event::StopPod("b".into())).unwrap();
+    node.send(Event::StopPod("b".into(), "b".into())).unwrap();
     node.send(Event::Start(slow)).unwrap();
     assert_eq!(stale(&node), 1);
 }
@@ -154,9 +159,9 @@ fn a_resize_that_is_never_confirmed_is_undone() {
     let mut node = Node::small();
     let before = node.start(container("a1", "a", 2000));
     node.send(Event::Resize(container("a1", "a", 2000), Box::new(container("", "", 4000).resources))).unwrap();
-    assert_eq!(node.ledger().exclusive().len(), 4);
+    assert_eq!(node.ledger().containers.exclusive().len(), 4);
     node.wait(40);
-    assert_eq!(*node.ledger().exclusive(), before);
+    assert_eq!(*node.ledger().containers.exclusive(), before);
 }
 
 #[test]
@@ -165,9 +170,10 @@ fn past_the_container_limit_pins_are_refused_and_shared_containers_confined() {
     let found = |index: usize| running(container(&format!("c{index}"), &format!("p{index}"), 100));
     node.send(Event::Synchronize(Listing { pods: Vec::new(), containers: (0..MAX_CONTAINERS).map(found).collect() }))
         .unwrap();
-    assert!(node.send(Event::Create(container("x", "x", 1000))).unwrap_err().contains("corepin's limit"));
+    let refused = node.send(Event::Create(container("x", "x", 1000))).unwrap_err();
+    assert!(refused.to_string().contains("corepin's limit"), "{refused}");
     assert_eq!(node.start(container("y", "y", 100)), set("0"));
-    assert_eq!(node.ledger().entries().count(), MAX_CONTAINERS);
+    assert_eq!(node.ledger().containers.iter().count(), MAX_CONTAINERS);
 }
 
 fn any<T: Choice>(rng: &mut fastrand::Rng) -> T {
@@ -200,7 +206,7 @@ fn any_container(rng: &mut fastrand::Rng) -> Container {
     let millis = rng.choice([0, 500, 1000, 1000, 2000, 2500, 2000, 3000, 4000, 7000, 300_000]).unwrap();
     let mut container = container(&format!("c{number}"), &format!("p{}", number % 6), millis);
     container.name = format!("n{}", number % 4);
-    container.pod.millis = 2000;
+    container.pod.request = Millicores(2000);
     container.restarts = rng.u32(..8) / 7;
     container.resources.memory =
         vec![MemoryNeed { page_bytes: ORDINARY, bytes: rng.choice([1 << 30, 90 << 30, u64::MAX]).unwrap() }];
@@ -241,11 +247,11 @@ fn no_sequence_of_events_breaks_the_invariants() {
                 0..3 => node.send(Event::PostStart(container)),
                 3..5 => node.send(Event::Stop(id.clone())),
                 5 => node.send(Event::Remove(id.clone())),
-                6 => node.send(Event::StopPod(container.pod.sandbox)),
+                6 => node.send(Event::StopPod(container.pod.uid, container.pod.sandbox)),
                 7..9 => node.send(Event::Resize(container, Box::new(any_container(rng).resources))),
                 9 => node.send(Event::PostResize(container)),
                 10 => {
-                    let known = node.ledger().entries().map(|entry| (entry.container.clone(), entry.phase));
+                    let known = node.ledger().containers.iter().map(|entry| (entry.container.clone(), entry.phase));
                     let listed = known.chain([(container, Phase::Running)]);
                     let containers =
                         listed.map(|(container, phase)| ListedContainer { container, phase, created_at: 0 });
@@ -264,21 +270,30 @@ fn no_sequence_of_events_breaks_the_invariants() {
 
             let ledger = node.ledger();
             let mut held = CpuSet::new();
-            for entry in ledger.entries() {
-                for other in ledger.entries().filter(|other| other.container.id != entry.container.id) {
+            for entry in ledger.containers.iter() {
+                for other in ledger.containers.iter().filter(|other| other.container.id != entry.container.id) {
                     let same_pod = other.container.pod.uid == entry.container.pod.uid;
-                    let may_share = same_pod && entry.is_pod_level() && other.is_pod_level();
-                    assert!(may_share || !entry.held().intersects(&other.held()), "{context}: grants overlap");
+                    let may_share = same_pod && entry.requester.is_pod_level() && other.requester.is_pod_level();
+                    assert!(
+                        may_share || !ledger.containers.held(entry).intersects(&ledger.containers.held(other)),
+                        "{context}: grants overlap"
+                    );
                 }
-                held |= &entry.held();
+                held |= &ledger.containers.held(entry);
                 assert!(
-                    entry.grant().is_none_or(|grant| !grant.cpus.is_empty() && grant.cpus.is_subset(ledger.machine())),
+                    ledger
+                        .containers
+                        .grant(entry)
+                        .is_none_or(|grant| !grant.cpus.is_empty() && grant.cpus.is_subset(ledger.pools.machine())),
                     "{context}"
                 );
                 assert!(entry.bound_mems.as_ref().is_none_or(|mems| !mems.is_empty()), "{context}");
             }
-            assert_eq!(*ledger.exclusive(), held, "{context}");
-            assert!(!ledger.shared().is_empty() && !ledger.shared().intersects(&held), "{context}: the shared pool");
+            assert_eq!(*ledger.containers.exclusive(), held, "{context}");
+            assert!(
+                !shared_pool(ledger).is_empty() && !shared_pool(ledger).intersects(&held),
+                "{context}: the shared pool"
+            );
             match outcome {
                 Err(_) if creates => {
                     assert_eq!(node.engine.checkpoint(), before, "{context}: a refusal changed the ledger")
@@ -294,7 +309,7 @@ fn no_sequence_of_events_breaks_the_invariants() {
                             change
                                 .cpus
                                 .as_ref()
-                                .is_none_or(|cpus| !cpus.is_empty() && cpus.is_subset(ledger.machine())),
+                                .is_none_or(|cpus| !cpus.is_empty() && cpus.is_subset(ledger.pools.machine())),
                             "{context}"
                         );
                     }
@@ -330,7 +345,7 @@ fn unpin_all_outlasts_a_time_on_standby() {
     for (runs_static, mode) in [(true, Mode::Standby), (false, Mode::Unpinned)] {
         let settings = KubeletSettings { runs_static: Some(runs_static), ..KubeletSettings::default() };
         node.input(Input::Kubelet(settings)).unwrap();
-        assert_eq!(node.engine.ledger().mode(), mode);
+        assert_eq!(node.engine.decider.ledger.mode(), mode);
     }
 }
 
@@ -342,7 +357,7 @@ fn a_late_exit_in_a_pods_old_sandbox_does_not_bring_that_sandbox_back() {
     new.pod.sandbox = "second".into();
     node.start(new);
     node.send(Event::Stop("old".into())).unwrap();
-    assert_eq!(node.engine.ledger().pods().map(|pod| &*pod.sandbox).collect::<Vec<_>>(), ["second"]);
+    assert_eq!(node.engine.decider.ledger.pods.iter().map(|pod| &*pod.sandbox).collect::<Vec<_>>(), ["second"]);
 }
 
 #[test]
@@ -353,16 +368,19 @@ fn a_container_that_makes_up_for_a_lost_cpu_does_not_take_its_pod_past_its_reque
     // The app's device is on another node than the pod-level grant, so it does not take CPUs from that.
     for (id, millis, device_node) in [("app", 3000, 0), ("agent", 4000, 1)] {
         let mut container = Container { name: id.into(), ..container(id, "db", millis) };
-        container.pod.millis = 4000;
+        container.pod.request = Millicores(4000);
         container.locality = Locality::on([device_node]);
         container.resources.cpus = node.start(container.clone());
         containers.push(running(container));
     }
-    let grants = |node: &Node| ["app", "agent"].map(|id| node.ledger().get(id).unwrap().held().to_string());
+    let grants = |node: &Node| {
+        let containers = &node.ledger().containers;
+        ["app", "agent"].map(|id| containers.held(containers.get(&id.into()).unwrap()).to_string())
+    };
     assert_eq!(grants(&node), ["1-3", "5"]);
 
     let saved = node.engine.checkpoint();
-    node.engine = Engine::new(machine.without(&set("3")), Policy::default(), saved, Duration::from_secs(10));
+    node.engine = Engine::new(machine.without(&set("3")), Policy::default(), saved, options());
     node.send(Event::Synchronize(Listing { pods: Vec::new(), containers })).unwrap();
     assert_eq!(grants(&node), ["1-2,4", "5"]);
 }
@@ -372,7 +390,7 @@ fn without_the_state_file_a_shared_pool_is_not_taken_for_a_pod_level_grant() {
     // `db` has lost its quota and runs on as many CPUs as its pod requests. Only its neighbour tells why.
     for (neighbours_cpus, due) in [("2-6", 2), ("2-3", 2), ("0-1,7", 5)] {
         let mut db = container("db", "db", 2000);
-        db.pod.millis = 5000;
+        db.pod.request = Millicores(5000);
         db.resources = Resources { quota: None, quota_removed: true, cpus: set("2-6"), ..db.resources };
         let mut web = container("web", "web", 500);
         web.pod.qos = Some(Qos::Burstable);
@@ -380,6 +398,6 @@ fn without_the_state_file_a_shared_pool_is_not_taken_for_a_pod_level_grant() {
         let mut node = Node::small();
         node.send(Event::Synchronize(Listing { pods: Vec::new(), containers: vec![running(db), running(web)] }))
             .unwrap();
-        assert_eq!(node.ledger().exclusive().len(), due, "beside a container on {neighbours_cpus}");
+        assert_eq!(node.ledger().containers.exclusive().len(), due, "beside a container on {neighbours_cpus}");
     }
 }

@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::running;
+use super::{options, running};
 use crate::engine::model::policy::Policy;
 use crate::engine::model::{
-    Annotations, CgroupPath, Container, CpuSet, Kind, Notice, Pod, Qos, Resources, Shape, Time, shares_of_millis,
+    Annotations, CgroupPath, Container, CpuSet, Kind, Millicores, Notice, Pod, Qos, Resources, Shape, Time,
+    TroubleKind, shares_of,
 };
 use crate::engine::simulation::node::{Cgroup, ModelCgroups};
-use crate::engine::{Checkpoint, Engine, Event, Input, Listing, Reply, Unreachable};
+use crate::engine::{Checkpoint, Engine, Event, Input, Listing, Refused, Reply, Unreachable};
 
 const STEP: Duration = Duration::from_millis(100);
 
@@ -39,7 +40,7 @@ pub fn pod(name: &str, qos: Qos, request: u64, limit: u64) -> Container {
         ..Pod::default()
     };
     let quota = (limit > 0).then_some(limit * 100);
-    let resources = Resources { shares: shares_of_millis(request), quota, ..Resources::default() };
+    let resources = Resources { shares: shares_of(Millicores(request)), quota, ..Resources::default() };
     let cgroup = CgroupPath::parse(&format!("{parent}/{name}"));
     Container { id: name.into(), name: "app".into(), pod, cgroup, resources, ..Container::default() }
 }
@@ -60,7 +61,7 @@ impl ModelNode {
     pub fn new(shape: &str, config: &str) -> Self {
         let topology = shape.parse::<Shape>().unwrap().build();
         let mut node = Self {
-            engine: Engine::new(topology, policy(config), Checkpoint::default(), Duration::from_secs(10)),
+            engine: Engine::new(topology, policy(config), Checkpoint::default(), options()),
             cgroups: ModelCgroups::default(),
             notices: Vec::new(),
             updates: 0,
@@ -72,7 +73,7 @@ impl ModelNode {
         node
     }
 
-    pub fn input(&mut self, input: Input) -> Result<Reply, String> {
+    pub fn input(&mut self, input: Input) -> Result<Reply, Refused> {
         let output = self.engine.handle(self.now, input, &mut self.cgroups, &Unreachable);
         self.notices.extend(output.notices);
         for update in output.reply.iter().flat_map(|reply| &reply.updates) {
@@ -84,18 +85,19 @@ impl ModelNode {
         output.reply
     }
 
-    pub fn send(&mut self, event: Event) -> Result<Reply, String> {
+    pub fn send(&mut self, event: Event) -> Result<Reply, Refused> {
         self.input(Input::Event(event))
     }
 
-    pub fn try_start(&mut self, mut container: Container) -> Result<String, String> {
+    pub fn try_start(&mut self, mut container: Container) -> Result<String, Refused> {
         let change = self.send(Event::Create(container.clone()))?.adjustment.unwrap().change;
         let name = container.id.to_string();
         let mut cgroup =
             Cgroup { quota: container.resources.quota, shares: container.resources.shares, ..Cgroup::default() };
         cgroup.apply(&change);
         container.resources.cpus = cgroup.cpus.clone();
-        container.cpus_variable = self.engine.ledger().get(&name).unwrap().container.cpus_variable.clone();
+        container.cpus_variable =
+            self.engine.decider.ledger.containers.get(&container.id).unwrap().container.cpus_variable.clone();
         self.cgroups.files.insert(container.cgroup.clone().unwrap(), cgroup);
         self.containers.insert(name.clone(), container.clone());
         self.send(Event::Start(container.clone()))?;
@@ -112,7 +114,7 @@ impl ModelNode {
         let container = self.containers.remove(name).unwrap();
         self.cgroups.remove(container.cgroup.as_ref().unwrap());
         self.send(Event::Stop(container.id)).unwrap();
-        self.send(Event::StopPod(container.pod.sandbox)).unwrap();
+        self.send(Event::StopPod(container.pod.uid, container.pod.sandbox)).unwrap();
     }
 
     pub fn resize(&mut self, name: &str, millis: u64) -> String {
@@ -128,8 +130,8 @@ impl ModelNode {
     /// Kills corepin and starts it again.
     pub fn restart(&mut self, keeps_state: bool) {
         let saved = if keeps_state { self.engine.checkpoint() } else { Checkpoint::default() };
-        let ledger = self.engine.ledger();
-        self.engine = Engine::new(ledger.topology().clone(), ledger.policy().clone(), saved, Duration::from_secs(10));
+        let ledger = &self.engine.decider.ledger;
+        self.engine = Engine::new(ledger.pools.topology().clone(), ledger.policy().clone(), saved, options());
         let containers = self.containers.values().cloned().map(running).collect();
         self.send(Event::Synchronize(Listing { pods: Vec::new(), containers })).unwrap();
     }
@@ -165,7 +167,7 @@ impl ModelNode {
         self.notices.iter().filter(|notice| notice.kind == kind).map(|notice| notice.message.as_str()).collect()
     }
 
-    pub fn trouble(&self, kind: Kind) -> Option<String> {
+    pub fn trouble(&self, kind: TroubleKind) -> Option<String> {
         self.engine
             .troubles(&self.cgroups)
             .into_iter()

@@ -1,7 +1,7 @@
 //! The reserved pool, mixed containers, room to grow, virtual machines, pause containers and waiting in order.
 
 use super::model_node::{ModelNode, annotated, guaranteed, pod, policy};
-use crate::engine::model::{CgroupPath, Container, Kind, KubeVirt, Qos, set};
+use crate::engine::model::{CgroupPath, Container, Kind, KubeVirt, Millicores, Qos, TroubleKind, set};
 use crate::engine::simulation::node::Cgroup;
 use crate::engine::{Event, Input};
 
@@ -23,11 +23,11 @@ fn system_pods_run_on_the_reserved_cpus_unless_they_are_pinned_or_corepin_itself
     assert_eq!(node.start(system("dns", 1500)), "0-1");
     assert_eq!(node.start(system("router", 2000)), "2-3");
     assert_eq!(node.start(Container { name: "corepin".into(), ..system("own", 50) }), "0-1,4-7");
-    assert_eq!(node.trouble(Kind::ReservedPoolOverloaded), None);
+    assert_eq!(node.trouble(TroubleKind::ReservedPoolOverloaded), None);
     node.start(system("logs", 600));
-    assert!(node.trouble(Kind::ReservedPoolOverloaded).unwrap().contains("CPUs 0-1 request 2100m"));
+    assert!(node.trouble(TroubleKind::ReservedPoolOverloaded).unwrap().contains("CPUs 0-1 request 2100m"));
     node.input(Input::Reload(policy("reserved: {cpus: 0-1}"))).unwrap();
-    assert_eq!((node.cpus("dns").as_str(), node.trouble(Kind::ReservedPoolOverloaded)), ("0-1,4-7", None));
+    assert_eq!((node.cpus("dns").as_str(), node.trouble(TroubleKind::ReservedPoolOverloaded)), ("0-1,4-7", None));
 }
 
 #[test]
@@ -38,18 +38,6 @@ fn only_a_trusted_namespace_chooses_the_reserved_or_the_mixed_pool() {
         assert_eq!([reserved, node.start(mixed("m", 2000))], expected);
         assert_eq!(node.told(Kind::AnnotationIgnored).len(), if config == TRUSTED { 0 } else { 2 });
     }
-}
-
-#[test]
-fn kubelets_system_partition_keeps_its_cpus_and_its_pods() {
-    let mut node = ModelNode::new("cores=8", "{}");
-    let path = |path: &str| CgroupPath::parse(path);
-    node.cgroups.files.insert(path("/kubepods/system").unwrap(), Cgroup { cpus: set("0-2"), ..Cgroup::default() });
-    let mut dns = guaranteed("dns", 2000);
-    (dns.pod.cgroup, dns.cgroup) = (path("/kubepods/system/poddns"), path("/kubepods/system/poddns/dns"));
-    assert_eq!(node.start(dns), "0-2");
-    assert_eq!(node.start(guaranteed("db", 5000)), "3-7");
-    assert!(node.try_start(guaranteed("more", 1000)).is_err());
 }
 
 #[test]
@@ -87,7 +75,7 @@ fn without_the_state_file_a_mixed_container_does_not_swap_its_cpu_with_the_reser
     node.input(Input::Reload(policy(TRUSTED))).unwrap();
     assert_eq!(node.cpus("m"), "0-1");
     node.restart(false);
-    assert_eq!(*node.engine.ledger().exclusive(), set("0"));
+    assert_eq!(*node.engine.decider.ledger.containers.exclusive(), set("0"));
 }
 
 #[test]
@@ -95,7 +83,7 @@ fn a_mixed_container_that_loses_its_trust_gets_its_limit_back() {
     let mut node = ModelNode::new("cores=8", TRUSTED);
     node.start(mixed("m", 2500));
     node.input(Input::Reload(policy("{}"))).unwrap();
-    assert!(node.engine.ledger().exclusive().is_empty());
+    assert!(node.engine.decider.ledger.containers.exclusive().is_empty());
     assert_eq!(node.cgroups.files[&CgroupPath::parse("/kubepods/podm/m").unwrap()].quota, Some(250_000));
 }
 
@@ -120,14 +108,14 @@ fn under_churn_growth_seldom_crosses_a_node_and_a_shrink_keeps_a_first_cpu() {
     for round in 0..40 {
         let first = set(&node.start(annotated(guaranteed("db", 2000), "grow-to.corepin.nri", "4")));
         for step in 0..10 {
-            while node.engine.ledger().exclusive().len() > 40 {
+            while node.engine.decider.ledger.containers.exclusive().len() > 40 {
                 node.delete(&others.swap_remove(rng.usize(..others.len())));
             }
             others.push(format!("c{round}-{step}"));
             node.start(guaranteed(others.last().unwrap(), rng.u64(1..=6) * 1000));
         }
         let grown = set(&node.resize("db", 4000));
-        crossings += usize::from(node.engine.ledger().topology().nodes_of(&grown).len() > 1);
+        crossings += usize::from(node.engine.decider.ledger.pools.topology().nodes_of(&grown).len() > 1);
         if round % 2 == 0 {
             node.restart(round % 4 == 0);
         }
@@ -154,7 +142,12 @@ fn refused_containers_are_served_in_the_order_in_which_they_asked_where_they_fit
         assert!(node.try_start(guaranteed(name, millis)).is_err());
     }
     node.delete("a");
-    assert!(node.try_start(guaranteed("second", 2000)).unwrap_err().contains("behind pods that asked earlier for 2"));
+    assert!(
+        node.try_start(guaranteed("second", 2000))
+            .unwrap_err()
+            .to_string()
+            .contains("behind pods that asked earlier for 2")
+    );
     assert!(node.try_start(guaranteed("new", 1000)).is_err());
     assert_eq!(node.start(guaranteed("first", 2000)), "1-2");
     node.delete("b");
@@ -174,7 +167,7 @@ fn a_virtual_machine_is_never_started_shared_or_moved_by_a_reload() {
     assert_eq!(node.start(machine("vm", 2000)), "1-2");
     assert!(node.try_start(machine("large", 4000)).is_err());
     let refusal = node.input(Input::Reload(policy("{kubevirt: true, reserved: {cpus: 0-1}}"))).unwrap_err();
-    assert!(refusal.contains("a virtual machine cannot be moved"), "{refusal}");
+    assert!(refusal.to_string().contains("a virtual machine cannot be moved"), "{refusal}");
     assert_eq!(node.cpus("vm"), "1-2");
 }
 
@@ -223,7 +216,7 @@ fn a_restart_does_not_take_a_strict_shared_pool_for_the_grant_of_a_container_tha
         node.start(in_namespace("kube-system", guaranteed("dns", 100)));
         assert_eq!(node.start(guaranteed("large", 8000)), "1-7");
         node.restart(true);
-        assert!(node.engine.ledger().exclusive().is_empty(), "{more}");
+        assert!(node.engine.decider.ledger.containers.exclusive().is_empty(), "{more}");
     }
 }
 
@@ -251,7 +244,7 @@ fn a_pod_level_pod_with_nothing_left_makes_no_event_read_more_cgroups() {
             node.start(pod(&format!("web-{number}"), Qos::Burstable, 10, 0));
         }
         let mut bare = guaranteed("db", 2000);
-        bare.pod.millis = 2000;
+        bare.pod.request = Millicores(2000);
         for name in ["a", "b", "bare"].into_iter().filter(|_| with_that_pod) {
             let cgroup = CgroupPath::parse(&format!("/kubepods/poddb/{name}"));
             let resources = guaranteed(name, if name == "bare" { 2000 } else { 1000 }).resources;

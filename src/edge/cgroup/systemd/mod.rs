@@ -193,7 +193,9 @@ fn properties(change: &Change) -> Vec<(&'static str, Value)> {
     let all = [
         change.cpus.as_ref().map(|cpus| ("AllowedCPUs", Value::Bytes(cpus.to_bytes()))),
         change.mems.as_ref().map(|mems| ("AllowedMemoryNodes", Value::Bytes(mems.to_bytes()))),
-        change.quota.map(|quota| ("CPUQuotaPerSecUSec", Value::Number(quota.millis().map_or(u64::MAX, per_second)))),
+        change.quota.map(|quota| {
+            ("CPUQuotaPerSecUSec", Value::Number(quota.limit().map_or(u64::MAX, |limit| per_second(limit.0))))
+        }),
     ];
     all.into_iter().flatten().collect()
 }

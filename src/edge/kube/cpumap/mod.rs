@@ -1,6 +1,6 @@
 //! The CpuMap: what `corepin status` knows of a node, as a cluster-scoped object of the node's name.
 //!
-//! It is a `Report` without what changes all the time (times, counters, ids), and with alike containers in groups.
+//! It is a `Report` without what changes all the time (times, counters, ids).
 //! Its keys are public: add to them, never rename them.
 
 mod containers;
@@ -10,18 +10,17 @@ mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use containers::{Group, subject_of};
+use containers::{Listed, subject_of};
 pub(super) use publish::keep_current;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::engine::model::{CpuSet, Kind};
-use crate::engine::report::{Item, KubeletReport, MapNode, Pools, Report, WaitingReport};
+use crate::engine::model::policy::{Partitions, SharedLocality};
+use crate::engine::model::{CpuSet, Kind, TroubleKind};
+use crate::engine::report::{Item, KubeletReport, MapNode, Method, Pools, Report, State, WaitingReport};
 use crate::util::text;
 
 pub const CPUMAPS: &str = "/apis/corepin.nri/v1alpha1/cpumaps";
-/// The state of a node whose corepin was told to stop.
-pub const STOPPED: &str = "stopped";
 /// These keep the object far below etcd's limit on a node with thousands of containers.
 const MAX_SHARED: usize = 512;
 const MAX_WAITING: usize = 64;
@@ -30,8 +29,7 @@ const MAX_WAITING: usize = 64;
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct CpuMap {
-    /// As in `Report`, or `stopped`.
-    pub state: String,
+    pub state: State,
     pub version: String,
     pub summary: Summary,
     pub troubles: Vec<Warning>,
@@ -41,15 +39,15 @@ pub struct CpuMap {
     synchronized: bool,
     runtime: Option<String>,
     kubelet: Option<KubeletReport>,
-    enforcement: String,
-    partitions: String,
-    locality: String,
+    enforcement: Method,
+    partitions: Partitions,
+    locality: SharedLocality,
     capabilities: Vec<String>,
     /// `lent` is empty here, and is in `loans`.
     pools: Pools,
     map: Vec<MapNode>,
-    pinned: Vec<Group>,
-    shared: Vec<Group>,
+    pinned: Vec<Listed>,
+    shared: Vec<Listed>,
     loans: Loans,
     /// About the containers that wait.
     warnings: Vec<Warning>,
@@ -128,8 +126,8 @@ impl CpuMap {
             partitions: report.partitions,
             locality: report.locality,
             capabilities: report.capabilities,
-            pinned: containers::group(pinned, &report.pools.shared),
-            shared: containers::group(shared, &report.pools.shared),
+            pinned: containers::list(pinned, &report.pools.shared),
+            shared: containers::list(shared, &report.pools.shared),
             pools: report.pools,
             map: report.map,
             loans,
@@ -146,15 +144,15 @@ impl CpuMap {
     /// Whether a container of this pod runs or waits on the node.
     pub fn has_pod(&self, namespace: &str, pod: &str) -> bool {
         let prefix = format!("{namespace}/{pod}/");
-        let live = self.pinned.iter().chain(&self.shared).flat_map(Group::names);
+        let live = self.pinned.iter().chain(&self.shared).filter_map(containers::name);
         live.chain(self.waiting.iter().map(|waiting| waiting.name.as_str())).any(|name| name.starts_with(&prefix))
     }
 
     /// What the object does not hold is left empty, and its times are 0.
     pub fn into_report(self, node: &str) -> serde_json::Result<Report> {
         let mut containers = Vec::new();
-        for group in self.pinned.into_iter().chain(self.shared) {
-            containers.extend(group.into_containers(&self.pools.shared)?);
+        for listed in self.pinned.into_iter().chain(self.shared) {
+            containers.push(containers::read(listed, &self.pools.shared)?);
         }
         for container in &mut containers {
             let name = container.subject.to_string();
@@ -193,7 +191,7 @@ impl CpuMap {
 impl Summary {
     fn of(report: &Report) -> Self {
         let kinds: BTreeSet<&str> = report.troubles.iter().map(|trouble| trouble.kind.as_str()).collect();
-        let is_known = !report.troubles.iter().any(|trouble| trouble.kind == Kind::Standby.name());
+        let is_known = !report.troubles.iter().any(|trouble| trouble.kind == TroubleKind::Standby.name());
         Self {
             free_cpus: is_known.then_some(report.pools.free.len()),
             exclusive_cpus: is_known.then_some(report.pools.exclusive.len()),

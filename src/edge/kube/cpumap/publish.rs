@@ -10,9 +10,10 @@ use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use super::{CPUMAPS, STOPPED};
+use super::CPUMAPS;
 use crate::edge::kube::api::{self, RECHECK_INTERVAL, Troubles};
 use crate::engine::report::Item;
+use crate::engine::report::State;
 
 const ACTION: &str = "write the CpuMap";
 /// Changes to these keys are written at once for a burst, and then once in `SUSTAINED_GAP`.
@@ -74,7 +75,7 @@ impl Writer<'_> {
             None => self.read().await?,
         };
         let delay = self.pace.delay(Instant::now(), &object["status"], status);
-        let is_due = delay.is_some_and(|delay| delay.is_zero() || status["state"] == STOPPED);
+        let is_due = delay.is_some_and(|delay| delay.is_zero() || is_stopped(&status));
         if !is_due {
             self.object = Some(object);
             return Ok(delay);
@@ -134,7 +135,7 @@ pub async fn keep_current(
             recheck_at = Instant::now() + api::spread(RECHECK_INTERVAL, node);
         }
         let outcome = writer.write_if_due(&status).await;
-        if status["state"] == STOPPED {
+        if is_stopped(&status) {
             return;
         }
         let held_back = outcome.as_ref().ok().copied().flatten();
@@ -142,9 +143,13 @@ pub async fn keep_current(
         if let Some(retry_after) = retries.after(outcome.map(drop)) {
             // Further changes do not hurry a retry, or a busy fleet would flood an API server that is in trouble.
             let mut stops = latest.clone();
-            let stopped = stops.wait_for(|status| status.as_ref().is_some_and(|status| status["state"] == STOPPED));
+            let stopped = stops.wait_for(|status| status.as_ref().is_some_and(|status| is_stopped(&status)));
             let _ = tokio::time::timeout(api::spread(retry_after, node), stopped).await;
             pause = Duration::ZERO;
         }
     }
+}
+
+fn is_stopped(status: &Value) -> bool {
+    status["state"] == json!(State::Stopped)
 }

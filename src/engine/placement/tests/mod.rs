@@ -41,7 +41,7 @@ impl Case {
             expected: &self.expected,
             pod: RestOfPod { cpus: &CpuSet::new(), to_come: 0 },
             preferred: &self.preferred,
-            spare: &CpuSet::new(),
+            growth: &CpuSet::new(),
             bound_nodes: &self.bound,
             near_nodes: &self.near,
             devices: &self.devices,

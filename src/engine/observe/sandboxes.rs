@@ -1,0 +1,63 @@
+//! Finds the pods that run in a sandbox although their handler is not listed in `sandboxHandlers`.
+//!
+//! From its start event on, an ordinary container has a process in its cgroup. A sandbox runs it somewhere else, and
+//! leaves that cgroup empty or never makes it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::engine::model::{Container, Isolation, Phase, PodUid};
+use crate::engine::{Cgroups, Checkpoint, ListedContainer};
+
+/// These leave a cgroup empty or missing only when its container has exited. The first is the runtime's default.
+const PLAIN_HANDLERS: [&str; 3] = ["", "runc", "crun"];
+
+fn has_plain_handler(container: &Container) -> bool {
+    PLAIN_HANDLERS.contains(&container.pod.handler.as_str())
+}
+
+/// Whether a container that has started is outside its cgroup. `None` if that cannot be told.
+fn is_outside_its_cgroup(container: &Container, cgroups: &dyn Cgroups) -> Option<bool> {
+    let (cgroup, pod_cgroup) = (container.cgroup.as_ref()?, container.pod.cgroup.as_ref()?);
+    if let Some(is_populated) = cgroups.is_populated(cgroup) {
+        return Some(!is_populated);
+    }
+    (!has_plain_handler(container) && !cgroups.exists(cgroup) && cgroups.exists(pod_cgroup)).then_some(true)
+}
+
+/// At a container's start event. `siblings` are the pod's other live containers.
+pub(super) fn starts_in_sandbox(container: &Container, siblings: &[&Container], cgroups: &dyn Cgroups) -> bool {
+    !container.is_sandboxed()
+        && is_outside_its_cgroup(container, cgroups) == Some(true)
+        && !siblings.iter().any(|other| is_outside_its_cgroup(other, cgroups) == Some(false))
+}
+
+/// At a Synchronize: marks the containers of each such pod, and returns them.
+pub(super) fn mark_listed(
+    containers: &mut [ListedContainer],
+    saved: &Checkpoint,
+    cgroups: &dyn Cgroups,
+) -> Vec<Container> {
+    let mut outside: BTreeMap<PodUid, &str> = BTreeMap::new();
+    let mut ordinary_handlers = BTreeSet::new();
+    for ListedContainer { container, .. } in containers.iter().filter(|listed| listed.phase == Phase::Running) {
+        let handler = container.pod.handler.as_str();
+        if container.is_sandboxed() || ordinary_handlers.contains(handler) {
+            continue;
+        }
+        let was_in_its_cgroup = has_plain_handler(container) && saved.containers.contains_key(&container.id);
+        match is_outside_its_cgroup(container, cgroups) {
+            Some(true) if !was_in_its_cgroup => drop(outside.insert(container.pod.uid.clone(), handler)),
+            Some(_) => drop(ordinary_handlers.insert(handler)),
+            None => {}
+        }
+    }
+    // The runtime can still list a container that has only just exited. Then others of its handler are in their cgroups.
+    outside.retain(|_, handler| !ordinary_handlers.contains(handler));
+    let sandboxed: BTreeSet<PodUid> = outside.into_keys().collect();
+    let mut marked = Vec::new();
+    for listed in containers.iter_mut().filter(|listed| sandboxed.contains(&listed.container.pod.uid)) {
+        listed.container.pod.isolation = Isolation::Detected;
+        marked.push(listed.container.clone());
+    }
+    marked
+}
