@@ -203,7 +203,8 @@ impl Writer {
 
     fn write_lists(&self, source: &Source, lists: &CpuLists) -> io::Result<()> {
         let dir = self.make_dir(source)?;
-        for (name, list) in LISTS.into_iter().zip([&lists.numa_nodes, &lists.shared, &lists.exclusive]) {
+        let lists = [lists.numa_nodes.to_string(), lists.shared.to_string(), lists.exclusive.to_string()];
+        for (name, list) in LISTS.into_iter().zip(lists) {
             let (file, text) = (dir.join(name), format!("{list}\n"));
             if !holds(&file, &text) {
                 self.replace(&file, &text)?;

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use crate::support::host::Host;
 use crate::support::machine::{W8, put};
-use crate::support::stand_in::{CONTAINERD, CRIO, Flavour};
+use crate::support::stand_in::{CONTAINERD, Flavour};
 use crate::support::{Ask, assert_contains, burstable, guaranteed, until};
 
 const STEER: &str = "{interrupts: steer, workqueues: steer, trustedNamespaces: [default]}";

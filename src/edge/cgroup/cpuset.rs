@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use super::file::{read_list, write};
 use crate::engine::CgroupError;
-use crate::engine::model::CpuSet;
+use crate::engine::model::{IdKind, IdSet};
 
 /// Under systemd, crun puts the processes in a child of the container's scope, and limits both. A workload can make
 /// a child of that name too, but beside others or beside its own processes.
@@ -23,13 +23,18 @@ pub fn crun_leaf(container: &Path) -> Option<PathBuf> {
 }
 
 /// One cgroup's set, now and afterwards.
-struct Move {
+struct Move<Of> {
     dir: PathBuf,
-    old: CpuSet,
-    new: CpuSet,
+    old: IdSet<Of>,
+    new: IdSet<Of>,
 }
 
-pub fn write_cpuset(container: &Path, file: &str, set: &CpuSet, unified: bool) -> Result<(), CgroupError> {
+pub fn write_cpuset<Of: IdKind>(
+    container: &Path,
+    file: &str,
+    set: &IdSet<Of>,
+    unified: bool,
+) -> Result<(), CgroupError> {
     for (dir, set) in plan(container, file, set, unified)? {
         match write(&dir.join(file), &set.to_string()) {
             // A child that has just been removed must not pass for the container's exit.
@@ -41,12 +46,12 @@ pub fn write_cpuset(container: &Path, file: &str, set: &CpuSet, unified: bool) -
 }
 
 /// The writes in order: first every cgroup grows, from the top down, and then shrinks, from the leaves up.
-pub(super) fn plan(
+pub(super) fn plan<Of: IdKind>(
     container: &Path,
     file: &str,
-    set: &CpuSet,
+    set: &IdSet<Of>,
     unified: bool,
-) -> Result<Vec<(PathBuf, CpuSet)>, CgroupError> {
+) -> Result<Vec<(PathBuf, IdSet<Of>)>, CgroupError> {
     let crun_leaf = crun_leaf(container);
     let has_children = if unified {
         crun_leaf.as_ref().is_some_and(|leaf| leaf.join(file).exists())
@@ -92,10 +97,10 @@ pub(super) fn plan(
     Ok(writes)
 }
 
-fn new_set_of_child(old: &CpuSet, parent: &Move) -> CpuSet {
+fn new_set_of_child<Of: IdKind>(old: &IdSet<Of>, parent: &Move<Of>) -> IdSet<Of> {
     // Its owner has not set it up yet, and no process can be in it.
     if old.is_empty() {
-        return CpuSet::new();
+        return IdSet::new();
     }
     // A narrower child keeps what it can. The kernel refuses to leave its processes with nothing.
     let kept = old & &parent.new;

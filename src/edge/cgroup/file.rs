@@ -7,10 +7,10 @@ use std::path::Path;
 use nix::errno::Errno;
 
 use crate::engine::CgroupError;
-use crate::engine::model::CpuSet;
+use crate::engine::model::{IdKind, IdSet};
 use crate::util::files::read_value;
 
-pub fn read_list(file: &Path) -> Result<CpuSet, CgroupError> {
+pub fn read_list<Of: IdKind>(file: &Path) -> Result<IdSet<Of>, CgroupError> {
     let text = read_value(file).map_err(|error| classify("read", file, &error))?;
     text.parse().map_err(|error| CgroupError::Failed(format!("{}: {error}", file.display())))
 }

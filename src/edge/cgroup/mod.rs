@@ -209,11 +209,13 @@ impl Cgroups for CgroupFs {
 
     fn write_files(&mut self, cgroup: &CgroupPath, change: &Change) -> Result<(), CgroupError> {
         let dir = self.cpuset_root.join(cgroup.as_str());
-        for (file, set) in [("cpuset.mems", &change.mems), ("cpuset.cpus", &change.cpus)] {
-            if let Some(set) = set {
-                self.writes += 1;
-                write_cpuset(&dir, file, set, self.unified)?;
-            }
+        if let Some(mems) = &change.mems {
+            self.writes += 1;
+            write_cpuset(&dir, "cpuset.mems", mems, self.unified)?;
+        }
+        if let Some(cpus) = &change.cpus {
+            self.writes += 1;
+            write_cpuset(&dir, "cpuset.cpus", cpus, self.unified)?;
         }
         if let Some(quota) = change.quota {
             self.write_quota(&self.cpu_root.join(cgroup.as_str()), quota)?;

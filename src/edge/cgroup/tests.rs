@@ -1,5 +1,5 @@
 use super::*;
-use crate::engine::model::set;
+use crate::engine::model::{node_set, set};
 
 struct Tree(tempfile::TempDir);
 
@@ -196,7 +196,7 @@ fn on_v1_child_cpusets_follow_the_container() {
         ("4-5", ["4-5", "4-5", "4-5", "4-5", "4-5", ""]),
     ] {
         let only_cpus = Change { quota: None, ..change(list) };
-        let only_mems = Change { cpus: None, mems: Some(set(list)), ..only_cpus.clone() };
+        let only_mems = Change { cpus: None, mems: Some(node_set(list)), ..only_cpus.clone() };
         for (file, change) in [("cpuset.cpus", only_cpus), ("cpuset.mems", only_mems)] {
             let tree = nested_tree(file);
             tree.open().write(&path("/c"), &change).unwrap();

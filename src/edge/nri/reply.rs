@@ -3,7 +3,7 @@
 use protobuf::{Message, MessageField};
 
 use super::{CPUS_VARIABLE, NODES_VARIABLE, SHARED_CPUS_VARIABLE, requester, wire};
-use crate::engine::model::{Change, CpuSet, Mount};
+use crate::engine::model::{Change, Mount};
 use crate::engine::{Adjustment, Environment, Reply};
 
 /// The response to CreateContainer.
@@ -39,8 +39,9 @@ fn update(change: &Change, resized: Option<&str>) -> wire::ContainerUpdate {
 }
 
 fn resources(change: &Change) -> MessageField<wire::LinuxResources> {
-    let list = |set: &Option<CpuSet>| set.as_ref().map(|set| set.to_string().into_bytes()).unwrap_or_default();
-    let mut cpu = wire::LinuxCPU { cpus: list(&change.cpus), mems: list(&change.mems), ..Default::default() };
+    let cpus = change.cpus.clone().unwrap_or_default().to_string().into_bytes();
+    let mems = change.mems.clone().unwrap_or_default().to_string().into_bytes();
+    let mut cpu = wire::LinuxCPU { cpus, mems, ..Default::default() };
     if let Some(quota) = change.quota {
         cpu.quota.mut_or_insert_default().value =
             quota.micros.and_then(|micros| i64::try_from(micros).ok()).unwrap_or(-1);
@@ -73,6 +74,6 @@ fn bind_mount(mount: &Mount) -> wire::Mount {
     }
 }
 
-fn variable(name: &str, value: &CpuSet) -> wire::KeyValue {
+fn variable(name: &str, value: &impl ToString) -> wire::KeyValue {
     wire::KeyValue { key: name.into(), value: value.to_string().into_bytes(), ..Default::default() }
 }

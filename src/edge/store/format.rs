@@ -159,7 +159,7 @@ pub fn decode(bytes: &[u8]) -> Result<State, Unreadable> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::engine::model::set;
+    use crate::engine::model::{node_set, set};
 
     /// As released. Never edit it: every later release must open it whole.
     const RELEASED_V1: &[u8] = include_bytes!("../../../tests/data/state-v1.json");
@@ -168,7 +168,7 @@ mod tests {
     fn version_1_opens_whole() {
         let state = decode(RELEASED_V1).unwrap();
         let container = &state.checkpoint.containers[&"4f1c".into()];
-        assert_eq!((&container.cpus, &container.bound_mems), (&set("2-5"), &Some(set("0"))));
+        assert_eq!((&container.cpus, &container.bound_mems), (&set("2-5"), &Some(node_set("0"))));
         assert_eq!((container.shares, container.created_shares, container.quota), (4096, 2048, Some(400_000)));
         assert_eq!(container.reasons, [Reason::Resized, Reason::NearDevice]);
         assert_eq!(

@@ -2,7 +2,7 @@ use std::os::unix::fs::symlink;
 
 use super::*;
 use crate::engine::Devices;
-use crate::engine::model::{Device, Locality, set};
+use crate::engine::model::{Device, Locality, node_set, set};
 
 fn tree(files: &[(&str, &str)]) -> tempfile::TempDir {
     let dir = tempfile::tempdir().unwrap();
@@ -77,7 +77,7 @@ fn distances_are_matched_to_nodes_by_position() {
         ("node/node8/meminfo", "Node 8 MemTotal:  1024 kB\n"),
         ("node/node8/hugepages/hugepages-2048kB/nr_hugepages", "3\n"),
     ]);
-    assert_eq!((topology.distance(0, 1), topology.distance(1, 0), topology.memory_nodes()), (40, 20, set("8")));
+    assert_eq!((topology.distance(0, 1), topology.distance(1, 0), topology.memory_nodes()), (40, 20, node_set("8")));
     assert_eq!(topology.nodes[1].hugepage_bytes[&(2 << 20)], 6 << 20);
     assert_eq!(topology.cpus_by_node(), [(Some(0), set("0")), (Some(8), set("1")), (None, set("2"))]);
 

@@ -271,7 +271,6 @@ impl Allocator<'_> {
     fn place_by(&self, rules: Placement, entry: &Entry, count: usize, current: &CpuSet) -> Result<Decision, Shortage> {
         let container = &entry.container;
         let uid = &container.pod.uid;
-        let none = NodeSet::new();
         let no_devices = Locality::default();
         let devices = if rules.follow_devices { &container.locality } else { &no_devices };
         let device_nodes = &devices.nodes;
@@ -301,7 +300,7 @@ impl Allocator<'_> {
                 cpus: &of_siblings,
                 to_come: pod_cpus.saturating_sub(of_siblings.len()).saturating_sub(count),
             },
-            preferred: &none,
+            preferred: &CpuSet::new(),
             growth: &self.ledger.growth.of_others(entry),
             bound_nodes: &container.resources.mems,
             near_nodes,

@@ -25,9 +25,9 @@ mod workload;
 pub use annotations::Annotations;
 pub use cgroup_path::CgroupPath;
 pub use change::Change;
+pub use cpuset::{CpuSet, IdKind, IdSet, MAX_CPUS, NodeSet};
 #[cfg(test)]
-pub use cpuset::set;
-pub use cpuset::{CpuSet, MAX_CPUS, NodeSet};
+pub use cpuset::{node_set, set};
 pub use device::{Device, DeviceKind, Locality};
 pub use ids::{ContainerId, PodUid, SandboxId};
 pub use isolation::{Isolation, SandboxHandlers};

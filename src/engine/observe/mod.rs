@@ -100,8 +100,6 @@ impl Engine {
                 for pod in &mut listing.pods {
                     pod.isolation = ledger.policy().sandbox_handlers.isolation(&pod.handler);
                 }
-                observed.seen.newly_sandboxed =
-                    sandboxes::mark_listed(&mut listing.containers, &self.checkpoint(), cgroups);
                 self.survey(listing, observed, cgroups);
             }
             Input::Event(event) => {
@@ -158,7 +156,8 @@ impl Engine {
         self.decider.ledger.mode() == Mode::Standby && !kubelet.requires_standby()
     }
 
-    fn survey(&self, listing: Listing, observed: &mut Observed, cgroups: &dyn Cgroups) {
+    fn survey(&self, mut listing: Listing, observed: &mut Observed, cgroups: &dyn Cgroups) {
+        observed.seen.newly_sandboxed = sandboxes::mark_listed(&mut listing.containers, &self.checkpoint(), cgroups);
         let survey = recovery::survey(listing, &self.decider.saved, &self.decider.ledger, &self.enforcer, cgroups);
         observed.seen.listed = Some(survey.listed.clone());
         observed.seen.has_read_all = true;

@@ -7,7 +7,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Checkpoint, SavedContainer, Survey, mixed};
-use crate::engine::ledger::{Claim, Entry, Holder, Ledger, Mode};
+use crate::engine::ledger::{Claim, Entry, Holder, Ledger, Mode, Park};
 use crate::engine::model::policy::Pool;
 use crate::engine::model::rules::exclusive_cpus;
 use crate::engine::model::{ContainerId, CpuSet, Phase};
@@ -134,12 +134,19 @@ fn claims_of(
             // Some of these are shared, and nothing tells which.
             continue;
         }
+        // Parked CPUs are in the shared pool. So a container that waits there can be on them, but with its quota.
+        let has_quota = !is_saved && !entry.quota_was_removed;
+        let was_created_on_them = entry.container.cpus_variable.as_ref() == Some(said);
+        let is_others = |park: &Park| park.pod_uid != entry.container.pod.uid && park.cpus.intersects(&cpus);
+        if has_quota && !was_created_on_them && ledger.parking.iter().any(is_others) {
+            continue;
+        }
         let is_forbidden = ledger.policy().reserved.cpus.as_ref().is_some_and(|reserved| cpus.intersects(reserved));
         let objections = Objections {
             does_not_fit: !has_size_of_grant(&cpus, count, entry, ledger) || is_forbidden,
             not_in_cgroup: in_cgroup != Some(said),
             phase: Reverse(entry.phase),
-            has_quota: !is_saved && !entry.quota_was_removed,
+            has_quota,
             on_reserved: !is_saved && cpus.intersects(ledger.pools.reserved()),
             agreeing_sources: Reverse(sources.iter().filter(|(_, other)| *other == Some(said)).count()),
             not_in_state_file: !is_saved,

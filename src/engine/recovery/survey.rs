@@ -116,12 +116,13 @@ fn read(container: &Container, quirks: Quirks, cgroups: &dyn Cgroups) -> Reading
         Err(CgroupError::Failed(_)) => return Reading::Unreadable,
     };
     let mut values = CgroupValues { cpus, quota: None, weight: None, populated: None };
-    if container.may_be_pinned() && !container.is_sandboxed() {
+    // A shared container's size matters for its home, so it is read too where the report can be out of date.
+    if (container.may_be_pinned() || quirks.reports_go_stale) && !container.is_sandboxed() {
         values.quota = cgroups.quota(path);
         if quirks.reports_go_stale {
             values.weight = cgroups.weight(path);
         }
-        if quirks.keeps_empty_cgroups {
+        if quirks.keeps_empty_cgroups && container.may_be_pinned() {
             values.populated = cgroups.is_populated(path);
         }
     }

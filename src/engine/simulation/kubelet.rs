@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::areas::{Area, Sight};
 use super::pools::wanted_cpus;
 use super::runtime::{Instance, Stage};
 use super::world::World;
@@ -22,6 +23,8 @@ pub struct ModelPod {
     pub pod: Pod,
     /// What each container is started with next, by name.
     pub specs: BTreeMap<String, Container>,
+    /// Every container that it has had.
+    pub instances: Vec<ContainerId>,
     /// Its request, if it has pod-level resources.
     pub pod_level: Option<u64>,
     /// The names of the containers that have the pod's limit, and so share the pod-level grant.
@@ -98,7 +101,7 @@ impl World {
         let inheritors =
             resources.iter().filter(|(_, own)| pod_level.is_some() && own.limit().map(|limit| limit.0) == pod_level);
         let inheritors = inheritors.map(|(name, _)| name.to_string()).collect();
-        let pod = Pod {
+        let mut pod = Pod {
             sandbox: uid.to_string().into(),
             name: uid.to_string(),
             namespace: self.random_namespace(),
@@ -108,24 +111,37 @@ impl World {
             uid,
             ..Pod::default()
         };
+        self.choose_runtime(&mut pod, pod_level.is_some(), names.len());
         let mut specs = BTreeMap::new();
         for (name, resources) in resources {
             let mut spec = Container { name: name.into(), pod: pod.clone(), resources, ..Container::default() };
             if self.chance(30) {
                 spec.devices.push(Device::IommuGroup(self.rng.u32(..2)));
             }
-            if self.has_more_pools {
+            if self.has(Area::MorePools) && pod.handler.is_empty() {
                 spec.annotations = self.random_annotations(&pod, pod_level.is_some());
             }
+            spec.has_hook_devices = self.has(Area::HookGpus) && pod.handler.is_empty() && self.chance(30);
+            self.ask_for_outputs(&mut spec);
             specs.insert(name.to_owned(), spec);
         }
-        let pod = ModelPod { pod, specs, pod_level, inheritors, quota: 0, quota_is_lost: false, limit_is_lost: false };
+        let pod = ModelPod {
+            pod,
+            specs,
+            instances: Vec::new(),
+            pod_level,
+            inheritors,
+            quota: 0,
+            quota_is_lost: false,
+            limit_is_lost: false,
+        };
         self.pods.insert(slot, pod);
         self.write_pod_quota(slot, 0);
     }
 
     /// Sets the pod's quota to the sum of its containers' limits, or to `at_least`.
     fn write_pod_quota(&mut self, slot: usize, at_least: u64) {
+        self.tell_systemd();
         let pod = self.pods.get_mut(&slot).unwrap();
         // A container's quota is at least 1 ms, but the pod's comes from the limits themselves.
         let limit = |own: &Resources| own.quota.map(|quota| if quota == 1000 { own.request().0 * 100 } else { quota });
@@ -142,7 +158,7 @@ impl World {
         }
     }
 
-    fn slot_of(&self, id: &ContainerId) -> usize {
+    pub fn slot_of(&self, id: &ContainerId) -> usize {
         let uid = &self.instances[id].spec.pod.uid;
         *self.pods.iter().find(|(_, pod)| pod.pod.uid == *uid).unwrap().0
     }
@@ -166,7 +182,7 @@ impl World {
 
     /// Starts one of a pod's containers, but only once its last instance has exited.
     pub fn start_something(&mut self) {
-        let slot = self.rng.usize(..POD_SLOTS + usize::from(self.has_more_pools));
+        let slot = self.rng.usize(..POD_SLOTS + usize::from(self.has(Area::MorePools)));
         if !self.pods.contains_key(&slot) {
             self.make_pod(slot);
         }
@@ -188,6 +204,7 @@ impl World {
 
         let is_shared = wanted_cpus(&spec).is_none() && self.pod_level_request(&spec).is_none();
         let id = spec.id.clone();
+        self.pods.get_mut(&slot).unwrap().instances.push(id.clone());
         let pod_is_known = self.ledger().is_some_and(|ledger| {
             self.running()
                 .any(|other| other.spec.pod.uid == spec.pod.uid && ledger.containers.get(&other.spec.id).is_some())
@@ -231,6 +248,24 @@ impl World {
             *resources = cpu(if has_request { resources.request().0 } else { millis }, millis);
         }
         self.write_pod_quota(slot, 0);
+        self.tell_of_pod_resize(slot, millis, false);
+    }
+
+    /// kubelet has just written the pod's cgroup. A quota that `was_removed` must not throttle the pod again.
+    fn tell_of_pod_resize(&mut self, slot: usize, millis: u64, was_removed: bool) {
+        if !self.has(Area::PodResizes) || !self.connected {
+            return;
+        }
+        let (uid, cgroup) = (self.pods[&slot].pod.uid.clone(), self.pods[&slot].cgroup().clone());
+        self.hook("resize-pod", &uid, Event::ResizePod(uid.clone(), Millicores(millis)));
+        self.hook("post-resize-pod", &uid, Event::PostResizePod(uid.clone()));
+        let has_lost_quota = |one: &Instance| self.cgroups.files[one.cgroup()].quota.is_none();
+        let is_pinned = |one: &Instance| one.stage == Stage::Running && self.grant_of(&one.spec.id).is_some();
+        let mut members = self.instances.values().filter(|one| one.spec.pod.uid == uid);
+        if was_removed && members.all(|one| is_pinned(one) && has_lost_quota(one) && one.resize.is_none()) {
+            assert_eq!(self.cgroups.files[&cgroup].quota, None, "a resize has brought the quota of {uid} back");
+            self.sights.insert(Sight::PodQuotaRemovedAgain);
+        }
     }
 
     /// Whether kubelet has yet to give some container of the pod the pod's new limit.
@@ -269,8 +304,12 @@ impl World {
         let growth = asked.quota.unwrap().saturating_sub(spec.resources.quota.unwrap());
         let pod_cgroup = self.pods[&slot].cgroup().clone();
         let shares = self.cgroups.files[&pod_cgroup].shares + asked.shares.saturating_sub(spec.resources.shares);
+        let was_removed = self.cgroups.files[&pod_cgroup].quota.is_none();
         self.write_pod_quota(slot, self.pods[&slot].quota + growth);
         self.cgroups.files.get_mut(&pod_cgroup).unwrap().shares = shares;
+        if growth > 0 {
+            self.tell_of_pod_resize(slot, Resources { shares, ..Resources::default() }.request().0, was_removed);
+        }
         self.begin_resize(id, asked);
     }
 
@@ -289,8 +328,7 @@ impl World {
         }
     }
 
-    pub fn delete_pod(&mut self, member: &ContainerId) {
-        let slot = self.slot_of(member);
+    pub fn delete_pod(&mut self, slot: usize) {
         let ModelPod { pod, .. } = self.pods.remove(&slot).unwrap();
         for id in self.ids(|instance| instance.spec.pod.uid == pod.uid) {
             self.exit(&id);
@@ -298,7 +336,7 @@ impl World {
             self.remove(&id);
         }
         self.expected_restarts.retain(|(uid, _), _| *uid != pod.uid);
-        self.cgroups.remove(pod.cgroup.as_ref().unwrap());
+        pod.cgroup.iter().chain(&pod.pause_cgroup).for_each(|cgroup| self.cgroups.remove(cgroup));
         // containerd sends nothing for a pod that is older than its last restart, and lists it for a while.
         if self.chance(70) {
             self.hook("stop-pod", &pod.uid, Event::StopPod(pod.uid.clone(), pod.sandbox.clone()));

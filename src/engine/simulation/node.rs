@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::engine::model::{
-    CgroupPath, Change, CpuSet, DEFAULT_PERIOD, Device, Locality, Partition, Quota, Usage, Weight,
+    CgroupPath, Change, CpuSet, DEFAULT_PERIOD, Device, Locality, NodeSet, Partition, Quota, Usage, Weight,
 };
 use crate::engine::{CgroupError, Cgroups, Devices};
 
@@ -12,6 +12,7 @@ use crate::engine::{CgroupError, Cgroups, Devices};
 pub struct Cgroup {
     /// Empty means all.
     pub cpus: CpuSet,
+    pub mems: NodeSet,
     pub quota: Option<u64>,
     pub shares: u64,
 }
@@ -29,6 +30,12 @@ pub struct ModelCgroups {
     pub usage: BTreeMap<CgroupPath, Usage>,
     pub is_old_kernel: bool,
     pub weights: Weights,
+    pub has_systemd: bool,
+    /// The writes that systemd has yet to be told of.
+    pub for_systemd: BTreeMap<CgroupPath, Change>,
+    /// Cgroups with devices that systemd does not know of, and would close.
+    pub with_hook_devices: BTreeSet<CgroupPath>,
+    pub writes: usize,
     /// How often a cpuset has been read.
     pub reads: Cell<usize>,
 }
@@ -48,6 +55,9 @@ impl Cgroup {
         if let Some(cpus) = &change.cpus {
             self.cpus = cpus.clone();
         }
+        if let Some(mems) = &change.mems {
+            self.mems = mems.clone();
+        }
         if let Some(quota) = change.quota {
             self.quota = quota.micros;
         }
@@ -59,6 +69,7 @@ impl ModelCgroups {
         self.files.remove(cgroup);
         self.emptied.remove(cgroup);
         self.usage.remove(cgroup);
+        self.with_hook_devices.remove(cgroup);
         self.unwritable.remove(cgroup);
         self.partitions.retain(|partition| partition.cgroup != *cgroup);
     }
@@ -103,6 +114,27 @@ impl Cgroups for ModelCgroups {
     }
 
     fn write(&mut self, cgroup: &CgroupPath, change: &Change) -> Result<(), CgroupError> {
+        self.write_files(cgroup, change)?;
+        if self.has_systemd {
+            assert!(!self.with_hook_devices.contains(cgroup), "promise 6: systemd closes the GPU of {cgroup:?}");
+            let earlier = self.for_systemd.remove(cgroup).unwrap_or_else(|| change.clone());
+            self.for_systemd.insert(cgroup.clone(), change.clone().or(earlier));
+        }
+        Ok(())
+    }
+
+    fn has_pending_writes(&self) -> bool {
+        !self.for_systemd.is_empty()
+    }
+
+    fn supersede(&mut self, cgroup: &CgroupPath, change: &Change) {
+        if let Some(earlier) = self.for_systemd.get_mut(cgroup) {
+            *earlier = change.clone().or(earlier.clone());
+        }
+    }
+
+    fn write_files(&mut self, cgroup: &CgroupPath, change: &Change) -> Result<(), CgroupError> {
+        self.writes += 1;
         assert!(change.cpus.as_ref().is_none_or(|cpus| !cpus.is_empty()), "promise 6: an empty cpuset was written");
         let was_never_pinned = ["burstable", "besteffort"].iter().any(|class| cgroup.as_str().contains(class));
         assert!(change.quota.is_none() || !was_never_pinned, "the quota of {cgroup:?} is not corepin's to write");

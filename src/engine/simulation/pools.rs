@@ -2,21 +2,22 @@
 
 use std::time::Duration;
 
+use super::areas::{Area, Sight};
 use super::runtime::{Instance, Stage};
+use super::sandboxes::runs_in_pod_cgroup;
 use super::world::World;
 use crate::engine::ledger::{Entry, Ledger};
 use crate::engine::model::policy::{Choice, Lend, Lending, Partitions, Policy, Pool, SharedLocality};
 use crate::engine::model::{Annotations, Container, ContainerId, CpuSet, Names, Pod, Qos};
 use crate::engine::sharing::{pool, shared_pool};
 
-/// A run in which one of these never came about has not tested it.
-pub const FEATURES: [&str; 5] = ["borrowed CPUs", "a home", "a mixed container", "the reserved pool", "room to grow"];
-const TRUSTED: &str = "trusted";
+pub const TRUSTED: &str = "trusted";
 const SYSTEM: &str = "system";
 
 /// How many exclusive CPUs a container with a request of its own asks for.
 pub fn wanted_cpus(spec: &Container) -> Option<usize> {
     match (spec.pod.qos, spec.annotations.pool) {
+        _ if runs_in_pod_cgroup(spec) => None,
         (Some(Qos::Guaranteed), None) => spec.resources.whole_cpus(),
         (Some(Qos::Guaranteed), Some(Pool::Mixed)) => {
             Some(spec.resources.request().0 as usize / 1000).filter(|count| *count > 0)
@@ -30,8 +31,13 @@ pub fn shows_grant(spec: &Container, cpuset: &CpuSet, grant: &CpuSet) -> bool {
     if spec.asks_to_be_mixed() { grant.is_subset(cpuset) } else { cpuset == grant }
 }
 
+/// The others have no more threads than CPUs.
+pub fn waits_when_busy(instance: &Instance) -> bool {
+    instance.spec.name == "sidecar"
+}
+
 impl World {
-    fn any<T: Choice>(&mut self) -> T {
+    pub fn any<T: Choice>(&mut self) -> T {
         self.rng.choice(T::WORDS).unwrap().1
     }
 
@@ -65,6 +71,14 @@ impl World {
         let used: Vec<_> = busy.map(|one| (one.cgroup().clone(), time * self.runs_on(one).len() as u32)).collect();
         for (cgroup, used) in used {
             self.cgroups.usage.entry(cgroup).or_default().used += used;
+        }
+        if self.has(Area::Pressure) {
+            let waits = |one: &Instance| one.busy_since.is_some() && waits_when_busy(one);
+            let waited: Vec<_> = self.running().map(|one| (one.cgroup().clone(), waits(one))).collect();
+            for (cgroup, has_waited) in waited {
+                let total = self.cgroups.usage.entry(cgroup).or_default().waited.get_or_insert_default();
+                *total += if has_waited { time / 2 } else { Duration::ZERO };
+            }
         }
         // One that was kept off a part of its grant could not show how busy it is.
         let is_confined =
@@ -122,17 +136,15 @@ impl World {
     pub fn note_features(&mut self) {
         let Some(ledger) = self.ledger() else { return };
         let any = |has: &dyn Fn(&Entry) -> bool| ledger.containers.iter().any(has);
+        let is_narrow = |home: &CpuSet| !shared_pool(ledger).is_subset(home);
         let present = [
-            self.running().any(|instance| self.runs_on(instance).intersects(&self.may_borrow(instance))),
-            any(&|entry| {
-                self.sharing().homes.of(&entry.container).is_some_and(|home| !shared_pool(ledger).is_subset(home))
-            }),
-            any(&|entry| pool(ledger, entry) == Pool::Mixed),
-            any(&|entry| pool(ledger, entry) == Pool::Reserved),
-            any(&|entry| !ledger.growth.of(entry).is_empty()),
+            (Sight::BorrowedCpus, self.running().any(|one| self.runs_on(one).intersects(&self.may_borrow(one)))),
+            (Sight::Home, any(&|entry| self.sharing().homes.of(&entry.container).is_some_and(is_narrow))),
+            (Sight::MixedContainer, any(&|entry| pool(ledger, entry) == Pool::Mixed)),
+            (Sight::ReservedPool, any(&|entry| pool(ledger, entry) == Pool::Reserved)),
+            (Sight::RoomToGrow, any(&|entry| !ledger.growth.of(entry).is_empty())),
         ];
-        self.features_seen
-            .extend(FEATURES.iter().zip(present).filter(|(_, is_present)| *is_present).map(|(name, _)| name));
+        self.sights.extend(present.into_iter().filter(|(_, is_present)| *is_present).map(|(sight, _)| sight));
     }
 
     /// Promise 5: the container's cgroup has the CPUs of its pool.
@@ -166,13 +178,7 @@ impl World {
         assert_eq!(*cpus, &whole & shared, "promise 5: the home of {}", spec.id);
         // corepin may know only its request.
         let limit_is_lost = self.pods.values().any(|pod| pod.pod.uid == spec.pod.uid && pod.limit_is_lost);
-        // CRI-O forgets a resize of a Burstable container's limit, and corepin does not read such a quota.
-        let may_be_outdated = limit_is_lost || self.is_crio;
         let limit = spec.resources.limit().map(|limit| limit.0).unwrap().div_ceil(1000) as usize;
-        assert!(
-            cpus.len() >= limit.min(shared.len()) || may_be_outdated,
-            "the home {cpus} is too small for {}",
-            spec.id
-        );
+        assert!(cpus.len() >= limit.min(shared.len()) || limit_is_lost, "the home {cpus} is too small for {}", spec.id);
     }
 }

@@ -3,9 +3,11 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use super::areas::Area;
 use super::node::{Cgroup, ModelDevices};
 use super::pools::{shows_grant, wanted_cpus};
 use super::runtime::{Instance, Stage};
+use super::sandboxes::is_virtual_machine;
 use super::world::World;
 use crate::engine::Devices;
 use crate::engine::enforce::Presence;
@@ -33,7 +35,7 @@ impl World {
     }
 
     pub fn runs_on(&self, instance: &Instance) -> CpuSet {
-        let cpus = self.cgroups.files[instance.cgroup()].cpus.clone();
+        let cpus = self.cgroups.files[instance.workload_cgroup()].cpus.clone();
         cpus.non_empty().map_or_else(|| self.online(), |cpus| &cpus & &self.online())
     }
 
@@ -42,7 +44,7 @@ impl World {
     }
 
     pub fn is_unwritable(&self, instance: &Instance) -> bool {
-        self.cgroups.unwritable.contains(instance.cgroup())
+        self.cgroups.unwritable.contains(instance.cgroup()) || is_virtual_machine(&instance.spec)
     }
 
     /// Only a container tells corepin where the pods' cgroups are, and with them an earlier run's partitions.
@@ -86,6 +88,10 @@ impl World {
         let Some(grant) = self.grant_of(id).filter(|_| !self.disturbed && !self.instances[id].unhooked) else { return };
         let instance = &self.instances[id];
         let cpus = self.runs_on(instance);
+        // A start event has no reply that could move a virtual machine which was granted CPUs after its creation.
+        if is_virtual_machine(&instance.spec) && instance.spec.cpus_variable.as_ref() != Some(&grant) {
+            return;
+        }
         assert!(shows_grant(&instance.spec, &cpus, &grant), "promise 1: {id} starts on {cpus}, and has {grant}");
         self.assert_alone(id, &grant);
         self.pinned_starts += 1;
@@ -105,6 +111,7 @@ impl World {
         let room = &(&ledger.allocator().free() - &ledger.allocator().parked()) & &self.cpus_near_device(spec);
         // Containers that were refused earlier go first.
         !pod_has_cpus
+            && self.places_anywhere()
             && ledger.queue.iter().next().is_none()
             && room.len() >= self.pod_level_request(spec).map_or(count, |millis| millis as usize / 1000)
     }
@@ -126,6 +133,7 @@ impl World {
         let mut named = BTreeSet::new();
         for update in updates {
             assert!(named.insert(&update.id), "{} is named twice", update.id);
+            self.check_update_keeps_devices(update);
             assert!(
                 update.cpus.as_ref().is_none_or(|cpus| !cpus.is_empty() && cpus.is_subset(&self.online())),
                 "promise 6: {update:?}"
@@ -189,6 +197,8 @@ impl World {
             let is_wrong = self
                 .steady_target(instance)
                 .is_some_and(|target| target != &self.runs_on(instance) - &self.may_borrow(instance));
+            // It waits for the next reply, as the manual says.
+            let is_wrong = is_wrong && !is_virtual_machine(&instance.spec);
             assert!(!is_wrong || is_reported, "promise 7: {} cannot be moved, and nobody says so", instance.spec.id);
         }
     }
@@ -369,6 +379,10 @@ impl World {
                     settled.push((id.clone(), grant));
                 }
             }
+        }
+        self.check_shared_pool_has_no_isolcpus(ledger, &shared_pool(ledger));
+        if self.has(Area::Mounts) {
+            self.check_cpu_files(false);
         }
         self.check_loans();
         self.note_features();

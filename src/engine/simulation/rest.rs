@@ -1,7 +1,9 @@
 //! The promises that hold in the end: with no more faults and no more events, time alone must put everything right.
 
-use super::pools::wanted_cpus;
+use super::areas::Area;
+use super::pools::{waits_when_busy, wanted_cpus};
 use super::runtime::{Instance, Stage};
+use super::sandboxes::is_virtual_machine;
 use super::world::{AUDIT, World};
 use crate::engine::enforce::Presence;
 use crate::engine::ledger::Ledger;
@@ -29,9 +31,15 @@ impl World {
         self.doubt_everyone();
         for _ in 0..8 {
             self.finish_call();
-            self.pass(AUDIT);
+            self.pass_an_audit();
         }
         self.finish_call();
+        // Only a reply can move a virtual machine.
+        if self.running().any(|instance| is_virtual_machine(&instance.spec)) {
+            self.send_stop(&"nobody".into());
+            self.pass(AUDIT);
+            self.finish_call();
+        }
 
         let ledger = self.ledger().unwrap();
         let mut exclusive = CpuSet::new();
@@ -41,7 +49,7 @@ impl World {
             let grant = self.grant_of(&instance.spec.id).unwrap_or_default();
             // Containers that share their CPUs cannot be partitions.
             shared_in_pods |= &(&grant & &exclusive);
-            if instance.spec.asks_to_be_mixed() {
+            if instance.spec.asks_to_be_mixed() || is_virtual_machine(&instance.spec) {
                 shared_in_pods |= &grant;
             }
             exclusive |= &grant;
@@ -56,6 +64,9 @@ impl World {
         let expected =
             if self.policy.partitions == Partitions::None { CpuSet::new() } else { &exclusive - &shared_in_pods };
         assert_eq!(partitioned, expected, "the partitions");
+        self.check_pause_containers_at_rest();
+        self.check_cpu_files(true);
+        self.check_quiet_cpus_at_rest();
 
         // One reply takes whatever was still owed; from here on every update has to be needed.
         self.send_stop(&"nobody".into());
@@ -63,6 +74,23 @@ impl World {
             self.instances.values_mut().for_each(|instance| instance.uncertain = instance.stage != Stage::Running);
         }
         self.expected_restarts.clear();
+    }
+
+    /// Where the kernel tells who waits for a CPU, a container that does not wait keeps its home, however busy it is.
+    fn pass_an_audit(&mut self) {
+        let homes = |world: &Self| -> Vec<Option<CpuSet>> {
+            let content = world.running().filter(|instance| !waits_when_busy(instance));
+            content.map(|instance| world.sharing().homes.of(&instance.spec).cloned()).collect()
+        };
+        let pools = |world: &Self| {
+            world.ledger().map(|ledger| (ledger.containers.exclusive().clone(), ledger.containers.count()))
+        };
+        let anyone_waits = self.running().any(|instance| instance.busy_since.is_some() && waits_when_busy(instance));
+        let (homes_before, pools_before) = (homes(self), pools(self));
+        self.pass(AUDIT);
+        if self.has(Area::Pressure) && !anyone_waits && pools(self) == pools_before {
+            assert_eq!(homes(self), homes_before, "a container that does not wait has been moved");
+        }
     }
 
     /// A container that was listed after its exit was never seen alive, so only an event can end it.
@@ -95,18 +123,21 @@ impl World {
         let entry = ledger.containers.get(id).unwrap_or_else(|| panic!("{id} runs and is not in the ledger"));
         let grant = self.grant_of(id);
         self.check_cpus_at_rest(instance, ledger);
+        self.check_memory_at_rest(instance);
 
         let due = self.cpus_due(instance);
         let has = grant.as_ref().map_or(0, CpuSet::len);
         let usable = grant.as_ref().map_or(0, |grant| (grant - ledger.pools.reserved()).len());
         let shortfalls = shortfalls(ledger, entry);
-        let is_excused = has < due && ledger.allocator().free().len() < due - usable && !shortfalls.is_empty();
+        let may_lack_room = || !self.places_anywhere() || ledger.allocator().free().len() < due - usable;
+        let is_excused = has < due && may_lack_room() && !shortfalls.is_empty();
         let limit_is_lost = self.pods.values().any(|pod| pod.pod.uid == instance.spec.pod.uid && pod.limit_is_lost);
         let is_excused = is_excused || (has < due && limit_is_lost);
         let is_excused = is_excused || (has < due && self.is_growing(&instance.spec.pod.uid));
         assert!(has == due || is_excused, "promises 5 and 7: {id} has {has} of {due} CPUs");
 
-        let quota = asked.quota.filter(|_| grant.is_none() || self.policy.quota == QuotaPolicy::Keep);
+        let keeps_quota = self.policy.quota == QuotaPolicy::Keep || is_virtual_machine(&instance.spec);
+        let quota = asked.quota.filter(|_| grant.is_none() || keeps_quota);
         let found = self.cgroups.files[instance.cgroup()].quota;
         let is_its_request = limit_is_lost && quota.is_some() && found == Some(asked.request().0 * 100);
         assert!(found == quota || is_its_request, "promise 5: the quota of {id} is {found:?}, not {quota:?}");
@@ -115,18 +146,20 @@ impl World {
         let near = &self.cpus_near_device(&instance.spec) & &self.online();
         let would_fit = (&near - ledger.pools.reserved()).len() >= grant.len();
         let is_away = !near.intersects(&grant) || (would_fit && !grant.is_subset(&near));
-        let is_away = is_away && !near.is_empty() && self.machine.nodes.len() > 1;
+        let is_away =
+            is_away && !near.is_empty() && self.machine.nodes.len() > 1 && self.policy.placement.follow_devices;
         let is_said_to_be_away = shortfalls.iter().any(|one| matches!(one, Shortfall::AwayFromDevices { .. }));
         assert_eq!(is_said_to_be_away, is_away, "promise 7: whether {id} is away from its device");
         let is_stale = instance.spec.cpus_variable.as_ref() != Some(&grant);
         assert_eq!(stale_environment(ledger, entry).is_some(), is_stale, "promise 7: COREPIN_CPUS of {id}");
     }
 
-    fn check_pod_quotas(&self) {
+    pub fn check_pod_quotas(&self) {
         for pod in self.pods.values().filter(|pod| !self.outdated_pods.contains(&pod.pod.uid)) {
             let uid = &pod.pod.uid;
             let members: Vec<&Instance> = self.running().filter(|instance| instance.spec.pod.uid == *uid).collect();
-            let has_pinned = members.iter().any(|instance| self.grant_of(&instance.spec.id).is_some());
+            let has_pinned =
+                members.iter().any(|one| self.grant_of(&one.spec.id).is_some() && !is_virtual_machine(&one.spec));
             let quota = self.cgroups.files[pod.cgroup()].quota;
             // A shared container whose limit is the pod's is kept within that only by the pod's quota.
             let needs_quota =

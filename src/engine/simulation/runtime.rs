@@ -33,6 +33,10 @@ pub struct Instance {
     pub uncertain: bool,
     /// corepin was not there for its start event.
     pub unhooked: bool,
+    /// It was being created while corepin registered, and the runtime did not list it.
+    pub was_unlisted: bool,
+    /// corepin restarted without a note that it had bound the container's memory, which anybody could have done.
+    pub binding_is_lost: bool,
     /// Since when it has used every CPU that it may run on.
     pub busy_since: Option<Time>,
 }
@@ -44,9 +48,9 @@ impl Instance {
 
     /// As the runtime reports it.
     pub fn reported(&self) -> Container {
-        let Cgroup { cpus, quota, shares } = self.record.clone();
+        let Cgroup { cpus, mems, quota, shares } = self.record.clone();
         let quota_removed = quota.is_none() && self.spec.resources.quota.is_some();
-        let resources = Resources { cpus, quota, quota_removed, shares, ..self.spec.resources.clone() };
+        let resources = Resources { cpus, mems, quota, quota_removed, shares, ..self.spec.resources.clone() };
         Container { resources, ..self.spec.clone() }
     }
 }
@@ -97,6 +101,7 @@ impl World {
             // A first start ends the parking in its pod.
             self.expected_restarts.retain(|(uid, _), _| *uid != spec.pod.uid);
         }
+        self.api.note_creation(&spec.pod.uid, self.now);
         let reply = self.hook("create", &id, Event::Create(spec.clone()));
         assert!(
             reply.is_some() || !self.connected || !must_succeed,
@@ -121,13 +126,16 @@ impl World {
         self.apply(&reply.updates);
         self.check_created(&spec);
         self.check_near_device(&spec, room_near_device);
+        self.check_hard_rules(&spec);
+        spec.mounts = reply.mounts.iter().flat_map(|planned| planned.mounts.clone()).collect();
 
-        let mut record = Cgroup { cpus: CpuSet::new(), quota: spec.resources.quota, shares: spec.resources.shares };
+        let mut record = Cgroup { quota: spec.resources.quota, shares: spec.resources.shares, ..Cgroup::default() };
         if let Some(adjustment) = &reply.adjustment {
             record.apply(&adjustment.change);
             spec.cpus_variable = adjustment.environment.as_ref().map(|environment| environment.exclusive.clone());
             spec.noted_requester = adjustment.requester.filter(|_| self.keeps_notes);
         }
+        self.check_bound_at_creation(&spec, &record.mems);
         let instance = Instance {
             spec,
             record_at_creation: record.clone(),
@@ -138,6 +146,8 @@ impl World {
             owns: None,
             uncertain: false,
             unhooked: false,
+            was_unlisted: false,
+            binding_is_lost: false,
             busy_since: None,
         };
         self.instances.insert(id, instance);
@@ -146,8 +156,10 @@ impl World {
     /// Takes a container one stage towards running.
     pub fn advance(&mut self, id: &ContainerId) {
         let instance = self.instance(id).clone();
-        let make_cgroup =
-            |world: &mut Self| world.cgroups.files.insert(instance.cgroup().clone(), instance.record.clone());
+        let make_cgroup = |world: &mut Self| {
+            world.cgroups.files.insert(instance.cgroup().clone(), instance.record.clone());
+            world.prepare_cgroup(&instance.spec);
+        };
         match instance.stage {
             Stage::Hooked => {
                 self.instance(id).stage = Stage::Stored;
@@ -248,6 +260,7 @@ impl World {
 
     /// A failed resize sends nothing.
     pub fn finish_resize(&mut self, id: &ContainerId, succeeds: bool) {
+        self.tell_systemd();
         let confirmed = succeeds && !self.chance(5);
         self.trace(|| format!("  {id} resize succeeds: {succeeds}, is confirmed: {confirmed}"));
         if !confirmed {
@@ -287,6 +300,7 @@ impl World {
         }
         self.finish_starts_and_resizes();
         self.forgive_contested_grants();
+        self.instances.values_mut().for_each(|instance| instance.was_unlisted |= instance.stage == Stage::Hooked);
         let stale = self.pick(|instance| instance.stage == Stage::Exited).filter(|_| self.chance(20));
         let listed = self.instances.values().filter(|instance| match instance.stage {
             Stage::Hooked => false,

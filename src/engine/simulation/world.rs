@@ -3,10 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use super::areas::{Area, Sight};
 use super::kubelet::ModelPod;
 use super::node::{Cgroup, ModelCgroups, ModelDevices, Weights};
+use super::outputs::{Api, RESCHEDULE_AFTER};
 use super::pools::shows_grant;
 use super::runtime::{Instance, Stage};
+use super::sandboxes::{is_virtual_machine, runs_in_pod_cgroup};
 use crate::engine::ledger::Entry;
 use crate::engine::model::policy::{Enforcement, OnShortage, Partitions, Policy, QuotaPolicy};
 use crate::engine::model::{
@@ -14,7 +17,7 @@ use crate::engine::model::{
 };
 use crate::engine::tests::options;
 use crate::engine::{
-    Checkpoint, Engine, Input, KubeletConfig, KubeletReserved, KubeletSettings, Reading, Refused, Reply,
+    Checkpoint, Engine, Input, KubeletConfig, KubeletReserved, KubeletSettings, Options, Reading, Refused, Reply,
 };
 
 pub const AUDIT: Duration = Duration::from_secs(10);
@@ -39,6 +42,7 @@ enum Step {
     FinishResize,
     Wait,
     Crash,
+    StopCleanly,
     RestartRuntime,
     Reload,
     /// kubelet is restarted with other reserved CPUs.
@@ -53,9 +57,9 @@ enum Step {
 }
 
 /// How many of a thousand steps are of each kind.
-const STEPS: [(Step, u16); 20] = [
+const STEPS: [(Step, u16); 21] = [
     (Step::Start, 140),
-    (Step::Advance, 420),
+    (Step::Advance, 416),
     (Step::Exit, 40),
     (Step::FailCreation, 10),
     (Step::SendStop, 90),
@@ -65,6 +69,7 @@ const STEPS: [(Step, u16); 20] = [
     (Step::FinishResize, 80),
     (Step::Wait, 10),
     (Step::Crash, 8),
+    (Step::StopCleanly, 4),
     (Step::RestartRuntime, 7),
     (Step::Reload, 15),
     (Step::Tamper, 10),
@@ -111,9 +116,9 @@ pub struct World {
     call: Option<Vec<Change>>,
     /// A cgroup was changed where corepin could not see it, and no audit has run since.
     pub disturbed: bool,
-    /// Whether this node's life has homes, the reserved pool, mixed containers, room to grow and lending.
-    pub has_more_pools: bool,
-    pub features_seen: BTreeSet<&'static str>,
+    areas: BTreeSet<Area>,
+    pub sights: BTreeSet<Sight>,
+    pub api: Api,
     pub now: Time,
     pub events: u64,
     pub pinned_starts: u64,
@@ -129,8 +134,9 @@ impl World {
             machine: rng.choice(SHAPES).unwrap().parse::<Shape>().unwrap().build(),
             keeps_cgroups: is_crio && rng.bool(),
             keeps_notes: rng.u8(..4) > 0,
-            has_more_pools: !seed.is_multiple_of(3),
-            features_seen: BTreeSet::new(),
+            areas: Area::random(&mut rng),
+            sights: BTreeSet::new(),
+            api: Api::default(),
             quirks,
             is_crio,
             rng,
@@ -160,11 +166,21 @@ impl World {
         }
         world.cgroups.is_old_kernel = world.chance(25);
         world.cgroups.weights = world.rng.choice([Weights::V1, Weights::Linear, Weights::Quadratic]).unwrap();
-        world.kubelet.runs_static = world.chance(50).then_some(false);
+        world.cgroups.has_systemd = world.has(Area::Systemd);
+        world.kubelet.runs_static =
+            if world.has(Area::Takeover) { Some(true) } else { world.chance(50).then_some(false) };
+        if world.has(Area::Isolcpus) {
+            world.isolate_cpus();
+        }
         world.policy = world.random_policy();
-        world.trace(|| format!("{:?} on {} with {:?}", world.quirks, world.machine.online, world.policy));
-        world.connect();
+        world.trace(|| {
+            format!("{:?} {:?} on {} with {:?}", world.areas, world.quirks, world.machine.online, world.policy)
+        });
         world
+    }
+
+    pub fn has(&self, area: Area) -> bool {
+        self.areas.contains(&area)
     }
 
     pub fn trace(&self, line: impl FnOnce() -> String) {
@@ -209,7 +225,18 @@ impl World {
     /// Hands an input to corepin, as the daemon would. `None` if it is down.
     pub fn send(&mut self, input: Input) -> Option<Result<Reply, Refused>> {
         let (unstarted, targets) = (self.unstarted(), self.unwritable_targets());
+        let writes = self.cgroups.writes;
         let output = self.engine.as_mut()?.handle(self.now, input, &mut self.cgroups, &ModelDevices);
+        if self.is_on_standby() {
+            let has_changes =
+                output.reply.as_ref().is_ok_and(|reply| reply.adjustment.is_some() || !reply.updates.is_empty());
+            let has_acted = has_changes || output.reply.is_err() || !output.unsolicited.is_empty();
+            assert!(!has_acted && self.cgroups.writes == writes, "corepin acts on standby: {output:?}");
+        }
+        if let Some(task) = output.task {
+            self.take_task(task);
+        }
+        output.unsolicited.iter().for_each(|update| self.check_update_keeps_devices(update));
         self.events += 1;
         if !output.unsolicited.is_empty() {
             assert!(!self.quirks.unsolicited_updates_deadlock, "promise 6: this call would deadlock the runtime");
@@ -244,9 +271,11 @@ impl World {
         policy.quota = if self.chance(15) { QuotaPolicy::Keep } else { QuotaPolicy::Remove };
         policy.partitions = if self.chance(30) { Partitions::Root } else { Partitions::None };
         policy.enforcement = self.rng.choice([Enforcement::Auto, Enforcement::Updates, Enforcement::Direct]).unwrap();
-        if self.has_more_pools {
+        if self.has(Area::MorePools) {
             self.add_pools_to(&mut policy);
         }
+        self.add_settings_to(&mut policy);
+        self.add_outputs_to(&mut policy);
         policy
     }
 
@@ -254,7 +283,8 @@ impl World {
         if self.engine.is_none() {
             // Partitions that a lost state file does not tell of are beyond what corepin promises.
             let saved = Checkpoint { partitioned: true, ..self.saved.clone() };
-            self.engine = Some(Engine::new(self.machine.without(&self.offline), self.policy.clone(), saved, options()));
+            let options = Options { reschedule_after: Some(RESCHEDULE_AFTER), ..options() };
+            self.engine = Some(Engine::new(self.machine.without(&self.offline), self.policy.clone(), saved, options));
             self.send(Input::Kubelet(self.kubelet.clone()));
         }
         if !self.connected {
@@ -276,13 +306,23 @@ impl World {
         }
     }
 
-    fn crash(&mut self) {
-        self.disconnect();
-        self.engine = None;
-        self.remembered.clear();
+    pub fn crash(&mut self) {
         if self.chance(30) {
             self.trace(|| "  the state file is lost".into());
             self.saved = Checkpoint::default();
+        }
+        self.exit_corepin();
+    }
+
+    pub fn exit_corepin(&mut self) {
+        self.disconnect();
+        self.engine = None;
+        self.remembered.clear();
+        self.cgroups.for_systemd.clear();
+        self.api.task = None;
+        self.api.deletions.clear();
+        for (id, instance) in &mut self.instances {
+            instance.binding_is_lost |= self.saved.containers.get(id).is_none_or(|saved| saved.bound_mems.is_none());
         }
         for pod in self.pods.values_mut() {
             let saved = self.saved.pod_quotas.get(&pod.pod.uid).and_then(|quota| quota.micros);
@@ -301,6 +341,9 @@ impl World {
     }
 
     pub fn pass(&mut self, time: Duration) {
+        if time >= Duration::from_secs(1) {
+            self.tell_systemd();
+        }
         self.now += time;
         self.use_cpus(time);
         if self.engine.as_ref().and_then(Engine::next_audit).is_some_and(|due| due <= self.now) {
@@ -359,8 +402,12 @@ impl World {
     }
 
     fn tamper(&mut self, id: &ContainerId) {
+        // corepin cannot read what a virtual machine runs on.
+        if is_virtual_machine(&self.instances[id].spec) {
+            return;
+        }
         let cpus = if self.chance(50) { self.online() } else { self.random_cpu() };
-        let path = self.instances[id].cgroup().clone();
+        let path = self.instances[id].workload_cgroup().clone();
         self.cgroups.files.get_mut(&path).unwrap().cpus = cpus;
         self.instance(id).uncertain = true;
         self.disturbed = true;
@@ -368,11 +415,25 @@ impl World {
 
     fn break_or_mend_writes(&mut self, id: &ContainerId) {
         let instance = self.instances.get_mut(id).unwrap();
+        // Only writes can move these, and the manual says so.
+        if runs_in_pod_cgroup(&instance.spec) || instance.spec.has_hook_devices {
+            return;
+        }
         instance.uncertain = true;
         if self.cgroups.unwritable.remove(instance.cgroup()) {
             self.disturbed = true;
         } else {
             self.cgroups.unwritable.insert(instance.cgroup().clone());
+        }
+    }
+
+    /// systemd writes each value that it is told to the cgroup once more.
+    pub fn tell_systemd(&mut self) {
+        for (path, change) in std::mem::take(&mut self.cgroups.for_systemd) {
+            if let Some(cgroup) = self.cgroups.files.get_mut(&path) {
+                cgroup.apply(&change);
+                self.sights.insert(Sight::LateWriteBySystemd);
+            }
         }
     }
 
@@ -427,7 +488,7 @@ impl World {
             (Step::Exit | Step::FailCreation, Some(id)) => self.exit(&id),
             (Step::SendStop, Some(id)) => self.send_stop(&id),
             (Step::Remove, Some(id)) => self.remove(&id),
-            (Step::DeletePod, Some(id)) => self.delete_pod(&id),
+            (Step::DeletePod, Some(id)) => self.delete_pod(self.slot_of(&id)),
             (Step::BeginResize, Some(id)) => self.resize_something(&id),
             (Step::FinishResize, Some(id)) => {
                 let succeeds = !self.chance(15);
@@ -435,6 +496,7 @@ impl World {
             }
             (Step::Wait, _) => self.wait(),
             (Step::Crash, _) => self.crash(),
+            (Step::StopCleanly, _) => self.stop_cleanly(),
             (Step::RestartRuntime, _) => self.restart_runtime(),
             (Step::Reload, _) => self.reload(),
             (Step::ReserveInKubelet, _) => self.reserve_in_kubelet(),
@@ -442,11 +504,17 @@ impl World {
             (Step::BreakOrMendWrites, Some(id)) if self.connected => self.break_or_mend_writes(&id),
             (Step::Hotplug, _) => self.hotplug(),
             (Step::TurnBusyOrIdle, Some(id)) => self.turn_busy_or_idle(&id),
-            (Step::Calm, _) if self.has_more_pools => self.calm(),
+            (Step::Calm, _) if self.has(Area::MorePools) => self.calm(),
             _ => {}
+        }
+        if self.chance(40) {
+            self.tell_systemd();
         }
         if call_was_in_flight {
             self.finish_call();
+        }
+        if self.chance(60) {
+            self.finish_task();
         }
         if !self.connected && self.chance(15) {
             self.check();

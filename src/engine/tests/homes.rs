@@ -2,7 +2,7 @@
 
 use super::model_node::{ModelNode, guaranteed, pod, policy};
 use crate::engine::Input;
-use crate::engine::model::{CgroupPath, Container, Kind, Locality, Qos, set};
+use crate::engine::model::{CgroupPath, Container, Kind, Locality, Qos, node_set, set};
 
 /// Nodes 0-7, 8-15, 16-23 and 24-31, each with two caches.
 const FOUR_NODES: &str = "sockets=2,nodes=2,caches=2,cores=4";
@@ -36,7 +36,7 @@ fn a_home_of_several_caches_stays_on_one_node() {
 #[test]
 fn a_home_is_on_the_nodes_that_the_memory_is_bound_to() {
     let mut bound = guaranteed("a", 500);
-    bound.resources.mems = set("2");
+    bound.resources.mems = node_set("2");
     assert_eq!(numa().start(bound), "16-23");
 }
 

@@ -11,7 +11,7 @@ use super::ledger::{Ledger, MAX_CONTAINERS};
 use super::model::policy::{Choice, Placement};
 use super::model::{
     Annotations, Container, CpuSet, Kind, KubeVirt, Locality, MemoryNeed, Millicores, Names, Notice, ORDINARY, Phase,
-    Pod, Qos, Resources, Shape, set,
+    Pod, Qos, Resources, Shape, node_set, set,
 };
 use super::sharing::shared_pool;
 use super::*;
@@ -210,7 +210,7 @@ fn any_container(rng: &mut fastrand::Rng) -> Container {
     container.restarts = rng.u32(..8) / 7;
     container.resources.memory =
         vec![MemoryNeed { page_bytes: ORDINARY, bytes: rng.choice([1 << 30, 90 << 30, u64::MAX]).unwrap() }];
-    container.resources.mems = set(rng.choice(["", "", "", "0", "1-2", "77"]).unwrap());
+    container.resources.mems = node_set(rng.choice(["", "", "", "0", "1-2", "77"]).unwrap());
     container.resources.cpus = set(rng.choice(["", "", "1-2", "0-15", "900"]).unwrap());
     container.locality = Locality::on(set(rng.choice(["", "", "1", "0,3", "9"]).unwrap()).iter());
     container.annotations = Annotations::parse(

@@ -6,7 +6,7 @@ use tokio::time::Instant;
 use super::publish::Pace;
 use super::*;
 use crate::engine::model::policy::{Lend, Pool};
-use crate::engine::model::set;
+use crate::engine::model::{node_set, set};
 use crate::engine::placement::Span;
 use crate::engine::report::{ContainerReport, ContainerState, HomeReport};
 
@@ -33,7 +33,7 @@ fn report(lent: &str) -> Report {
         ContainerReport { grow_to: Some(2), growth_cpus: set("5"), cpu_files: true, ..pinned("a/grows/app", "4") },
         ContainerReport { pool: Pool::Mixed, cpus: set("0-1,5-7"), ..pinned("a/mixed/app", "6") },
         ContainerReport { borrowed: set(lent), cpus: &set("0-1,5,7") | &set(lent), ..shared("a/borrower/app", "") },
-        ContainerReport { home: Some(HomeReport { nodes: set("1"), caches: 1 }), ..shared("a/homed/app", "5,7") },
+        ContainerReport { home: Some(HomeReport { nodes: node_set("1"), caches: 1 }), ..shared("a/homed/app", "5,7") },
         ContainerReport { pool: Pool::Reserved, ..shared("kube-system/dns/app", "0") },
         shared("a/web-1/app", "0-1,5,7"),
         shared("a/web-2/app", "0-1,5,7"),

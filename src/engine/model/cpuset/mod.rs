@@ -2,6 +2,7 @@
 
 mod notation;
 
+use std::marker::PhantomData;
 use std::ops::{BitAnd, BitOr, BitOrAssign, Sub};
 use std::sync::Arc;
 
@@ -11,10 +12,22 @@ pub const MAX_CPUS: usize = 8192;
 /// A bit set. The last word is never zero, so equal sets have equal words.
 /// Clones share their words, because the ledger holds the shared pool several times for every container.
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct CpuSet(Arc<[u64]>);
+pub struct IdSet<Of>(Arc<[u64]>, PhantomData<Of>);
 
-/// NUMA node ids share the notation.
-pub type NodeSet = CpuSet;
+pub type CpuSet = IdSet<Cpus>;
+pub type NodeSet = IdSet<NumaNodes>;
+
+/// What the ids of a set name. It keeps a set of CPUs from being passed for one of nodes.
+pub trait IdKind: Clone + Default + Ord {}
+
+#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Cpus;
+
+#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct NumaNodes;
+
+impl IdKind for Cpus {}
+impl IdKind for NumaNodes {}
 
 /// Sets the bits from `low` to `high`, both included.
 fn set_bits(words: &mut Vec<u64>, low: usize, high: usize) {
@@ -40,7 +53,7 @@ fn ids_in(words: impl Iterator<Item = u64>) -> impl Iterator<Item = usize> {
     })
 }
 
-impl CpuSet {
+impl<Of: IdKind> IdSet<Of> {
     pub fn new() -> Self {
         Self::default()
     }
@@ -49,7 +62,7 @@ impl CpuSet {
         while words.last() == Some(&0) {
             words.pop();
         }
-        Self(words.into())
+        Self(words.into(), PhantomData)
     }
 
     pub fn insert(&mut self, id: usize) {
@@ -119,34 +132,34 @@ impl CpuSet {
     }
 }
 
-impl BitOr for &CpuSet {
-    type Output = CpuSet;
-    fn bitor(self, other: Self) -> CpuSet {
+impl<Of: IdKind> BitOr for &IdSet<Of> {
+    type Output = IdSet<Of>;
+    fn bitor(self, other: Self) -> IdSet<Of> {
         self.combine(other, self.0.len().max(other.0.len()), |a, b| a | b)
     }
 }
 
-impl BitAnd for &CpuSet {
-    type Output = CpuSet;
-    fn bitand(self, other: Self) -> CpuSet {
+impl<Of: IdKind> BitAnd for &IdSet<Of> {
+    type Output = IdSet<Of>;
+    fn bitand(self, other: Self) -> IdSet<Of> {
         self.combine(other, self.0.len().min(other.0.len()), |a, b| a & b)
     }
 }
 
-impl Sub for &CpuSet {
-    type Output = CpuSet;
-    fn sub(self, other: Self) -> CpuSet {
+impl<Of: IdKind> Sub for &IdSet<Of> {
+    type Output = IdSet<Of>;
+    fn sub(self, other: Self) -> IdSet<Of> {
         self.combine(other, self.0.len(), |a, b| a & !b)
     }
 }
 
-impl BitOrAssign<&CpuSet> for CpuSet {
-    fn bitor_assign(&mut self, other: &CpuSet) {
+impl<Of: IdKind> BitOrAssign<&IdSet<Of>> for IdSet<Of> {
+    fn bitor_assign(&mut self, other: &IdSet<Of>) {
         *self = &*self | other;
     }
 }
 
-impl FromIterator<usize> for CpuSet {
+impl<Of: IdKind> FromIterator<usize> for IdSet<Of> {
     fn from_iter<I: IntoIterator<Item = usize>>(ids: I) -> Self {
         let mut words = Vec::new();
         for id in ids {
@@ -156,8 +169,8 @@ impl FromIterator<usize> for CpuSet {
     }
 }
 
-impl<'a> FromIterator<&'a CpuSet> for CpuSet {
-    fn from_iter<I: IntoIterator<Item = &'a CpuSet>>(sets: I) -> Self {
+impl<'a, Of: IdKind> FromIterator<&'a IdSet<Of>> for IdSet<Of> {
+    fn from_iter<I: IntoIterator<Item = &'a IdSet<Of>>>(sets: I) -> Self {
         sets.into_iter().fold(Self::new(), |union, set| &union | set)
     }
 }
@@ -165,6 +178,11 @@ impl<'a> FromIterator<&'a CpuSet> for CpuSet {
 /// Shorthand for tests.
 #[cfg(test)]
 pub fn set(list: &str) -> CpuSet {
+    list.parse().unwrap()
+}
+
+#[cfg(test)]
+pub fn node_set(list: &str) -> NodeSet {
     list.parse().unwrap()
 }
 

@@ -2,11 +2,12 @@
 
 use std::borrow::Cow;
 use std::fmt;
+use std::marker::PhantomData;
 use std::str::FromStr;
 
 use serde::de::{self, Deserialize, Deserializer, SeqAccess, Visitor};
 
-use super::{CpuSet, MAX_CPUS, set_bits};
+use super::{IdKind, IdSet, MAX_CPUS, set_bits};
 use crate::util::text;
 
 /// Twice the longest list of distinct ids.
@@ -24,7 +25,7 @@ pub enum ListError {
     TooLong,
 }
 
-impl CpuSet {
+impl<Of: IdKind> IdSet<Of> {
     /// Reads a hexadecimal mask such as `00000000,0000ff00`.
     pub fn from_mask(mask: &str) -> Result<Self, ListError> {
         let mut words = Vec::new();
@@ -41,7 +42,7 @@ impl CpuSet {
     }
 }
 
-impl FromStr for CpuSet {
+impl<Of: IdKind> FromStr for IdSet<Of> {
     type Err = ListError;
 
     fn from_str(list: &str) -> Result<Self, ListError> {
@@ -72,7 +73,7 @@ impl FromStr for CpuSet {
     }
 }
 
-impl fmt::Display for CpuSet {
+impl<Of: IdKind> fmt::Display for IdSet<Of> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut separator = "";
         for (low, high) in self.ranges() {
@@ -86,49 +87,49 @@ impl fmt::Display for CpuSet {
     }
 }
 
-impl fmt::Debug for CpuSet {
+impl<Of: IdKind> fmt::Debug for IdSet<Of> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{{{self}}}")
     }
 }
 
-impl serde::Serialize for CpuSet {
+impl<Of: IdKind> serde::Serialize for IdSet<Of> {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_str(self)
     }
 }
 
 /// People write `0`, `"0-3"` and `[0, 1]`; all are taken.
-impl<'de> Deserialize<'de> for CpuSet {
+impl<'de, Of: IdKind> Deserialize<'de> for IdSet<Of> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct List;
-        impl<'de> Visitor<'de> for List {
-            type Value = CpuSet;
+        struct List<Of>(PhantomData<Of>);
+        impl<'de, Of: IdKind> Visitor<'de> for List<Of> {
+            type Value = IdSet<Of>;
             fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
                 f.write_str("a CPU list such as \"0-3,8\"")
             }
-            fn visit_str<E: de::Error>(self, list: &str) -> Result<CpuSet, E> {
+            fn visit_str<E: de::Error>(self, list: &str) -> Result<IdSet<Of>, E> {
                 list.parse().map_err(E::custom)
             }
-            fn visit_u64<E: de::Error>(self, id: u64) -> Result<CpuSet, E> {
+            fn visit_u64<E: de::Error>(self, id: u64) -> Result<IdSet<Of>, E> {
                 self.visit_str(&id.to_string())
             }
-            fn visit_i64<E: de::Error>(self, id: i64) -> Result<CpuSet, E> {
+            fn visit_i64<E: de::Error>(self, id: i64) -> Result<IdSet<Of>, E> {
                 self.visit_str(&id.to_string())
             }
-            fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<CpuSet, A::Error> {
-                let mut set = CpuSet::new();
-                while let Some(item) = items.next_element::<CpuSet>()? {
+            fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<IdSet<Of>, A::Error> {
+                let mut set = IdSet::new();
+                while let Some(item) = items.next_element::<IdSet<Of>>()? {
                     set |= &item;
                 }
                 Ok(set)
             }
         }
-        deserializer.deserialize_any(List)
+        deserializer.deserialize_any(List(PhantomData))
     }
 }
 
-impl schemars::JsonSchema for CpuSet {
+impl<Of: IdKind> schemars::JsonSchema for IdSet<Of> {
     fn schema_name() -> Cow<'static, str> {
         "CpuList".into()
     }
@@ -146,7 +147,7 @@ impl schemars::JsonSchema for CpuSet {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::engine::model::set;
+    use crate::engine::model::{CpuSet, set};
 
     #[test]
     fn lists_are_read_as_people_type_them() {

@@ -2,7 +2,7 @@ mod devices;
 
 use super::*;
 use crate::engine::model::policy::{CoreKind, NodeOrder};
-use crate::engine::model::{ORDINARY, Shape, Topology, set};
+use crate::engine::model::{ORDINARY, Shape, Topology, node_set, set};
 
 const D16: &str = "sockets=2,cores=4,threads=2,siblings=split";
 
@@ -179,12 +179,12 @@ fn restricted_neither_counts_on_isolcpus_nor_mixes_them_in_to_stay_on_one_node()
 
 #[test]
 fn the_order_of_precedence_is_bound_nodes_then_expected_cpus_then_devices() {
-    let (machine, mut case) = (machine(D16), Case { near: set("1"), ..Case::default() });
+    let (machine, mut case) = (machine(D16), Case { near: node_set("1"), ..Case::default() });
     assert_eq!(case.on(&machine, "1-7,9-15", 2), "4,12");
     assert_eq!(case.on(&machine, "1-3,7,9-11,15", 4), "1,7,9,15", "all that is near, and then the rest");
     case.expected = set("4-7,12-15");
     assert_eq!(case.on(&machine, "1-7,9-15", 2), "1,9");
-    case.bound = set("1");
+    case.bound = node_set("1");
     assert_eq!(case.on(&machine, "1-7,9-15", 2), "4,12");
     assert_eq!(case.on(&machine, "1-4,9-11", 2), "bound_nodes");
 }
@@ -213,14 +213,14 @@ fn memory_and_huge_pages_steer_the_choice_and_widen_the_binding() {
 
     let (layout, mut room) = (Layout::new(machine.clone()), MemoryRoom::default());
     room.claim(&room.charge(&layout, &set("0"), &need(ORDINARY, 12)).0);
-    assert_eq!(room.charge(&layout, &set("1"), &need(ORDINARY, 4)).1, set("0"));
-    assert_eq!(room.charge(&layout, &set("1"), &need(ORDINARY, 8)).1, set("0-1"));
-    assert_eq!(room.charge(&layout, &set("1"), &need(ORDINARY, 99)).1, set("0-3"));
+    assert_eq!(room.charge(&layout, &set("1"), &need(ORDINARY, 4)).1, node_set("0"));
+    assert_eq!(room.charge(&layout, &set("1"), &need(ORDINARY, 8)).1, node_set("0-1"));
+    assert_eq!(room.charge(&layout, &set("1"), &need(ORDINARY, 99)).1, node_set("0-3"));
     assert_eq!(Case { memory: need(ORDINARY, 8), room, ..Case::default() }.on(&machine, "1-7", 1), "2");
 
     machine.nodes[0].has_memory = Some(false);
     let layout = Layout::new(machine);
-    assert_eq!(MemoryRoom::default().charge(&layout, &set("0"), &need(ORDINARY, 1)).1, set("1"));
+    assert_eq!(MemoryRoom::default().charge(&layout, &set("0"), &need(ORDINARY, 1)).1, node_set("1"));
     // Nodes 0 and 1 have the same 16 GiB.
     let room = MemoryRoom::default().by_domain(&layout, &need(ORDINARY, 30));
     assert_eq!([room.fits(&[0, 1]), room.fits(&[1, 3])], [false, true]);

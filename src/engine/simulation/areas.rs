@@ -1,0 +1,62 @@
+//! The optional areas of the engine. Each life has a random few, so that they meet in every combination and still
+//! leave room for the defaults.
+
+use std::collections::BTreeSet;
+
+use strum::VariantArray;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, VariantArray)]
+pub enum Area {
+    /// Homes, the reserved pool, mixed containers, room to grow and lending.
+    MorePools,
+    /// The life begins under kubelet's static policy.
+    Takeover,
+    /// The life ends with `unpin-all`.
+    UnpinAll,
+    /// The runtime tells of a resize of the pod's own cgroup.
+    PodResizes,
+    Sandboxes,
+    HookGpus,
+    PauseContainers,
+    BoundMemory,
+    Isolcpus,
+    PlacementSettings,
+    Systemd,
+    /// The kernel measures how long containers wait for a CPU.
+    Pressure,
+    Mounts,
+    Rescheduling,
+    QuietCpus,
+}
+
+impl Area {
+    pub fn random(rng: &mut fastrand::Rng) -> BTreeSet<Self> {
+        let percent = |area: &Self| if *area == Self::MorePools { 66 } else { 25 };
+        Self::VARIANTS.iter().copied().filter(|area| rng.u8(..100) < percent(area)).collect()
+    }
+}
+
+/// A run in which one of these never came about has not tested it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, VariantArray)]
+pub enum Sight {
+    BorrowedCpus,
+    Home,
+    MixedContainer,
+    ReservedPool,
+    RoomToGrow,
+    KubeletsGrantKept,
+    Unpinned,
+    PodQuotaRemovedAgain,
+    Gvisor,
+    DetectedSandbox,
+    PinnedVirtualMachine,
+    HookGpu,
+    PauseContainerMoved,
+    BoundMemory,
+    GrantOnIsolcpus,
+    HardRule,
+    LateWriteBySystemd,
+    CpuFiles,
+    PodDeleted,
+    QuietCpus,
+}
