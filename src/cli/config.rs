@@ -53,12 +53,12 @@ pub fn read_text(file: &Path, limit: usize) -> Result<String> {
         false => std::fs::File::open(file).and_then(|file| files::read_limited(file, limit)),
     };
     let text = bytes.and_then(|bytes| files::decode(&bytes).map(str::to_owned));
-    text.map_err(|error| anyhow!(Problem::new(format!("cannot be read: {error}")).in_file(file)))
+    text.map_err(|error| Problem::new(format!("cannot be read: {error}")).in_file(file))
 }
 
 pub fn load(file: &Path, online: Option<&CpuSet>) -> Result<Policy> {
     let policy = config::parse(&read_text(file, config::MAX_CONFIG_BYTES)?, online);
-    Ok(policy.map_err(|problem| anyhow!(problem.in_file(file)))?.unwrap_or_else(|| {
+    Ok(policy.map_err(|problem| problem.in_file(file))?.unwrap_or_else(|| {
         super::note("note: the configuration is empty, which a reload rejects; for the defaults, write version: 1");
         Policy::default()
     }))

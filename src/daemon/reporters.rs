@@ -49,7 +49,7 @@ impl Reporters {
             Ok(saved) => reporters.history = History::restore(&saved),
             Err(message) => {
                 let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-                reporters.notify(now, &Notice::node(Kind::StateSetAside, message));
+                reporters.notify(now, &Notice::node(Kind::StateSetAside, message.to_string()));
             }
         }
         reporters

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 
 use crate::edge::config::{self, Watch};
 use crate::edge::store::State;
@@ -61,7 +61,7 @@ impl Settings {
                     policy.unwrap_or_default(),
                 ))
             }
-            (Err(problem), None) => Err(anyhow!(problem.in_file(file))),
+            (Err(problem), None) => Err(problem.in_file(file)),
         }
     }
 

@@ -125,7 +125,7 @@ struct Writer {
 }
 
 impl Job<Contents> for Writer {
-    fn run(&mut self, contents: &Contents) -> Result<(), String> {
+    fn run(&mut self, contents: &Contents) -> anyhow::Result<()> {
         // This labels what the thread creates from now on. It fails where there is no SELinux, and no need.
         let _ = fs::write("/proc/thread-self/attr/fscreate", SELINUX_LABEL);
         // The same contents come again only when a file has been lost.
@@ -156,7 +156,7 @@ impl Job<Contents> for Writer {
         let first_error = outcomes.values().find_map(|outcome| outcome.clone().err());
         *self.outcomes.lock() = outcomes;
         self.written = first_error.is_none().then(|| contents.clone());
-        first_error.map_or(Ok(()), Err)
+        first_error.map_or(Ok(()), |why| Err(anyhow::anyhow!(why)))
     }
 
     fn needs_rerun(&self) -> bool {

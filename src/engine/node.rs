@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use anyhow::Result;
+
 use super::model::{
     CgroupPath, Change, CpuSet, Device, Locality, NodeSet, Partition, PodsCpuset, Quota, Usage, Weight,
 };
@@ -75,7 +77,7 @@ pub trait Cgroups {
 
     /// Makes each cgroup of `plan` a partition of its CPUs, or no partition if it has none, and removes the
     /// partitions of containers that have exited. Any other partition is somebody else's, and stays.
-    fn set_partitions(&mut self, root: &CgroupPath, plan: &[Partition]) -> Result<(), String>;
+    fn set_partitions(&mut self, root: &CgroupPath, plan: &[Partition]) -> Result<()>;
 }
 
 pub trait Devices {
@@ -121,7 +123,7 @@ impl Cgroups for Unreachable {
 
     fn widen_pods(&mut self, _: &CgroupPath, _: &CpuSet) {}
 
-    fn set_partitions(&mut self, _: &CgroupPath, _: &[Partition]) -> Result<(), String> {
+    fn set_partitions(&mut self, _: &CgroupPath, _: &[Partition]) -> Result<()> {
         Ok(())
     }
 }

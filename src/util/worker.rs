@@ -3,11 +3,13 @@
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use anyhow::Result;
+
 const RETRY_AFTER: Duration = Duration::from_secs(2);
 
 pub trait Job<T>: Send + 'static {
     /// After an error it is run again with the same value, unless a newer one comes first.
-    fn run(&mut self, value: &T) -> Result<(), String>;
+    fn run(&mut self, value: &T) -> Result<()>;
 
     /// Whether the last run's result has been lost, as when its file was deleted. It is then run again.
     fn needs_rerun(&self) -> bool {
@@ -58,7 +60,7 @@ impl<T> Shared<T> {
             }
             let Some(value) = &latest else { continue };
             self.lock().running = true;
-            let error = job.run(value).err();
+            let error = job.run(value).err().map(|error| format!("{error:#}"));
             failed = error.is_some();
             let mut state = self.lock();
             state.running = false;

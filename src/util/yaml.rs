@@ -3,6 +3,7 @@
 use std::fmt;
 use std::path::Path;
 
+use anyhow::anyhow;
 use serde::de::DeserializeOwned;
 use serde_saphyr::budget::BudgetBreach;
 use serde_saphyr::{DuplicateKeyPolicy, Error, NonFiniteFloatPolicy};
@@ -24,16 +25,16 @@ pub struct Problem {
 }
 
 impl Problem {
-    pub fn new(message: impl Into<String>) -> Self {
-        Self { line: None, message: message.into() }
+    pub fn new(message: impl fmt::Display) -> Self {
+        Self { line: None, message: message.to_string() }
     }
 
     /// As compilers print it: `file:line: message`.
-    pub fn in_file(&self, path: &Path) -> String {
+    pub fn in_file(&self, path: &Path) -> anyhow::Error {
         let path = text::bounded(&path.to_string_lossy(), 1024);
         match self.line {
-            Some(line) => format!("{path}:{line}: {}", self.message),
-            None => format!("{path}: {}", self.message),
+            Some(line) => anyhow!("{path}:{line}: {}", self.message),
+            None => anyhow!("{path}: {}", self.message),
         }
     }
 }

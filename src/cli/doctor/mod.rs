@@ -7,7 +7,7 @@ use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use findings::{Findings, Level};
 use tokio::sync::mpsc;
 
@@ -66,7 +66,7 @@ pub fn run(args: &Args) -> Result<bool> {
 fn check_runtime(found: &mut Findings, socket: &Path) -> Option<Peer> {
     let peer = match std::fs::metadata(socket) {
         Ok(metadata) if metadata.file_type().is_socket() => ask_runtime_version(socket),
-        Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => Err(error.to_string()),
+        Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => Err(error.into()),
         _ => {
             found.add(Level::Fail, "nri", format!("there is no socket at {}", socket.display()), nri::HOW_TO_ENABLE);
             return None;
@@ -103,9 +103,8 @@ fn check_runtime(found: &mut Findings, socket: &Path) -> Option<Peer> {
 }
 
 /// Learns the runtime's version from Configure, and declines there: the runtime neither synchronizes nor sends events.
-fn ask_runtime_version(socket: &Path) -> Result<Peer, String> {
-    let runtime =
-        tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(|error| error.to_string())?;
+fn ask_runtime_version(socket: &Path) -> Result<Peer> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     runtime.block_on(async {
         let ((sender, mut messages), (_unsolicited, to_send)) = (mpsc::channel(4), mpsc::channel(1));
         let identity = Identity { name: "corepin-doctor".into(), index: "99".into() };
@@ -116,8 +115,8 @@ fn ask_runtime_version(socket: &Path) -> Result<Peer, String> {
                 let _ = tokio::time::timeout(Duration::from_millis(50), messages.recv()).await;
                 Ok(peer)
             }
-            Ok(Some(Message::Down(why))) => Err(why),
-            _ => Err("no answer in 5 s".into()),
+            Ok(Some(Message::Down(why))) => Err(anyhow!(why)),
+            _ => Err(anyhow!("no answer in 5 s")),
         }
     })
 }

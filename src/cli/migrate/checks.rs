@@ -108,7 +108,12 @@ fn check_settings(found: &mut Findings, policy: &Policy, kubelets: &Value) {
     let translation = match kubelet::translate(kubelets) {
         Ok(translation) => translation.config,
         Err(why) => {
-            return found.add(Level::Warn, "settings", why, "compare kubelet's settings with corepin's by hand");
+            return found.add(
+                Level::Warn,
+                "settings",
+                why.to_string(),
+                "compare kubelet's settings with corepin's by hand",
+            );
         }
     };
     let mut missing = Vec::new();

@@ -4,9 +4,11 @@ mod by_hand;
 mod checks;
 mod clients;
 mod containers;
+mod edit;
 mod files;
 mod plan;
 mod progress;
+mod service;
 mod steps;
 mod survey;
 

@@ -12,11 +12,11 @@ use super::checks::{CHANGE_THE_SOURCE, SOURCE_OF_FILES};
 use super::files::{apply, back_up, copy, remove_state};
 use super::plan::{FileEdit, Plan, Step};
 use super::progress::Progress;
+use super::service::{self, Service};
 use super::{clients, containers};
 use crate::cli::doctor::findings::Level;
 use crate::cli::{fetch_report, screen};
 use crate::edge::kubelet::checkpoints::{self, CPU_MANAGER};
-use crate::edge::kubelet::service::{self, Service};
 use crate::engine::report::{Report, State};
 use crate::paths::Paths;
 

@@ -7,12 +7,12 @@ use std::time::SystemTime;
 use anyhow::{Result, anyhow};
 
 use super::Args;
+use super::edit::{self, Edit, SWITCHES};
 use super::plan::{FileEdit, Plan};
+use super::service::{Service, Unit};
 use crate::cli::processes;
 use crate::edge::kubelet::checkpoints::{self, CPU_MANAGER, MEMORY_MANAGER};
-use crate::edge::kubelet::edit::{self, Edit, SWITCHES};
 use crate::edge::kubelet::installation::{Installation, Locations};
-use crate::edge::kubelet::service::{Service, Unit};
 use crate::util::text;
 use crate::util::yaml::Problem;
 
@@ -37,7 +37,7 @@ impl Survey {
         let unit = match (Service { unit: args.unit.clone() }).describe() {
             Ok(unit) if unit.is_loaded => unit,
             other => {
-                let why = other.err().unwrap_or_else(|| format!("systemd has no unit {}", text::name(&args.unit)));
+                let why = other.err().unwrap_or_else(|| anyhow!("systemd has no unit {}", text::name(&args.unit)));
                 obstacles.push(format!("kubelet cannot be restarted ({why}); --unit names its unit"));
                 Unit::default()
             }
@@ -64,7 +64,9 @@ impl Survey {
         let kubelet = Installation::find(process.as_deref(), locations).map_err(anyhow::Error::msg)?;
         let plan = Plan::new(&kubelet, &unit, args).map_err(anyhow::Error::msg)?;
         for edit in plan.edits.iter().filter(|edit| edit.new_text.is_none()) {
-            obstacles.push(Problem::new("its layout is one that corepin cannot edit safely").in_file(&edit.path));
+            obstacles.push(
+                Problem::new("its layout is one that corepin cannot edit safely").in_file(&edit.path).to_string(),
+            );
         }
         if !plan.stray_flags.is_empty() {
             let changes = plan.stray_flags.join(", ");
@@ -81,7 +83,7 @@ fn is_in_container(proc_root: &Path) -> bool {
 }
 
 impl Plan {
-    fn new(kubelet: &Installation, unit: &Unit, args: &Args) -> Result<Self, String> {
+    fn new(kubelet: &Installation, unit: &Unit, args: &Args) -> Result<Self> {
         // Every file is edited that has such a setting, also one that is overridden today.
         let mut edits = Vec::new();
         let mut add = |path: &PathBuf, Edit { changes, text }| {

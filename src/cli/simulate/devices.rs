@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -18,19 +18,19 @@ const MAX_DEVICES: usize = 1024;
 pub struct NodeList(Vec<usize>);
 
 impl FromStr for NodeList {
-    type Err = String;
+    type Err = anyhow::Error;
 
-    fn from_str(list: &str) -> Result<Self, String> {
+    fn from_str(list: &str) -> Result<Self> {
         let mut nodes = Vec::new();
         if list.trim().is_empty() {
             return Ok(Self(nodes));
         }
         for part in list.split(',') {
-            let wrong = || format!("\"{}\" is not a NUMA node; write a list such as 0,0,1 or 0-3", text::excerpt(part));
+            let wrong = || anyhow!("\"{}\" is not a NUMA node; write a list such as 0,0,1 or 0-3", text::excerpt(part));
             let range = part.parse().ok().and_then(NodeSet::non_empty).ok_or_else(wrong)?;
             nodes.extend(range.iter());
             if nodes.len() > MAX_DEVICES {
-                return Err(format!("a pod can be given at most {MAX_DEVICES} devices; name fewer NUMA nodes"));
+                bail!("a pod can be given at most {MAX_DEVICES} devices; name fewer NUMA nodes");
             }
         }
         Ok(Self(nodes))
@@ -39,9 +39,9 @@ impl FromStr for NodeList {
 
 /// A scenario can have `1`, `"0,0,1"` or `[0, 0, 1]`.
 impl TryFrom<Value> for NodeList {
-    type Error = String;
+    type Error = anyhow::Error;
 
-    fn try_from(value: Value) -> Result<Self, String> {
+    fn try_from(value: Value) -> Result<Self> {
         let as_text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
         match &value {
             Value::Array(items) => items.iter().map(as_text).collect::<Vec<_>>().join(",").parse(),
@@ -58,14 +58,14 @@ pub struct DeviceNodes {
 }
 
 impl FromStr for DeviceNodes {
-    type Err = String;
+    type Err = anyhow::Error;
 
-    fn from_str(typed: &str) -> Result<Self, String> {
+    fn from_str(typed: &str) -> Result<Self> {
         let usage = "write a pod's name and NUMA nodes, like trainer=1 or ml/trainer=0-1";
-        let (name, nodes) = typed.split_once('=').ok_or(usage)?;
+        let (name, nodes) = typed.split_once('=').context(usage)?;
         let nodes: NodeList = nodes.parse()?;
         if nodes.0.is_empty() {
-            return Err(usage.into());
+            bail!(usage);
         }
         Ok(Self { name: text::name(name.trim()), nodes })
     }

@@ -1,5 +1,6 @@
 //! The pod templates in each kind of object, and how many pods each stands for.
 
+use anyhow::{Context, Result, anyhow};
 use serde_json::Value;
 
 use super::manifest::{check_spelling, word};
@@ -40,7 +41,7 @@ pub fn is_custom(object: &Value, kind: &str) -> bool {
 }
 
 /// Empty for a kind that makes no pods.
-pub fn templates(object: &Value, kind: &str) -> Result<Vec<Template>, String> {
+pub fn templates(object: &Value, kind: &str) -> Result<Vec<Template>> {
     let spec = &object["spec"];
     if kind == "LeaderWorkerSet" {
         return leaders_and_workers(spec);
@@ -88,24 +89,24 @@ fn has_finished(job: &Value) -> bool {
     })
 }
 
-fn pods_at_once(job: &Value) -> Result<usize, String> {
+fn pods_at_once(job: &Value) -> Result<usize> {
     let completions = word(&job["completions"]).and_then(|number| number.parse().ok());
     Ok(count(&job["parallelism"])?.min(completions.unwrap_or(usize::MAX)))
 }
 
 /// The API server's default is 1.
-fn count(value: &Value) -> Result<usize, String> {
+fn count(value: &Value) -> Result<usize> {
     if value.is_null() {
         return Ok(1);
     }
     let count = word(value).and_then(|number| number.parse().ok()).filter(|count| *count <= MAX_CONTAINERS);
-    count.ok_or_else(|| {
+    count.with_context(|| {
         format!("the number of pods must be from 0 to {MAX_CONTAINERS}, not {}", text::excerpt(&value.to_string()))
     })
 }
 
 /// Each of the `replicas` is a group of `size` pods. One leads it, from the workers' template if it has none.
-fn leaders_and_workers(spec: &Value) -> Result<Vec<Template>, String> {
+fn leaders_and_workers(spec: &Value) -> Result<Vec<Template>> {
     let group = &spec["leaderWorkerTemplate"];
     check_spelling(spec, &["replicas", "leaderWorkerTemplate"])?;
     check_spelling(group, &["size", "leaderTemplate", "workerTemplate"])?;
@@ -119,7 +120,7 @@ fn leaders_and_workers(spec: &Value) -> Result<Vec<Template>, String> {
 }
 
 /// Finds an operator's pod templates at any depth. The counts on the way to one multiply, as in a JobSet.
-fn search(node: &Value, mut copies: usize, unread: &[String], found: &mut Vec<Template>) -> Result<(), String> {
+fn search(node: &Value, mut copies: usize, unread: &[String], found: &mut Vec<Template>) -> Result<()> {
     if let Some(items) = node.as_array() {
         return items.iter().try_for_each(|item| search(item, copies, unread, found));
     }
@@ -166,7 +167,7 @@ fn with_container_names(template: &Value) -> Value {
 }
 
 /// `Deploymnet` must not pass for an operator's kind, nor `pod` for one that makes no pods.
-fn check_kind(object: &Value, kind: &str, has_template: bool) -> Result<(), String> {
+fn check_kind(object: &Value, kind: &str, has_template: bool) -> Result<()> {
     let has_known_content = has_template
         || object["spec"]["containers"].is_array()
         || object["spec"]["limits"].is_array()
@@ -177,9 +178,9 @@ fn check_kind(object: &Value, kind: &str, has_template: bool) -> Result<(), Stri
     let one_slip_away = KNOWN.into_iter().find(|known| strsim::osa_distance(kind, known) == 1);
     match one_slip_away.or_else(|| text::nearest(kind, KNOWN)) {
         Some(meant) => {
-            Err(format!("unknown kind; did you mean \"{meant}\"? If it is an operator's, give its apiVersion"))
+            Err(anyhow!("unknown kind; did you mean \"{meant}\"? If it is an operator's, give its apiVersion"))
         }
         None if has_template => Ok(()),
-        None => Err(format!("unknown kind; valid here: {}, or an operator's with its apiVersion", KNOWN.join(", "))),
+        None => Err(anyhow!("unknown kind; valid here: {}, or an operator's with its apiVersion", KNOWN.join(", "))),
     }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use anyhow::{Context, Result, anyhow, bail};
 use serde_json::Value;
 
 use super::resources::{self, Amount, LimitRange};
@@ -80,16 +81,16 @@ fn annotation_value(value: &Value) -> String {
 }
 
 /// Most unknown keys do not matter here, but a misspelling of one of `keys` would change the result.
-pub fn check_spelling(object: &Value, keys: &[&str]) -> Result<(), String> {
+pub fn check_spelling(object: &Value, keys: &[&str]) -> Result<()> {
     match keys.iter().find_map(|key| Some((yaml::misspelling(object, key)?, key))) {
-        Some((typed, key)) => Err(format!("unknown key \"{}\"; did you mean \"{key}\"?", text::excerpt(typed))),
+        Some((typed, key)) => Err(anyhow!("unknown key \"{}\"; did you mean \"{key}\"?", text::excerpt(typed))),
         None => Ok(()),
     }
 }
 
 impl PodSpec {
     /// `template` is a Pod or a pod template.
-    pub fn read(template: &Value, namespace: &str, workload: &str, ranges: &[&LimitRange]) -> Result<Self, String> {
+    pub fn read(template: &Value, namespace: &str, workload: &str, ranges: &[&LimitRange]) -> Result<Self> {
         let spec = &template["spec"];
         check_spelling(spec, &["containers", "initContainers", "resources", "runtimeClassName"])?;
         check_spelling(&template["metadata"], &["annotations"])?;
@@ -132,20 +133,20 @@ impl PodSpec {
     }
 }
 
-fn containers<'a>(spec: &'a Value, ranges: &[&LimitRange]) -> Result<Vec<Defaulted<'a>>, String> {
+fn containers<'a>(spec: &'a Value, ranges: &[&LimitRange]) -> Result<Vec<Defaulted<'a>>> {
     let list = |key: &str| spec[key].as_array().map_or(&[][..], Vec::as_slice);
     if list("containers").is_empty() {
-        return Err("it has no containers; check the indentation under spec".into());
+        bail!("it has no containers; check the indentation under spec");
     }
     let init_role = |init: &Value| if init["restartPolicy"] == "Always" { Role::Sidecar } else { Role::Init };
     let inits = list("initContainers").iter().map(|init| (init, init_role(init)));
     let mut all: Vec<Defaulted> = Vec::new();
     for (container, role) in inits.chain(list("containers").iter().map(|app| (app, Role::App))) {
-        let name = word(&container["name"]).ok_or("a container has no name")?;
+        let name = word(&container["name"]).context("a container has no name")?;
         if all.iter().any(|other| other.name == name) {
-            return Err(format!("two containers are named {name}; rename one"));
+            bail!("two containers are named {name}; rename one");
         }
-        all.push(Defaulted::read(container, &name, role, ranges).map_err(|why| format!("container {name}: {why}"))?);
+        all.push(Defaulted::read(container, &name, role, ranges).map_err(|why| anyhow!("container {name}: {why}"))?);
     }
     Ok(all)
 }
@@ -176,10 +177,10 @@ fn qos(amounts: &[Amount]) -> Qos {
 }
 
 impl<'a> Defaulted<'a> {
-    fn read(container: &'a Value, name: &str, role: Role, ranges: &[&LimitRange]) -> Result<Self, String> {
+    fn read(container: &'a Value, name: &str, role: Role, ranges: &[&LimitRange]) -> Result<Self> {
         check_spelling(container, &["resources"])?;
         if let Some(side) = ["limits", "requests"].into_iter().find(|side| container.get(side).is_some()) {
-            return Err(format!("{side} belongs under resources; check its indentation"));
+            bail!("{side} belongs under resources; check its indentation");
         }
         let resources = &container["resources"];
         resources::check_keys(resources)?;

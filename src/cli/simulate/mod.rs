@@ -100,8 +100,7 @@ fn policy(args: &Args, script: &Script, machine: &Topology) -> Result<Policy> {
     Ok(match (&args.config, &script.config) {
         (Some(file), _) => super::config::load(file, Some(&machine.online))?,
         (None, Some((text, file))) => {
-            let located =
-                |problem: Problem| anyhow!(Problem::new(format!("under config: {}", problem.message)).in_file(file));
+            let located = |problem: Problem| Problem::new(format!("under config: {}", problem.message)).in_file(file);
             crate::edge::config::parse(text, Some(&machine.online)).map_err(located)?.unwrap_or_default()
         }
         (None, None) => Policy::default(),

@@ -1,5 +1,6 @@
 //! Requests and limits, with the defaults that the API server fills in.
 
+use anyhow::{Context, Result, anyhow, bail};
 use serde_json::Value;
 
 use crate::util::{quantity, text};
@@ -21,12 +22,12 @@ pub struct LimitRange {
     max: Option<u64>,
 }
 
-fn read_quantity(object: &Value, side: &str, resource: &str) -> Result<Option<u64>, String> {
+fn read_quantity(object: &Value, side: &str, resource: &str) -> Result<Option<u64>> {
     let value = &object[side][resource];
     if value.is_null() {
         return Ok(None);
     }
-    quantity::millis(value).map(Some).ok_or_else(|| {
+    quantity::millis(value).map(Some).with_context(|| {
         let example = if resource == "cpu" { "2 or 500m" } else { "512Mi or 2Gi" };
         let (resource, value) = (text::excerpt(resource), text::excerpt(&value.to_string()));
         format!("{side}.{resource} is {value}, which is not a quantity; write it like {example}")
@@ -34,12 +35,12 @@ fn read_quantity(object: &Value, side: &str, resource: &str) -> Result<Option<u6
 }
 
 /// The API server rejects these mistakes. Passed over, they would turn a Guaranteed pod into a shared one.
-pub fn check_keys(resources: &Value) -> Result<(), String> {
+pub fn check_keys(resources: &Value) -> Result<()> {
     const SIDES: [&str; 3] = ["limits", "requests", "claims"];
     const BUILT_IN: [&str; 3] = ["cpu", "memory", "ephemeral-storage"];
     let unknown = |typed: &str, place: &str, valid: [&str; 3]| {
         let guess = text::nearest(typed, valid).map(|key| format!(" did you mean \"{key}\"?")).unwrap_or_default();
-        format!("unknown key \"{}\" under {place};{guess} valid here: {}", text::excerpt(typed), valid.join(", "))
+        anyhow!("unknown key \"{}\" under {place};{guess} valid here: {}", text::excerpt(typed), valid.join(", "))
     };
     for (side, amounts) in entries(resources, "resources")? {
         if !SIDES.contains(&side.as_str()) {
@@ -57,12 +58,9 @@ pub fn check_keys(resources: &Value) -> Result<(), String> {
     Ok(())
 }
 
-fn entries<'a>(map: &'a Value, name: &str) -> Result<impl Iterator<Item = (&'a String, &'a Value)> + use<'a>, String> {
+fn entries<'a>(map: &'a Value, name: &str) -> Result<impl Iterator<Item = (&'a String, &'a Value)> + use<'a>> {
     if !map.is_object() && !map.is_null() {
-        return Err(format!(
-            "{name} is {}; write a `key: value` on each line below it",
-            text::excerpt(&map.to_string())
-        ));
+        bail!("{name} is {}; write a `key: value` on each line below it", text::excerpt(&map.to_string()));
     }
     Ok(map.as_object().into_iter().flatten())
 }
@@ -81,17 +79,17 @@ pub fn asks_for_gpus(resources: &Value) -> bool {
 }
 
 impl Amount {
-    fn as_written(resources: &Value, name: &str) -> Result<Self, String> {
+    fn as_written(resources: &Value, name: &str) -> Result<Self> {
         let (request, limit) = (read_quantity(resources, "requests", name)?, read_quantity(resources, "limits", name)?);
         let amount = Self { request, limit };
         if amount.request_exceeds_limit() {
-            return Err(format!("requests.{name} is above limits.{name}; lower the one or raise the other"));
+            bail!("requests.{name} is above limits.{name}; lower the one or raise the other");
         }
         Ok(amount)
     }
 
     /// A missing request is the container's own limit. Only then do the LimitRanges fill in what is still missing.
-    pub fn of_container(resources: &Value, name: &str, ranges: &[&LimitRange]) -> Result<Self, String> {
+    pub fn of_container(resources: &Value, name: &str, ranges: &[&LimitRange]) -> Result<Self> {
         let mut amount = Self::as_written(resources, name)?;
         amount.request = amount.request.or(amount.limit);
         let ranges = || ranges.iter().filter(|range| range.resource == name);
@@ -105,13 +103,13 @@ impl Amount {
 
     /// `spec.resources`. Where it has limits, a missing request is what the containers request together, or else
     /// the limit.
-    pub fn of_pod(resources: &Value, name: &str, of_containers: Option<u64>) -> Result<Self, String> {
+    pub fn of_pod(resources: &Value, name: &str, of_containers: Option<u64>) -> Result<Self> {
         let mut amount = Self::as_written(resources, name)?;
         if resources["limits"].as_object().is_some_and(|limits| !limits.is_empty()) {
             amount.request = amount.request.or(of_containers).or(amount.limit);
         }
         if amount.request_exceeds_limit() || amount.request.is_some_and(|request| Some(request) < of_containers) {
-            return Err(format!("its containers request more {name} than the pod has; raise the pod's"));
+            bail!("its containers request more {name} than the pod has; raise the pod's");
         }
         Ok(amount)
     }
@@ -131,8 +129,8 @@ impl Amount {
 }
 
 impl LimitRange {
-    pub fn read(object: &Value, namespace: &str, name: &str) -> Result<Vec<Self>, String> {
-        let items = object["spec"]["limits"].as_array().ok_or("it has no list at spec.limits")?;
+    pub fn read(object: &Value, namespace: &str, name: &str) -> Result<Vec<Self>> {
+        let items = object["spec"]["limits"].as_array().context("it has no list at spec.limits")?;
         let mut ranges = Vec::new();
         for item in items.iter().filter(|item| item["type"] == "Container") {
             for resource in ["cpu", "memory"] {
@@ -146,7 +144,7 @@ impl LimitRange {
         Ok(ranges)
     }
 
-    fn admit(&self, amount: Amount) -> Result<(), String> {
+    fn admit(&self, amount: Amount) -> Result<()> {
         let fault = if amount.request_exceeds_limit() {
             "request is above the default limit"
         } else if amount.request < self.min {
@@ -157,6 +155,6 @@ impl LimitRange {
             return Ok(());
         };
         let Self { resource, name, .. } = self;
-        Err(format!("its {resource} {fault} of LimitRange {name}, so Kubernetes would reject the pod; change either"))
+        Err(anyhow!("its {resource} {fault} of LimitRange {name}, so Kubernetes would reject the pod; change either"))
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
@@ -116,7 +116,7 @@ impl Script {
     }
 
     fn read_file(&mut self, file: &Path, may_be_scenario: bool) -> Result<()> {
-        let located = |problem: Problem| anyhow!(problem.in_file(file));
+        let located = |problem: Problem| problem.in_file(file);
         let text = read_text(file, MAX_INPUT_BYTES)?;
         let documents = yaml::documents::<Value>(&text).map_err(located)?;
         let is_scenario = |document: &Value| {
@@ -165,7 +165,7 @@ impl Script {
     }
 
     fn add(&mut self, file: &Path, document: Value) -> Result<()> {
-        self.workloads.add(file, document).map_err(|why| anyhow!(Problem::new(why).in_file(file)))
+        self.workloads.add(file, document).map_err(|why| Problem::new(why).in_file(file))
     }
 
     /// Starts what was added, with a step for each document.

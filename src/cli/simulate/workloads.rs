@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use serde_json::Value;
 
 use super::kinds::{self, Template};
@@ -51,12 +51,12 @@ pub struct Workloads {
 
 impl Workloads {
     /// An object, or a list of them.
-    pub fn add(&mut self, file: &Path, document: Value) -> Result<(), String> {
+    pub fn add(&mut self, file: &Path, document: Value) -> Result<()> {
         self.document_count += 1;
         self.add_items(file, document)
     }
 
-    fn add_items(&mut self, file: &Path, mut document: Value) -> Result<(), String> {
+    fn add_items(&mut self, file: &Path, mut document: Value) -> Result<()> {
         let implied_kind = document["kind"].as_str().and_then(|kind| kind.strip_suffix("List")).map(str::to_owned);
         let items = if document.is_array() { Some(&mut document) } else { document.get_mut("items") };
         let Some(items) = items.and_then(Value::as_array_mut) else { return self.add_object(file, &document) };
@@ -70,19 +70,19 @@ impl Workloads {
         Ok(())
     }
 
-    fn add_object(&mut self, file: &Path, object: &Value) -> Result<(), String> {
+    fn add_object(&mut self, file: &Path, object: &Value) -> Result<()> {
         check_spelling(object, &["kind", "metadata"])?;
-        let kind = word(&object["kind"]).ok_or("a document has no kind; give Kubernetes manifests or a Scenario")?;
+        let kind = word(&object["kind"]).context("a document has no kind; give Kubernetes manifests or a Scenario")?;
         let metadata = &object["metadata"];
         let name = word(&metadata["name"]).or_else(|| word(&metadata["generateName"])).unwrap_or("unnamed".into());
         let namespace = word(&metadata["namespace"]).unwrap_or("default".into());
-        let named = |why: String| format!("{kind} {name}: {why}");
+        let named = |why: anyhow::Error| anyhow!("{kind} {name}: {why}");
         if kind == "LimitRange" {
             self.ranges.extend(LimitRange::read(object, &namespace, &name).map_err(named)?);
             return Ok(());
         }
         if kind == "RuntimeClass" {
-            let handler = word(&object["handler"]).ok_or_else(|| named("it has no handler".into()))?;
+            let handler = word(&object["handler"]).ok_or_else(|| named(anyhow!("it has no handler")))?;
             self.handlers.insert(name, handler);
             return Ok(());
         }
@@ -112,7 +112,7 @@ impl Workloads {
                 self.notes.owners.push(title);
                 continue;
             }
-            let located = |why| anyhow!(Problem::new(format!("{title}: {why}")).in_file(&object.file));
+            let located = |why| Problem::new(format!("{title}: {why}")).in_file(&object.file);
             let pods = self.pods_of(object).map_err(located)?;
             match (object.is_custom, pods.len()) {
                 (true, _) if object.templates.is_empty() => self.notes.without_template.push(title),
@@ -127,7 +127,7 @@ impl Workloads {
         Ok(groups.into_values().collect())
     }
 
-    fn pods_of(&mut self, object: &Object) -> Result<Vec<PodSpec>, String> {
+    fn pods_of(&mut self, object: &Object) -> Result<Vec<PodSpec>> {
         let Key { namespace, kind, name } = &object.key;
         let ranges: Vec<&LimitRange> =
             self.ranges.iter().filter(|range| range.namespace == *namespace && !object.is_admitted).collect();
@@ -135,7 +135,7 @@ impl Workloads {
         for template in object.templates.iter().filter(|template| template.copies != Some(0)) {
             self.pod_count += template.copies.unwrap_or(1);
             if self.pod_count > MAX_CONTAINERS {
-                return Err(format!("that makes more than {MAX_CONTAINERS} pods; simulate one node's worth"));
+                bail!("that makes more than {MAX_CONTAINERS} pods; simulate one node's worth");
             }
             self.notes.nodes.extend(word(&template.pod["spec"]["nodeName"]));
             let unread_counts = template.unread_counts.iter().map(|key| format!("{key} in {kind} {name}"));

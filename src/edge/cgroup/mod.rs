@@ -14,6 +14,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use anyhow::{Result, anyhow};
 use cpuset::{crun_leaf, subdirectories, write_cpuset};
 use file::{read_list, write};
 use nix::sys::statfs;
@@ -243,13 +244,13 @@ impl Cgroups for CgroupFs {
         }
     }
 
-    fn set_partitions(&mut self, root: &CgroupPath, plan: &[Partition]) -> Result<(), String> {
+    fn set_partitions(&mut self, root: &CgroupPath, plan: &[Partition]) -> Result<()> {
         if self.unified {
             self.partitions.apply(root, plan)
         } else if plan.iter().all(|partition| partition.cpus.is_empty()) {
             Ok(())
         } else {
-            Err("partitions need cgroup v2, and this node has v1".into())
+            Err(anyhow!("partitions need cgroup v2, and this node has v1"))
         }
     }
 }

@@ -4,6 +4,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
+use anyhow::{Result, anyhow, bail};
+
 use super::{children, read, write};
 use crate::engine::CgroupError;
 use crate::engine::model::{CgroupPath, CpuSet, Partition};
@@ -32,10 +34,10 @@ impl Partitions {
     }
 
     /// Goes as far as it can, and returns the first failure.
-    pub fn apply(&mut self, root: &CgroupPath, plan: &[Partition]) -> Result<(), String> {
+    pub fn apply(&mut self, root: &CgroupPath, plan: &[Partition]) -> Result<()> {
         let made: Vec<&Partition> = plan.iter().filter(|partition| !partition.cpus.is_empty()).collect();
         if !made.is_empty() && !self.file(root, EXCLUSIVE).exists() {
-            return Err("partitions need Linux 6.11 or later, with the cpuset controller enabled".into());
+            bail!("partitions need Linux 6.11 or later, with the cpuset controller enabled");
         }
         self.planned_before.extend(plan.iter().map(|partition| partition.cgroup.clone()));
         let found = self.read_lists(root, &made);
@@ -108,7 +110,7 @@ impl Partitions {
         read(&self.file(cgroup, PARTITION)).is_ok_and(|state| state != NO_PARTITION)
     }
 
-    fn set_kind(&self, partition: &Partition) -> Result<(), String> {
+    fn set_kind(&self, partition: &Partition) -> Result<()> {
         let cgroup = &partition.cgroup;
         let kind = if partition.isolated { "isolated" } else { "root" };
         let wrong_state = || read(&self.file(cgroup, PARTITION)).ok().filter(|state| state != kind);
@@ -121,17 +123,17 @@ impl Partitions {
         // The kernel accepts the write in any case, and reports a failure in the file.
         let Some(after) = wrong_state() else { return Ok(()) };
         self.write(cgroup, PARTITION, NO_PARTITION)?;
-        Err(format!("the kernel refuses a partition, as it does on a nested node and before Linux 6.11: {after}"))
+        Err(anyhow!("the kernel refuses a partition, as it does on a nested node and before Linux 6.11: {after}"))
     }
 
     fn file(&self, cgroup: &CgroupPath, name: &str) -> PathBuf {
         self.hierarchy.join(cgroup.as_str()).join(name)
     }
 
-    fn write(&self, cgroup: &CgroupPath, name: &str, value: &str) -> Result<(), String> {
+    fn write(&self, cgroup: &CgroupPath, name: &str, value: &str) -> Result<()> {
         match write(&self.file(cgroup, name), value) {
             Ok(()) | Err(CgroupError::Missing) => Ok(()),
-            Err(CgroupError::Failed(why)) => Err(why),
+            Err(CgroupError::Failed(why)) => Err(anyhow!(why)),
         }
     }
 }

@@ -2,7 +2,7 @@ use super::*;
 use crate::engine::model::set;
 
 fn problem(text: &str) -> String {
-    parse(text, Some(&set("0-7"))).unwrap_err().in_file(Path::new("c.yaml"))
+    parse(text, Some(&set("0-7"))).unwrap_err().in_file(Path::new("c.yaml")).to_string()
 }
 
 #[test]

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use anyhow::{Result, anyhow};
 use nix::errno::Errno;
 use serde::{Deserialize, Serialize};
 
@@ -93,12 +94,12 @@ impl Steering {
         Ok(Entries { moved, default })
     }
 
-    fn apply(&mut self, steer: &Steer) -> Result<(), String> {
+    fn apply(&mut self, steer: &Steer) -> Result<()> {
         if steer.avoid.is_empty() && *self.journal.entries() == Entries::default() {
             return self.journal.save(Entries::default());
         }
         let mut entries = self.plan(steer).map_err(|error| {
-            format!("cannot steer interrupts: {}: {error}; check --proc-root", self.proc_root.join("irq").display())
+            anyhow!("cannot steer interrupts: {}: {error}; check --proc-root", self.proc_root.join("irq").display())
         })?;
         // Giving back needs no new entry, and must work on a full disk.
         let mut changes = entries.moved.values().chain(&entries.default);
@@ -146,17 +147,17 @@ impl Steering {
             _ => "corepin keeps trying",
         };
         let count = text::count(failures.len(), "interrupt");
-        Err(format!("cannot steer {count}: {}: {error}; {remedy}", file.display()))
+        Err(anyhow!("cannot steer {count}: {}: {error}; {remedy}", file.display()))
     }
 }
 
 impl Job<Steer> for Steering {
-    fn run(&mut self, steer: &Steer) -> Result<(), String> {
+    fn run(&mut self, steer: &Steer) -> Result<()> {
         self.is_steering = !steer.avoid.is_empty();
         // The ban goes first, so that irqbalance moves nothing back.
         let outcomes = [self.irqbalance.ban(&steer.avoid), self.apply(steer)];
-        let errors: Vec<String> = outcomes.into_iter().filter_map(Result::err).collect();
-        if errors.is_empty() { Ok(()) } else { Err(errors.join("; ")) }
+        let errors: Vec<String> = outcomes.into_iter().filter_map(|outcome| Some(outcome.err()?.to_string())).collect();
+        if errors.is_empty() { Ok(()) } else { Err(anyhow!(errors.join("; "))) }
     }
 
     fn needs_rerun(&self) -> bool {
@@ -265,9 +266,9 @@ mod tests {
             let working = steering.write_affinity;
             for (avoid, expected) in [("2-3", "0-1,4-7"), ("", "0-7")] {
                 steering.write_affinity = failing;
-                assert!(steering.apply(&avoiding(avoid)).unwrap_err().contains("irq/24/smp_affinity_list"));
+                assert!(steering.apply(&avoiding(avoid)).unwrap_err().to_string().contains("irq/24/smp_affinity_list"));
                 steering.write_affinity = working;
-                assert_eq!(steering.apply(&avoiding(avoid)), Ok(()));
+                steering.apply(&avoiding(avoid)).unwrap();
                 assert_eq!(fs::read_to_string(&file).unwrap(), expected);
             }
             assert!(!are_steered(dir.path()));
@@ -281,7 +282,7 @@ mod tests {
             let (mut steering, file) = one_interrupt(dir.path());
             fs::set_permissions(file, fs::Permissions::from_mode(mode)).unwrap();
             steering.write_affinity = failing;
-            assert_eq!(steering.apply(&avoiding("2-3")), Ok(()));
+            steering.apply(&avoiding("2-3")).unwrap();
             assert!(!are_steered(dir.path()));
         }
     }

@@ -7,6 +7,7 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use anyhow::{Result, anyhow};
 use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, UnixAddr};
 use serde::{Deserialize, Serialize};
 
@@ -54,7 +55,7 @@ impl Irqbalance {
     }
 
     /// Has irqbalance, if one runs, keep off `avoid` as well as off the CPUs that it avoids by itself.
-    pub fn ban(&mut self, avoid: &CpuSet) -> Result<(), String> {
+    pub fn ban(&mut self, avoid: &CpuSet) -> Result<()> {
         if self.has_exited() {
             self.running = None;
             self.instance = None;
@@ -89,7 +90,7 @@ impl Irqbalance {
         Ok(())
     }
 
-    fn lift(&mut self) -> Result<(), String> {
+    fn lift(&mut self) -> Result<()> {
         self.sent = None;
         if let Some(Instance { pid, .. }) = self.journal.entries().banned {
             ask(&self.proc_root, pid, "settings cpus NULL ").map_err(|error| trouble(pid, &error))?;
@@ -156,9 +157,9 @@ pub fn current_ban(proc_root: &Path, pid: u32) -> io::Result<CpuSet> {
     mask.ok_or_else(|| io::Error::other("it does not say which CPUs it avoids"))
 }
 
-fn trouble(pid: u32, error: &io::Error) -> String {
+fn trouble(pid: u32, error: &io::Error) -> anyhow::Error {
     let (message, remedy) = failure(pid, error);
-    format!("{message}; {remedy}")
+    anyhow!("{message}; {remedy}")
 }
 
 /// What is wrong, and the remedy.

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
+use anyhow::{Result, anyhow, bail};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -23,7 +24,7 @@ pub fn present(state_dir: &Path) -> Vec<&'static str> {
 }
 
 /// After `unpin-all`: waits for at most `timeout` until the host is as corepin found it.
-pub fn await_given_back(state_dir: &Path, timeout: Duration) -> Result<(), String> {
+pub fn await_given_back(state_dir: &Path, timeout: Duration) -> Result<()> {
     let deadline = Instant::now() + timeout;
     loop {
         let left = present(state_dir);
@@ -32,7 +33,7 @@ pub fn await_given_back(state_dir: &Path, timeout: Duration) -> Result<(), Strin
         }
         if Instant::now() >= deadline {
             let (left, dir) = (left.join(" and "), state_dir.display());
-            return Err(format!("the host's settings that are recorded in {left} in {dir} have not been given back"));
+            bail!("the host's settings that are recorded in {left} in {dir} have not been given back");
         }
         std::thread::sleep(Duration::from_millis(20));
     }
@@ -137,7 +138,7 @@ impl<T: Default + PartialEq + Serialize> Journal<T> {
         &self.entries
     }
 
-    pub fn save(&mut self, entries: T) -> Result<(), String> {
+    pub fn save(&mut self, entries: T) -> Result<()> {
         let outcome = if entries == T::default() {
             if self.path.exists() { fs::remove_file(&self.path) } else { Ok(()) }
         } else if entries != self.entries || !self.path.exists() {
@@ -147,7 +148,7 @@ impl<T: Default + PartialEq + Serialize> Journal<T> {
             Ok(())
         };
         outcome.map_err(|error| {
-            format!(
+            anyhow!(
                 "cannot save {}: {error}; corepin changes nothing that it could not undo, so make the state directory \
                  writable",
                 self.path.display()

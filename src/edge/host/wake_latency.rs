@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use anyhow::{Result, anyhow};
 use serde::{Deserialize, Serialize};
 
 use super::journal::{self, Changed, Journal, Journals};
@@ -53,7 +54,7 @@ impl WakeLatency {
 }
 
 impl Job<WakeLatencies> for WakeLatency {
-    fn run(&mut self, wanted: &WakeLatencies) -> Result<(), String> {
+    fn run(&mut self, wanted: &WakeLatencies) -> Result<()> {
         let known = &self.journal.entries().cpus;
         let mut planned = BTreeMap::new();
         let mut kept = BTreeMap::new();
@@ -91,7 +92,7 @@ impl Job<WakeLatencies> for WakeLatency {
             _ => "run corepin as root with /sys writable",
         };
         let (count, file) = (text::count(failures.len(), "CPU"), limit_file(&self.sysfs, *cpu));
-        Err(format!("cannot set the wake latency of {count}: {}: {error}; {remedy}", file.display()))
+        Err(anyhow!("cannot set the wake latency of {count}: {}: {error}; {remedy}", file.display()))
     }
 
     fn needs_rerun(&self) -> bool {

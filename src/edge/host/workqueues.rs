@@ -3,6 +3,7 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
+use anyhow::{Result, anyhow};
 use serde::{Deserialize, Serialize};
 
 use super::journal::{self, Changed, Journal, Journals};
@@ -41,13 +42,13 @@ impl Workqueues {
         mask::read(&self.file.with_file_name("cpumask_requested")).or_else(|_| mask::read(&self.file))
     }
 
-    fn failure(&self, error: io::Error) -> String {
-        format!("cannot steer workqueues: {}: {error}; run corepin as root with /sys writable", self.file.display())
+    fn failure(&self, error: io::Error) -> anyhow::Error {
+        anyhow!("cannot steer workqueues: {}: {error}; run corepin as root with /sys writable", self.file.display())
     }
 }
 
 impl Job<Steer> for Workqueues {
-    fn run(&mut self, steer: &Steer) -> Result<(), String> {
+    fn run(&mut self, steer: &Steer) -> Result<()> {
         let known = self.journal.entries().cpumask.as_ref();
         if known.is_none() && steer.avoid.is_empty() {
             return self.journal.save(Entries::default());

@@ -24,7 +24,7 @@ const FIRST_RETRY: Duration = Duration::from_millis(500);
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 
 /// Turns a KubeletConfiguration into what corepin needs of it.
-pub type Interpret = fn(&Value) -> Result<KubeletConfig, String>;
+pub type Interpret = fn(&Value) -> Result<KubeletConfig>;
 
 /// An address that corepin's token may be sent to: on loopback, or with a certificate to verify.
 #[derive(Clone, Debug)]

@@ -5,6 +5,8 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use anyhow::Result;
+
 use super::checkpoints::{self, CPU_MANAGER};
 use super::{MAX_FILE_BYTES, Settings, drop_ins, interpret};
 use crate::engine::{KubeletConfig, Reading};
@@ -69,7 +71,7 @@ impl KubeletFiles {
         Some(match self.check_none_was_emptied().and_then(|()| self.read()) {
             Ok(Some(config)) => Reading::Known(config),
             Ok(None) => Reading::Absent,
-            Err(why) => Reading::Failed(why),
+            Err(why) => Reading::Failed(why.to_string()),
         })
     }
 
@@ -82,7 +84,7 @@ impl KubeletFiles {
     }
 
     /// An empty drop-in or flag file is valid, but it is also what a program leaves for a moment as it rewrites one.
-    fn check_none_was_emptied(&mut self) -> Result<(), String> {
+    fn check_none_was_emptied(&mut self) -> Result<()> {
         for (path, _) in &self.settings_stamps {
             let Some(metadata) = fs::metadata(path).ok().filter(fs::Metadata::is_file) else { continue };
             if metadata.len() > 0 {
@@ -95,7 +97,7 @@ impl KubeletFiles {
     }
 
     /// `None` if the files are too few to tell what kubelet reserves.
-    fn read(&self) -> Result<Option<KubeletConfig>, String> {
+    fn read(&self) -> Result<Option<KubeletConfig>> {
         let mut settings = Settings::default();
         let kubeadm_flags = Some(self.kubeadm_flags()).filter(|path| path.exists());
         for path in kubeadm_flags.iter().chain(&self.flag_files) {
@@ -127,7 +129,7 @@ fn start_stamps(root: &Path) -> [Stamp; 3] {
     MADE_AT_START.map(|name| stamp(&root.join(name)))
 }
 
-pub(super) fn read_text(path: &Path) -> Result<String, String> {
+pub(super) fn read_text(path: &Path) -> Result<String> {
     files::read_text(path, MAX_FILE_BYTES)
         .map_err(|error| Problem::new(format!("cannot be read: {error}")).in_file(path))
 }
@@ -144,7 +146,7 @@ mod tests {
         look(KubeletFiles::new(dir.path(), None, None, Vec::new()))
     }
 
-    fn read(files: &[(&str, &str)]) -> Result<KubeletConfig, String> {
+    fn read(files: &[(&str, &str)]) -> Result<KubeletConfig> {
         with_files(files, |files| files.read()).map(Option::unwrap)
     }
 
@@ -176,7 +178,7 @@ mod tests {
         assert_eq!(millis("--kube-reserved=cpu=3 --kube-reserved=memory=1Gi"), 3000);
         assert_eq!(millis("--reserved-cpus= --v=2"), 2000);
         assert!(with("--cpu-manager-policy=static").unwrap().is_static);
-        assert!(with("--kube-reserved=3").unwrap_err().contains("kubeadm-flags.env: --kube-reserved"));
+        assert!(with("--kube-reserved=3").unwrap_err().to_string().contains("kubeadm-flags.env: --kube-reserved"));
     }
 
     #[test]
@@ -187,7 +189,7 @@ mod tests {
     #[test]
     fn kubeadms_flags_without_its_configuration_do_not_show_that_nothing_is_reserved() {
         let flags = ("kubeadm-flags.env", "KUBELET_KUBEADM_ARGS=\"--v=2\"\n");
-        assert_eq!(with_files(&[flags], |files| files.read()), Ok(None));
+        assert_eq!(with_files(&[flags], |files| files.read()).unwrap(), None);
     }
 
     #[test]
@@ -201,6 +203,6 @@ mod tests {
     #[test]
     fn a_broken_configuration_is_reported() {
         let why = read(&[("config.yaml", "kubeReserved: {cpu: lots}\n")]).unwrap_err();
-        assert!(why.ends_with("config.yaml: kubeReserved.cpu is not a quantity such as 500m"));
+        assert!(why.to_string().ends_with("config.yaml: kubeReserved.cpu is not a quantity such as 500m"));
     }
 }

@@ -3,6 +3,8 @@
 
 use std::mem;
 
+use anyhow::{Result, bail};
+
 use super::flags::{self, Flag};
 
 /// The flags in one variable, or on lines of their own.
@@ -20,7 +22,7 @@ pub fn is_flag_file(text: &str) -> bool {
     is_flag || assignment(word).is_some() || matches!(word, "export" | "[Service]" | "[Unit]")
 }
 
-pub fn parse(text: &str) -> Result<Vec<Group>, String> {
+pub fn parse(text: &str) -> Result<Vec<Group>> {
     let mut groups = Vec::new();
     let mut bare = Vec::new();
     for mut line in lines(text)? {
@@ -41,7 +43,7 @@ pub fn parse(text: &str) -> Result<Vec<Group>, String> {
 }
 
 /// `rest` is the rest of the line, which belongs to a value that has no quotes.
-fn assign(groups: &mut Vec<Group>, setting: &str, rest: &[String]) -> Result<(), String> {
+fn assign(groups: &mut Vec<Group>, setting: &str, rest: &[String]) -> Result<()> {
     let Some((name, value)) = assignment(setting).filter(|(name, _)| *name != "Description") else { return Ok(()) };
     let flags = flags::from_words(&[&words(value)?, rest].concat())?;
     // A variable that is set twice keeps its last value.
@@ -57,13 +59,13 @@ fn assignment(word: &str) -> Option<(&str, &str)> {
     is_name.then_some((name, value))
 }
 
-pub fn words(text: &str) -> Result<Vec<String>, String> {
+pub fn words(text: &str) -> Result<Vec<String>> {
     Ok(lines(text)?.concat())
 }
 
 /// Each line's words as a shell splits them: with quotes, `#` comments and `\` to continue a line.
 /// systemd's comments can also begin with `;`.
-fn lines(text: &str) -> Result<Vec<Vec<String>>, String> {
+fn lines(text: &str) -> Result<Vec<Vec<String>>> {
     let (mut lines, mut line, mut word) = (Vec::new(), Vec::new(), String::new());
     let mut quote = None;
     let text = text.replace("\r\n", "\n").replace('\r', "\n");
@@ -89,7 +91,7 @@ fn lines(text: &str) -> Result<Vec<Vec<String>>, String> {
         }
     }
     if let Some(quote) = quote {
-        return Err(format!("a quote ({quote}) is never closed; add the closing one"));
+        bail!("a quote ({quote}) is never closed; add the closing one");
     }
     // What is left when the text ends in a backslash.
     line.extend((!word.is_empty()).then_some(word));

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use anyhow::{Result, anyhow, bail};
 use serde_json::{Value, json};
 
 use crate::util::{text, yaml};
@@ -53,27 +54,27 @@ pub struct Flag {
 
 impl Flag {
     /// Fails where kubelet would not start.
-    pub fn new(name: &str, value: Option<&str>) -> Result<Self, String> {
+    pub fn new(name: &str, value: Option<&str>) -> Result<Self> {
         // kubelet takes underscores for dashes.
         let name = name.trim().trim_start_matches('-').replace('_', "-");
         let flag = Self { name, value: value.unwrap_or_default().trim().to_owned() };
         let Some(setting) = flag.setting() else {
             return match SETTINGS.iter().find(|setting| yaml::is_typo_of(&flag.name, setting.flag)) {
                 Some(meant) => {
-                    Err(format!("kubelet has no flag --{}; did you mean --{}?", text::excerpt(&flag.name), meant.flag))
+                    Err(anyhow!("kubelet has no flag --{}; did you mean --{}?", text::excerpt(&flag.name), meant.flag))
                 }
                 None => Ok(flag),
             };
         };
         let (name, typed) = (setting.flag, text::excerpt(&flag.value));
         if value.is_none() {
-            return Err(format!("--{name} has no value; write --{name}=VALUE"));
+            bail!("--{name} has no value; write --{name}=VALUE");
         }
         if flag.value.contains('$') {
-            return Err(format!("--{name} is \"{typed}\", which has a variable in it; write its value there"));
+            bail!("--{name} is \"{typed}\", which has a variable in it; write its value there");
         }
         if matches!(setting.form, Form::Map | Form::Gates) && flag.items().any(|item| !item.contains('=')) {
-            return Err(format!("--{name} is \"{typed}\"; write NAME=VALUE pairs with commas between them"));
+            bail!("--{name} is \"{typed}\"; write NAME=VALUE pairs with commas between them");
         }
         Ok(flag)
     }
@@ -89,15 +90,12 @@ impl Flag {
 }
 
 /// The words of a command line. Each flag is `--name=value` or `--name value`.
-pub fn from_words(words: &[String]) -> Result<Vec<Flag>, String> {
+pub fn from_words(words: &[String]) -> Result<Vec<Flag>> {
     let mut flags: Vec<Flag> = Vec::new();
     let mut words = words.iter().peekable();
     while let Some(word) = words.next() {
         if word.starts_with(|c| matches!(c, '\u{2010}'..='\u{201f}' | '\u{2212}')) {
-            return Err(format!(
-                "\"{}\" starts with a typographic dash or quote; type a plain one",
-                text::excerpt(word)
-            ));
+            bail!("\"{}\" starts with a typographic dash or quote; type a plain one", text::excerpt(word));
         }
         if word.starts_with('-') {
             flags.push(match word.split_once('=') {
@@ -108,15 +106,15 @@ pub fn from_words(words: &[String]) -> Result<Vec<Flag>, String> {
             && !word.starts_with('$')
         {
             // As in `--reserved-cpus=0, 1`, where the 1 would be lost.
-            return Err(format!("\"{}\" stands alone after --{}; remove the space", text::excerpt(word), setting.flag));
+            bail!("\"{}\" stands alone after --{}; remove the space", text::excerpt(word), setting.flag);
         }
     }
     Ok(flags)
 }
 
 /// Flags inside a YAML file: a map, or a list of `name=value` or of `{name, value}`, with or without dashes.
-pub fn from_yaml(node: &Value) -> Result<Vec<Flag>, String> {
-    let lists: Result<Vec<Vec<Flag>>, String> = match node {
+pub fn from_yaml(node: &Value) -> Result<Vec<Flag>> {
+    let lists: Result<Vec<Vec<Flag>>> = match node {
         Value::Array(items) => items.iter().map(list_item).collect(),
         Value::Object(map) => map.iter().map(|(name, value)| with_values(name, value)).collect(),
         single => return list_item(single),
@@ -124,7 +122,7 @@ pub fn from_yaml(node: &Value) -> Result<Vec<Flag>, String> {
     Ok(lists?.concat())
 }
 
-fn list_item(item: &Value) -> Result<Vec<Flag>, String> {
+fn list_item(item: &Value) -> Result<Vec<Flag>> {
     if let Some(name) = item["name"].as_str() {
         return with_values(name, &item["value"]);
     }
@@ -135,12 +133,12 @@ fn list_item(item: &Value) -> Result<Vec<Flag>, String> {
             let (name, value) = pair.split_once(['=', ' ']).map_or((pair, None), |(name, value)| (name, Some(value)));
             Ok(vec![Flag::new(name, value)?])
         }
-        None => Err(format!("{} is not a flag; write it like reserved-cpus=0-1", text::excerpt(&item.to_string()))),
+        None => Err(anyhow!("{} is not a flag; write it like reserved-cpus=0-1", text::excerpt(&item.to_string()))),
     }
 }
 
 /// A list of values repeats the flag.
-fn with_values(name: &str, value: &Value) -> Result<Vec<Flag>, String> {
+fn with_values(name: &str, value: &Value) -> Result<Vec<Flag>> {
     let values = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
     let flag = |value: &Value| match value {
         Value::Null => Flag::new(name, None),

@@ -3,6 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 
+use anyhow::{Result, anyhow};
 use serde_json::Value;
 
 use super::files::read_text;
@@ -35,7 +36,7 @@ pub struct Installation {
 
 impl Installation {
     /// `process` is kubelet's folder in `/proc`, if it runs.
-    pub fn find(process: Option<&Path>, locations: Locations) -> Result<Self, String> {
+    pub fn find(process: Option<&Path>, locations: Locations) -> Result<Self> {
         let mut flag_files = Vec::new();
         for path in locations.flag_files.into_iter().filter(|path| path.exists()) {
             if flag_files.iter().all(|(known, _)| *known != path) {
@@ -44,11 +45,11 @@ impl Installation {
             }
         }
         let flags = match process.and_then(command_line) {
-            Some(words) => flags::from_words(&words).map_err(|why| format!("kubelet's command line: {why}"))?,
+            Some(words) => flags::from_words(&words).map_err(|why| anyhow!("kubelet's command line: {why}"))?,
             None => flags_in(&flag_files)?,
         };
         let path = |name| match last_value(&flags, name) {
-            Some(path) if !path.starts_with('/') || path.contains('$') => Err(format!(
+            Some(path) if !path.starts_with('/') || path.contains('$') => Err(anyhow!(
                 "kubelet's --{name} is \"{}\", which does not say where that is; write an absolute path there",
                 text::name(path)
             )),
@@ -99,7 +100,7 @@ fn command_line(process: &Path) -> Option<Vec<String>> {
 }
 
 /// For a kubelet that does not run. A variable that a later file sets again loses its flags.
-fn flags_in(flag_files: &[(PathBuf, String)]) -> Result<Vec<Flag>, String> {
+fn flags_in(flag_files: &[(PathBuf, String)]) -> Result<Vec<Flag>> {
     let mut groups: Vec<Group> = Vec::new();
     for (path, text) in flag_files {
         for group in flag_files::parse(text).map_err(|why| Problem::new(why).in_file(path))? {

@@ -1,5 +1,6 @@
 //! What an OpenShift PerformanceProfile means for kubelet, beyond the keys that it passes on.
 
+use anyhow::{Result, anyhow};
 use serde_json::{Value, json};
 
 use super::settings::merge_patch;
@@ -8,7 +9,7 @@ use crate::engine::model::CpuSet;
 use crate::util::text;
 
 /// Adds what OpenShift's tuning operator would, and a note for each key about CPUs that has no equivalent.
-pub fn complete(part: &mut Part, spec: &Value) -> Result<(), String> {
+pub fn complete(part: &mut Part, spec: &Value) -> Result<()> {
     let mut stated = part.config.take().unwrap_or(json!({}));
     for (key, value) in spec["cpu"].as_object().into_iter().flatten().filter(|(_, value)| !value.is_null()) {
         let note = match key.as_str() {
@@ -42,10 +43,10 @@ pub fn complete(part: &mut Part, spec: &Value) -> Result<(), String> {
     Ok(())
 }
 
-fn reserve(config: &mut Value, key: &str, more: &Value) -> Result<(), String> {
+fn reserve(config: &mut Value, key: &str, more: &Value) -> Result<()> {
     let cpus = |key: &str, list: &Value| {
         let list = if list.is_null() { String::new() } else { list.as_str().map_or(list.to_string(), str::to_owned) };
-        list.parse::<CpuSet>().map_err(|why| format!("under spec.cpu.{key}: {why}"))
+        list.parse::<CpuSet>().map_err(|why| anyhow!("under spec.cpu.{key}: {why}"))
     };
     config["reservedSystemCPUs"] = json!(&cpus("reserved", &config["reservedSystemCPUs"])? | &cpus(key, more)?);
     Ok(())

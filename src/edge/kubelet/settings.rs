@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use anyhow::{Result, anyhow, bail};
 use serde_json::{Value, json};
 
 use super::shapes::{self, Found, Part};
@@ -37,15 +38,15 @@ impl Settings {
     }
 
     /// A file of any known shape, or a reply of `/configz`.
-    pub fn add_file(&mut self, path: &Path, text: &str) -> Result<(), String> {
+    pub fn add_file(&mut self, path: &Path, text: &str) -> Result<()> {
         if flag_files::is_flag_file(text) && !text.starts_with("#!") {
             return self.add_flag_file(path, text);
         }
         self.add_documents(path, text, if drop_ins::is_drop_in(path) { Layer::ConfFile } else { Layer::File })
     }
 
-    pub fn add_flag_file(&mut self, path: &Path, text: &str) -> Result<(), String> {
-        let mut groups = flag_files::parse(text).map_err(|why| in_file(path, why))?;
+    pub fn add_flag_file(&mut self, path: &Path, text: &str) -> Result<()> {
+        let mut groups = flag_files::parse(text).map_err(|why| Problem::new(why).in_file(path))?;
         groups.retain(|group| !group.flags.is_empty());
         if groups.is_empty() {
             self.set_nothing(path, "it holds no --flags");
@@ -59,13 +60,13 @@ impl Settings {
     }
 
     /// A folder that kubelet is given as `--config-dir`.
-    pub fn add_drop_ins(&mut self, dir: &Path) -> Result<(), String> {
-        let unreadable = |path: &Path, error| in_file(path, format!("cannot be read: {error}"));
+    pub fn add_drop_ins(&mut self, dir: &Path) -> Result<()> {
+        let unreadable = |path: &Path, error| Problem::new(format!("cannot be read: {error}")).in_file(path);
         let listing = drop_ins::list(dir).map_err(|error| unreadable(dir, error))?;
         if listing.drop_ins.is_empty() {
             self.set_nothing(dir, "it has no *.conf, which is all that kubelet reads of a drop-in folder");
         } else {
-            let ignored = listing.ignored.iter().map(|path| in_file(path, "ignored, as kubelet reads only *.conf"));
+            let ignored = listing.ignored.iter().map(|path| note_on(path, "ignored, as kubelet reads only *.conf"));
             self.notes.extend(ignored);
         }
         for path in &listing.drop_ins {
@@ -75,7 +76,7 @@ impl Settings {
         Ok(())
     }
 
-    fn add_documents(&mut self, path: &Path, text: &str, layer: Layer) -> Result<(), String> {
+    fn add_documents(&mut self, path: &Path, text: &str, layer: Layer) -> Result<()> {
         let mut parts = match shapes::parse(text).map_err(|problem| problem.in_file(path))? {
             Found::Parts(parts) => parts,
             Found::Nothing(why) => {
@@ -83,16 +84,16 @@ impl Settings {
                 return Ok(());
             }
         };
-        keep_one_profile(&mut parts, self.profile.as_deref()).map_err(|why| in_file(path, why))?;
+        keep_one_profile(&mut parts, self.profile.as_deref()).map_err(|why| Problem::new(why).in_file(path))?;
         let mut has_configuration = false;
         for part in parts {
             if !part.sets_something() {
                 self.set_nothing(path, &part.notes.join("; "));
                 continue;
             }
-            self.notes.extend(part.notes.iter().map(|note| in_file(path, note)));
+            self.notes.extend(part.notes.iter().map(|note| note_on(path, note)));
             if part.shape == shapes::KUBELET && std::mem::replace(&mut has_configuration, true) {
-                self.notes.push(in_file(path, "only its first KubeletConfiguration counts, as for kubelet"));
+                self.notes.push(note_on(path, "only its first KubeletConfiguration counts, as for kubelet"));
                 continue;
             }
             if part.replaces_flags {
@@ -104,20 +105,20 @@ impl Settings {
     }
 
     fn set_nothing(&mut self, path: &Path, why: &str) {
-        self.empty.push((path.to_owned(), in_file(path, format!("no kubelet settings found: {why}"))));
+        self.empty.push((path.to_owned(), note_on(path, format!("no kubelet settings found: {why}"))));
     }
 
     /// Fails if no input has set anything.
-    pub fn require_any(&self) -> Result<(), String> {
+    pub fn require_any(&self) -> Result<()> {
         if self.parts.is_empty() {
-            return Err(self.empty.iter().map(|(_, why)| why.as_str()).collect::<Vec<_>>().join("; "));
+            bail!(self.empty.iter().map(|(_, why)| why.as_str()).collect::<Vec<_>>().join("; "));
         }
         Ok(())
     }
 
     /// Fails if this input has set nothing, as while it is being written.
-    pub fn require_in(&self, path: &Path) -> Result<(), String> {
-        self.empty.iter().find(|(empty, _)| empty == path).map_or(Ok(()), |(_, why)| Err(why.clone()))
+    pub fn require_in(&self, path: &Path) -> Result<()> {
+        self.empty.iter().find(|(empty, _)| empty == path).map_or(Ok(()), |(_, why)| Err(anyhow!(why.clone())))
     }
 
     /// Whether there is more than flags.
@@ -154,12 +155,12 @@ impl Settings {
     }
 }
 
-fn in_file(path: &Path, message: impl Into<String>) -> String {
-    Problem::new(message).in_file(path)
+fn note_on(path: &Path, message: impl Into<String>) -> String {
+    Problem::new(message.into()).in_file(path).to_string()
 }
 
 /// Profiles are for different nodes, so a merge of them would describe none.
-fn keep_one_profile(parts: &mut Vec<Part>, chosen: Option<&str>) -> Result<(), String> {
+fn keep_one_profile(parts: &mut Vec<Part>, chosen: Option<&str>) -> Result<()> {
     let profiles: Vec<&Part> = parts.iter().filter(|part| part.profile.is_some()).collect();
     let Some(first) = profiles.first() else { return Ok(()) };
     let names: Vec<&str> = profiles.iter().filter_map(|part| part.profile.as_deref()).collect();
@@ -167,9 +168,9 @@ fn keep_one_profile(parts: &mut Vec<Part>, chosen: Option<&str>) -> Result<(), S
     let all_alike = profiles.iter().all(|part| part.config == first.config && part.flags == first.flags);
     match chosen {
         None if all_alike => Ok(()),
-        None => Err(format!("it has settings for several kinds of node; choose with --profile from: {listed}")),
+        None => Err(anyhow!("it has settings for several kinds of node; choose with --profile from: {listed}")),
         Some(name) if !names.contains(&name) => {
-            Err(format!("it has no profile \"{}\"; choose from: {listed}", text::excerpt(name)))
+            Err(anyhow!("it has no profile \"{}\"; choose from: {listed}", text::excerpt(name)))
         }
         Some(name) => {
             parts.retain(|part| part.profile.as_deref().is_none_or(|profile| profile == name));

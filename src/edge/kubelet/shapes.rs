@@ -1,5 +1,6 @@
 //! Where kubelet and each distribution keep kubelet's settings in a YAML or JSON document.
 
+use anyhow::{Result, anyhow, bail};
 use serde_json::{Value, json};
 
 use super::flags::{self, Flag};
@@ -175,7 +176,7 @@ fn why_unknown(document: &Value) -> String {
 
 impl Shape {
     /// Only those that set something.
-    fn parts(&self, document: &Value) -> Result<Vec<Part>, String> {
+    fn parts(&self, document: &Value) -> Result<Vec<Part>> {
         let lists = self.each.iter().filter_map(|list| document.pointer(list)?.as_array());
         let items: Vec<&Value> = if self.each.is_empty() { vec![document] } else { lists.flatten().collect() };
         let mut parts = items.iter().map(|item| self.part(item)).collect::<Result<Vec<_>, _>>()?;
@@ -183,7 +184,7 @@ impl Shape {
         Ok(parts)
     }
 
-    fn part(&self, item: &Value) -> Result<Part, String> {
+    fn part(&self, item: &Value) -> Result<Part> {
         let at = |path: &str| item.pointer(path).filter(|value| !value.is_null());
         let mut part = Part {
             shape: self.title,
@@ -195,14 +196,14 @@ impl Shape {
             let Some(value) = at(path) else { continue };
             let config = part.config.get_or_insert(json!({}));
             if key.is_empty() {
-                *config = configuration(value).map_err(|why| format!("under {}: {why}", dotted(path)))?;
+                *config = configuration(value).map_err(|why| anyhow!("under {}: {why}", dotted(path)))?;
             } else {
                 config[key] = value.clone();
             }
         }
         for path in self.flags {
             let Some(value) = at(path) else { continue };
-            part.flags.extend(flags::from_yaml(value).map_err(|why| format!("under {}: {why}", dotted(path)))?);
+            part.flags.extend(flags::from_yaml(value).map_err(|why| anyhow!("under {}: {why}", dotted(path)))?);
         }
         if self.title == PERFORMANCE_PROFILE {
             performance_profile::complete(&mut part, &item["spec"])?;
@@ -231,16 +232,16 @@ fn dotted(pointer: &str) -> String {
 }
 
 /// A ConfigMap or an annotation holds the configuration as text.
-fn configuration(value: &Value) -> Result<Value, String> {
+fn configuration(value: &Value) -> Result<Value> {
     let config = match value.as_str() {
         Some(text) => {
-            let documents = yaml::documents_with_repeated_keys(text).map_err(|problem| problem.to_string())?;
+            let documents = yaml::documents_with_repeated_keys(text).map_err(|problem| anyhow!(problem))?;
             documents.into_iter().next().unwrap_or_default()
         }
         None => value.clone(),
     };
     if !config.is_object() {
-        return Err("expected keys such as reservedSystemCPUs; check the indentation".into());
+        bail!("expected keys such as reservedSystemCPUs; check the indentation");
     }
     Ok(config)
 }

@@ -1,5 +1,6 @@
 //! A KubeletConfiguration as corepin's configuration.
 
+use anyhow::{Result, bail};
 use serde_json::{Value, json};
 
 use super::flags::{self, Form};
@@ -14,7 +15,7 @@ pub struct Translation {
     pub notes: Vec<String>,
 }
 
-pub fn translate(kubelet: &Value) -> Result<Translation, String> {
+pub fn translate(kubelet: &Value) -> Result<Translation> {
     let mut config = json!({ "version": 1 });
     let mut notes = misspelt_keys(kubelet);
     check_forms(kubelet)?;
@@ -115,7 +116,7 @@ fn misspelt_keys(kubelet: &Value) -> Vec<String> {
 }
 
 /// A value of the wrong form would otherwise read as one that is not set.
-fn check_forms(kubelet: &Value) -> Result<(), String> {
+fn check_forms(kubelet: &Value) -> Result<()> {
     for setting in flags::SETTINGS {
         let (key, value) = (setting.key, &kubelet[setting.key]);
         let (fits, wanted) = match setting.form {
@@ -125,13 +126,13 @@ fn check_forms(kubelet: &Value) -> Result<(), String> {
             Form::Cpus => continue,
         };
         if !fits && !value.is_null() {
-            return Err(format!("{key} is {}; write it as {wanted}", text::excerpt(&value.to_string())));
+            bail!("{key} is {}; write it as {wanted}", text::excerpt(&value.to_string()));
         }
     }
     for (option, value) in kubelet["cpuManagerPolicyOptions"].as_object().into_iter().flatten() {
         if flags::boolean(value).is_none() {
             let (option, value) = (text::excerpt(option), text::excerpt(&value.to_string()));
-            return Err(format!("the CPU manager option {option} is {value}; write \"true\" or \"false\""));
+            bail!("the CPU manager option {option} is {value}; write \"true\" or \"false\"");
         }
     }
     Ok(())

@@ -6,6 +6,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use anyhow::{Result, anyhow, bail};
 use serde::{Deserialize, Serialize};
 
 use crate::engine::report::Item;
@@ -27,7 +28,7 @@ struct Saved {
 }
 
 /// The saved history. A file that cannot be used is set aside, and the error says so.
-pub fn load(dir: &Path) -> Result<Vec<Item>, String> {
+pub fn load(dir: &Path) -> Result<Vec<Item>> {
     let path = dir.join(FILE);
     if fs::symlink_metadata(&path).is_err() {
         return Ok(Vec::new());
@@ -37,17 +38,17 @@ pub fn load(dir: &Path) -> Result<Vec<Item>, String> {
             Ok(()) => format!("is set aside as {ASIDE}"),
             Err(_) => "is ignored".into(),
         };
-        format!("{} {fate}: {why}; only the earlier history is lost", path.display())
+        anyhow!("{} {fate}: {why}; only the earlier history is lost", path.display())
     })
 }
 
-fn read(path: &Path) -> Result<Vec<Item>, String> {
-    let bytes = files::read(path, MAX_BYTES).map_err(|error| format!("it cannot be read ({error})"))?;
+fn read(path: &Path) -> Result<Vec<Item>> {
+    let bytes = files::read(path, MAX_BYTES).map_err(|error| anyhow!("it cannot be read ({error})"))?;
     // Without serde's message, which quotes the file.
     let saved: Saved =
-        serde_json::from_slice(&bytes).map_err(|error| format!("it is damaged at line {}", error.line()))?;
+        serde_json::from_slice(&bytes).map_err(|error| anyhow!("it is damaged at line {}", error.line()))?;
     if saved.version != VERSION {
-        return Err(format!("it has version {}, and this release reads version {VERSION}", saved.version));
+        bail!("it has version {}, and this release reads version {VERSION}", saved.version);
     }
     Ok(saved.items)
 }
@@ -55,19 +56,19 @@ fn read(path: &Path) -> Result<Vec<Item>, String> {
 struct HistoryFile(PathBuf);
 
 impl Job<Saved> for HistoryFile {
-    fn run(&mut self, saved: &Saved) -> Result<(), String> {
+    fn run(&mut self, saved: &Saved) -> Result<()> {
         let written =
             serde_json::to_vec(saved).map_err(io::Error::from).and_then(|json| files::replace(&self.0, &json));
         written.map_err(|error| cannot_save(&self.0, &error))
     }
 }
 
-fn cannot_save(path: &Path, error: &io::Error) -> String {
-    format!("cannot save {}: {error}; pinning goes on, but a restart loses the history", path.display())
+fn cannot_save(path: &Path, error: &io::Error) -> anyhow::Error {
+    anyhow!("cannot save {}: {error}; pinning goes on, but a restart loses the history", path.display())
 }
 
 /// Writes the file on a thread of its own. `Err` is why there is no such thread.
-pub struct HistoryStore(Result<Worker<Saved>, String>);
+pub struct HistoryStore(Result<Worker<Saved>>);
 
 impl HistoryStore {
     pub fn start(dir: &Path) -> Self {
@@ -85,7 +86,7 @@ impl HistoryStore {
     pub fn trouble(&self) -> Option<String> {
         match &self.0 {
             Ok(writer) => writer.error(),
-            Err(why) => Some(why.clone()),
+            Err(why) => Some(why.to_string()),
         }
     }
 

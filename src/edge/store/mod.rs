@@ -11,6 +11,8 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
+use anyhow::{Result, anyhow};
+
 use crate::engine::Checkpoint;
 use crate::engine::model::{Kind, Notice};
 use crate::util::files;
@@ -42,9 +44,9 @@ pub struct Loaded {
 pub fn load(dir: &Path) -> Loaded {
     let path = dir.join("state.json");
     let decoded = match files::read(&path, MAX_STATE_BYTES) {
-        Ok(bytes) => format::decode(&bytes).map_err(|why| why.to_string()),
+        Ok(bytes) => format::decode(&bytes).map_err(anyhow::Error::new),
         Err(_) if fs::symlink_metadata(&path).is_err() => Ok(State::default()),
-        Err(error) => Err(format!("it cannot be read ({error})")),
+        Err(error) => Err(anyhow!("it cannot be read ({error})")),
     };
     match decoded {
         Ok(state) => Loaded { state, notice: None, path, to_set_aside: None },
@@ -87,9 +89,9 @@ impl StateFile {
 }
 
 impl Job<State> for StateFile {
-    fn run(&mut self, state: &State) -> Result<(), String> {
+    fn run(&mut self, state: &State) -> Result<()> {
         self.write(state).map_err(|error| {
-            format!(
+            anyhow!(
                 "cannot save {}: {error}; after a restart, grants are adopted from the cgroups",
                 self.path.display()
             )

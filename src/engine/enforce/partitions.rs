@@ -63,7 +63,7 @@ impl Partitions {
         plan.sort();
         let is_applied = matches!(&self.state, State::Applied(applied) if *applied == plan);
         if recheck || !is_applied {
-            self.error = cgroups.set_partitions(root, &plan).err();
+            self.error = cgroups.set_partitions(root, &plan).err().map(|error| error.to_string());
         }
         self.state = if wanted || self.error.is_some() { State::Applied(plan) } else { State::Off };
     }

@@ -180,6 +180,22 @@ impl World {
         }
     }
 
+    /// A container with a request of its own has taken over a whole pod-level grant, and the sibling that had it has
+    /// not started, so its record still shows it. Without corepin's notes, the two look like sharers of that grant.
+    pub fn drop_pods_that_nothing_explains(&mut self) {
+        let looks_like_a_sharer = |one: &Instance| {
+            let has_same_cpus = |other: &Instance| {
+                let is_sibling =
+                    other.spec.pod.uid == one.spec.pod.uid && self.pod_level_request(&other.spec).is_some();
+                is_sibling && other.stage < Stage::Running && other.record.cpus == one.record.cpus
+            };
+            let is_pinned_alone = one.spec.cpus_variable.is_some() && self.pod_level_request(&one.spec).is_none();
+            is_pinned_alone && one.spec.noted_requester.is_none() && self.instances.values().any(has_same_cpus)
+        };
+        let slots: BTreeSet<usize> = self.ids(looks_like_a_sharer).iter().map(|id| self.slot_of(id)).collect();
+        slots.into_iter().for_each(|slot| self.delete_pod(slot));
+    }
+
     /// Starts one of a pod's containers, but only once its last instance has exited.
     pub fn start_something(&mut self) {
         let slot = self.rng.usize(..POD_SLOTS + usize::from(self.has(Area::MorePools)));

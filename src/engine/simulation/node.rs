@@ -3,6 +3,8 @@
 use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 
+use anyhow::Result;
+
 use crate::engine::model::{
     CgroupPath, Change, CpuSet, DEFAULT_PERIOD, Device, Locality, NodeSet, Partition, Quota, Usage, Weight,
 };
@@ -147,7 +149,7 @@ impl Cgroups for ModelCgroups {
 
     fn widen_pods(&mut self, _: &CgroupPath, _: &CpuSet) {}
 
-    fn set_partitions(&mut self, _: &CgroupPath, plan: &[Partition]) -> Result<(), String> {
+    fn set_partitions(&mut self, _: &CgroupPath, plan: &[Partition]) -> Result<()> {
         let is_made = |partition: &&Partition| !partition.cpus.is_empty() && self.files.contains_key(&partition.cgroup);
         self.partitions = plan.iter().filter(is_made).cloned().collect();
         Ok(())

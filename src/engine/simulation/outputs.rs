@@ -62,6 +62,9 @@ impl World {
             }
             let cpus = &self.runs_on(instance) - &self.may_borrow(instance);
             let may_lag = self.disturbed || self.is_unwritable(instance) || instance.resize.is_some();
+            // A container that is resized out of the shared pool has no earlier grant to be shown meanwhile.
+            let awaits_first_grant = self.grant_of(id).is_none() && !lists.exclusive.is_empty();
+            let may_lag = may_lag || awaits_first_grant;
             assert!(may_lag || lists.exclusive.is_subset(&cpus), "{id} is on {cpus}, and reads {lists:?}");
             assert!(!is_at_rest || &lists.exclusive | &lists.shared == cpus, "{id} is on {cpus}, and reads {lists:?}");
         }

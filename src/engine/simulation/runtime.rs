@@ -299,6 +299,7 @@ impl World {
             self.ids(|instance| instance.stage == Stage::Hooked).iter().for_each(|id| self.advance(id));
         }
         self.finish_starts_and_resizes();
+        self.drop_pods_that_nothing_explains();
         self.forgive_contested_grants();
         self.instances.values_mut().for_each(|instance| instance.was_unlisted |= instance.stage == Stage::Hooked);
         let stale = self.pick(|instance| instance.stage == Stage::Exited).filter(|_| self.chance(20));

@@ -9,6 +9,8 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use anyhow::{Result, anyhow};
+
 use super::dbus::{Connection, Value};
 use crate::engine::model::Change;
 use crate::util::worker::{Job, Worker};
@@ -127,7 +129,7 @@ impl Failure {
 }
 
 impl Job<()> for Sender {
-    fn run(&mut self, (): &()) -> Result<(), String> {
+    fn run(&mut self, (): &()) -> Result<()> {
         self.send_due(Instant::now())
     }
 }
@@ -138,7 +140,7 @@ impl Sender {
     }
 
     /// Sends what is not paused. Fails for as long as any unit is left over.
-    fn send_due(&mut self, now: Instant) -> Result<(), String> {
+    fn send_due(&mut self, now: Instant) -> Result<()> {
         let is_paused = |failure: Option<&Failure>| failure.is_some_and(|failure| failure.is_recent(now));
         if !is_paused(self.unreachable.as_ref()) {
             let mut units = self.queue.live_units();
@@ -153,7 +155,7 @@ impl Sender {
         } else {
             return Ok(());
         };
-        Err(format!("{cause}; a daemon-reload undoes cgroup writes until the next audit, and no loan begins"))
+        Err(anyhow!("{cause}; a daemon-reload undoes cgroup writes until the next audit, and no loan begins"))
     }
 
     /// Connects for each batch, because systemd sends a direct peer every signal that it emits.

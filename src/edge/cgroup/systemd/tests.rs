@@ -70,7 +70,7 @@ fn a_refused_unit_is_a_trouble_and_is_retried_after_a_pause_without_holding_up_o
     let start = Instant::now();
     push(&sender, "a.scope", dir.path());
     push(&sender, "b.scope", dir.path());
-    assert!(sender.send_due(start).unwrap_err().contains("refuses the new properties of a.scope: busy"));
+    assert!(sender.send_due(start).unwrap_err().to_string().contains("refuses the new properties of a.scope: busy"));
     assert_eq!(systemd.new_calls(), "a.scope b.scope");
 
     push(&sender, "b.scope", dir.path());
@@ -78,7 +78,7 @@ fn a_refused_unit_is_a_trouble_and_is_retried_after_a_pause_without_holding_up_o
     assert_eq!(systemd.new_calls(), "b.scope");
 
     systemd.refuses.store(false, Ordering::SeqCst);
-    assert_eq!(sender.send_due(start + PAUSE_AFTER_FAILURE), Ok(()));
+    sender.send_due(start + PAUSE_AFTER_FAILURE).unwrap();
     assert_eq!(systemd.new_calls(), "a.scope");
 }
 
@@ -89,12 +89,12 @@ fn an_unreachable_systemd_is_tried_again_only_after_a_pause() {
     let mut sender = Sender::new(&socket, Queue::default());
     let start = Instant::now();
     push(&sender, "b.scope", dir.path());
-    assert!(sender.send_due(start).unwrap_err().contains("cannot reach systemd"));
+    assert!(sender.send_due(start).unwrap_err().to_string().contains("cannot reach systemd"));
 
     let systemd = FakeSystemd::listen(&socket);
     assert!(sender.send_due(start + PAUSE_AFTER_FAILURE / 2).is_err());
     assert_eq!(systemd.new_calls(), "");
-    assert_eq!(sender.send_due(start + PAUSE_AFTER_FAILURE), Ok(()));
+    sender.send_due(start + PAUSE_AFTER_FAILURE).unwrap();
     assert_eq!(systemd.new_calls(), "b.scope");
 }
 
@@ -108,7 +108,7 @@ fn a_refusal_ends_with_its_container() {
     push(&sender, "a.scope", cgroup.path());
     assert!(sender.send_due(Instant::now()).is_err());
     drop(cgroup);
-    assert_eq!(sender.send_due(Instant::now()), Ok(()));
+    sender.send_due(Instant::now()).unwrap();
 }
 
 #[test]

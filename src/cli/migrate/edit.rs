@@ -2,10 +2,11 @@
 //!
 //! The edits are made to the text. Each result is then parsed, and used only if it means just what it should.
 
+use anyhow::Result;
 use serde_json::Value;
 
-use super::flag_files;
-use super::flags::Flag;
+use crate::edge::kubelet::flag_files;
+use crate::edge::kubelet::flags::Flag;
 use crate::util::yaml;
 
 /// A setting that has to change.
@@ -104,8 +105,8 @@ fn edit_key(text: &str, switch: &Switch) -> String {
 }
 
 /// An environment file or a systemd unit.
-pub fn flag_file(text: &str) -> Result<Edit, String> {
-    let flags_of = |text: &str| -> Result<Vec<Flag>, String> {
+pub fn flag_file(text: &str) -> Result<Edit> {
+    let flags_of = |text: &str| -> Result<Vec<Flag>> {
         Ok(flag_files::parse(text)?.into_iter().flat_map(|group| group.flags).collect())
     };
     let mut expected = flags_of(text)?;

@@ -7,6 +7,8 @@ use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
+use anyhow::{Result, anyhow};
+
 use crate::util::text;
 
 pub struct Service {
@@ -25,7 +27,7 @@ pub struct Unit {
 }
 
 impl Service {
-    pub fn describe(&self) -> Result<Unit, String> {
+    pub fn describe(&self) -> Result<Unit> {
         let properties = "--property=LoadState,MainPID,FragmentPath,DropInPaths,EnvironmentFiles";
         let mut unit = Unit::default();
         for line in systemctl(&["show", properties, "--", &self.unit])?.lines() {
@@ -44,12 +46,12 @@ impl Service {
         Ok(unit)
     }
 
-    pub fn stop(&self) -> Result<(), String> {
+    pub fn stop(&self) -> Result<()> {
         systemctl(&["stop", "--", &self.unit]).map(drop)
     }
 
     /// It does not wait for kubelet. `reload` is needed after a unit file has changed.
-    pub fn start(&self, reload: bool) -> Result<(), String> {
+    pub fn start(&self, reload: bool) -> Result<()> {
         if reload {
             systemctl(&["daemon-reload"])?;
         }
@@ -59,8 +61,8 @@ impl Service {
     }
 }
 
-fn systemctl(arguments: &[&str]) -> Result<String, String> {
-    let failure = |why: &str| format!("systemctl {}: {}", arguments[0], text::bounded(why.trim(), 500));
+fn systemctl(arguments: &[&str]) -> Result<String> {
+    let failure = |why: &str| anyhow!("systemctl {}: {}", arguments[0], text::bounded(why.trim(), 500));
     // In a process group of its own, so that Ctrl-C does not end it half-way.
     let output = Command::new("systemctl").args(arguments).stdin(Stdio::null()).process_group(0).output();
     let output = output.map_err(|error| failure(&error.to_string()))?;
