@@ -20,12 +20,13 @@ mod read;
 mod record;
 mod sandboxes;
 mod untracked;
+mod updates;
 
 use std::collections::BTreeMap;
 
 pub use cgroup::Presence;
 use container::ContainerState;
-pub use deliver::{Actions, Method, Pass, ReplyKind};
+pub use deliver::{Actions, Pass, ReplyKind};
 pub use intake::{AllListed, Listed, Recheck, Seen};
 use moved_by::MovedBy;
 pub use moved_by::workload_cgroup;
@@ -33,6 +34,7 @@ use partitions::Partitions;
 use pause::PauseContainers;
 use pod_quotas::PodQuotas;
 pub use read::{CgroupReading, CgroupValues};
+pub use updates::Method;
 
 use super::model::{Change, ContainerId, CpuSet, Notice, PodUid, Quirks, Quota, Time, Trouble, TroubleKind};
 use super::node::Cgroups;
