@@ -47,8 +47,7 @@ impl Node {
         self.serial += 1;
         let id = self.serial.to_string();
         let pod = Pod { sandbox: id.as_str().into(), uid: id.as_str().into(), qos: Some(qos), ..Pod::default() };
-        let mut annotations = Annotations::default();
-        annotations.grow_to = grow_to;
+        let annotations = Annotations { grow_to, ..Annotations::default() };
         let container = Container { id: id.as_str().into(), pod, resources, annotations, ..Container::default() };
         self.send(Event::Create(container));
         let ledger = &self.decider.ledger;

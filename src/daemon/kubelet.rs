@@ -52,7 +52,7 @@ impl KubeletSources {
         }
     }
 
-    /// `None` if nothing has changed since the last call. It waits neither for the network nor for a disk.
+    /// `None` if nothing has changed since the last call. It waits up to 200 ms for files, and never for the network.
     pub fn poll(&mut self) -> Option<KubeletSettings> {
         let before = self.settings.clone();
         let is_first = std::mem::take(&mut self.is_first_poll);

@@ -19,7 +19,7 @@ pub struct Decider {
     /// The state file as it was read. It is emptied when the first Synchronize has accounted for it.
     pub(super) saved: Checkpoint,
     /// How many containers of the last Synchronize the ledger had no room for.
-    pub(super) past_the_limit: usize,
+    pub(super) count_past_the_limit: usize,
     /// `unpin-all` was run, which holds until corepin restarts.
     is_unpinned: bool,
 }
@@ -48,7 +48,7 @@ pub enum Refused {
 }
 
 impl Decided {
-    /// Then the container is about to run on further exclusive CPUs, which its neighbours must have left.
+    /// If so, enforcement has to check that the neighbours have left that container's new CPUs.
     pub(super) fn has_grown_a_running_container(&self) -> bool {
         self.events.iter().any(|event| matches!(event, LedgerEvent::GrewWhileRunning(_)))
     }
@@ -62,7 +62,7 @@ impl Decider {
             kubelet: Kubelet::new(saved.kubelet_static),
             usable_cpus: UsableCpus::new(&saved),
             saved,
-            past_the_limit: 0,
+            count_past_the_limit: 0,
             is_unpinned: false,
         }
     }
@@ -195,8 +195,9 @@ impl Decider {
                 let given_cpus = container.resources.cpus.clone();
                 decided.reply = ReplyKind::Create { id: container.id.clone(), given_cpus };
             }
-            Admission::PastTheLimit if self.ledger.mode() == Mode::Active => {
-                decided.reply = ReplyKind::CreateUnknown(container.id.clone());
+            // If another plugin has set a cpuset, a second one would fail the creation.
+            Admission::PastTheLimit if self.ledger.mode() == Mode::Active && container.resources.cpus.is_empty() => {
+                decided.reply = ReplyKind::CreatePastTheLimit(container.id.clone());
             }
             Admission::PastTheLimit => {}
         }
@@ -261,7 +262,7 @@ impl Decider {
         if saved.homes.is_empty() || saved.locality == self.ledger.policy().shared.locality {
             self.sharing.homes.restore(&self.ledger, &saved.homes, &survey.cpusets());
         }
-        self.past_the_limit = survey.past_the_limit.len();
+        self.count_past_the_limit = survey.past_the_limit.len();
         if self.ledger.mode() == Mode::Active {
             decided.past_the_limit = survey.past_the_limit.clone();
         }

@@ -108,8 +108,8 @@ impl Engine {
             reply: &decided.reply,
             setting: self.enforcement(),
             must_check_neighbours: decided.has_grown_a_running_container(),
-            unknown: &decided.past_the_limit,
-            cpus_for_unknown: &sharing::reserved_pool(&self.decider.ledger),
+            past_the_limit: &decided.past_the_limit,
+            cpus_past_the_limit: &sharing::reserved_pool(&self.decider.ledger),
             pods_root: self.pods_root.as_ref(),
             is_synchronized: self.is_synchronized,
         };

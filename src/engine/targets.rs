@@ -74,7 +74,7 @@ fn pod_target(ledger: &Ledger, pod: &Pod) -> Option<PodTarget> {
     };
     let had_a_quota = members.iter().any(shows_pod_quota);
     let least_limit = least_pod_limit(&members);
-    // A Guaranteed pod's limit equals its request, which is its containers' unless one has stopped or it is larger.
+    // A Guaranteed pod's limit equals its request. The containers' total is exact, so it is used if it fits the pod's weight.
     let limit = if pod.has_size(least_limit) == Some(true) { least_limit } else { pod.present_request() };
     let limit_is_known = pod.qos == Some(Qos::Guaranteed) && limit > Millicores::ZERO;
     Some(PodTarget {

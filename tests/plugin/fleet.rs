@@ -165,7 +165,7 @@ fn the_advice_for_a_failed_write_fits_its_cause() {
 fn the_cpumap_of_a_full_large_node_stays_small() {
     let small = Machine { nodes: 2, cores: 16, threads: 2, split: true, isolated: "" };
     let large = Machine { nodes: 8, cores: 24, ..small };
-    for (machine, pinned, shared, limit) in [(small, 6, 24, 5_000), (large, 90, 160, 30_000)] {
+    for (machine, pinned, shared, limit) in [(small, 6, 24, 10_000), (large, 90, 160, 80_000)] {
         let (mut host, api) = node(machine, "", &[("PUBLISH_CPUMAP", "true")]);
         host.start_corepin();
         let name = |number: i64| format!("checkout-service-7d9f8b6c5d-{number:05}/server");

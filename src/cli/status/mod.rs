@@ -108,7 +108,7 @@ pub(super) fn show(args: &Args, interval: Duration, fetch: impl Fn() -> Result<R
 
 /// The whole screen, from the report alone. `all` lists every shared container.
 pub(super) fn draw(report: &Report, all: bool, width: usize) -> String {
-    let state = paint(if report.state == State::Active { GOOD } else { WARN }, &report.state);
+    let state = paint(if report.state == State::Active { GOOD } else { WARN }, report.state);
     let mut text =
         wrap("", &format!("{} {} on {}: {state}", paint(BOLD, "corepin"), report.version, report.node), width);
     let capabilities = if report.capabilities.is_empty() { "none".into() } else { report.capabilities.join(" ") };

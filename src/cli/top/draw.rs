@@ -15,7 +15,7 @@ pub struct Rows {
 }
 
 pub fn draw(load: &Load, rows: Rows, width: usize) -> String {
-    let state = paint(if load.state == State::Active { GOOD } else { WARN }, &load.state);
+    let state = paint(if load.state == State::Active { GOOD } else { WARN }, load.state);
     let title = format!("{} on {}: {state}, over {:.1}s", paint(BOLD, "corepin"), load.node, load.interval_seconds);
     let (pinned, others): (Vec<_>, Vec<_>) = load.containers.iter().partition(|container| container.held_cpus > 0.0);
     let loans = load.loans.as_ref().map(|loans| wrap(&paint(BOLD, "lent  "), loans, width)).unwrap_or_default();

@@ -65,7 +65,7 @@ fn register_containers(registry: &mut Registry, report: &Report, sample: &Sample
     for (container, cpus) in load::holders(report) {
         let name = name_of(container);
         let Counters { usage, throttling, pod_throttling } = sample.counters(container);
-        held.push(([name.clone(), label("pool", &container.pool)].concat(), cpus));
+        held.push(([name.clone(), label("pool", container.pool)].concat(), cpus));
         if let Some(usage) = usage {
             used.push((name.clone(), usage.used.as_secs_f64()));
             waited.extend(usage.waited.map(|time| (name.clone(), time.as_secs_f64())));

@@ -81,7 +81,7 @@ impl ContainerState {
     }
 
     /// The container has started or been resized, so updates reach it again. The runtime has `reported` on record.
-    pub fn updates_arrive_again(&mut self, reported: &Resources) {
+    pub fn recheck_lost_update(&mut self, reported: &Resources) {
         if self.in_flight.is_resizing || !self.in_flight.may_have_lost_update() {
             return;
         }

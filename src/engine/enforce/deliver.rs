@@ -1,6 +1,6 @@
 //! One pass of enforcement: takes the targets, writes cgroups, and asks `updates` what to send to the runtime.
 
-use super::untracked::confine_unknown;
+use super::past_the_limit::confine_past_the_limit;
 use super::updates::TIME_PER_REPLY;
 use super::{Call, ContainerState, Enforcer, MovedBy, Presence, Recheck, Seen};
 use crate::engine::Input;
@@ -20,8 +20,8 @@ pub struct Pass<'a> {
     /// A container is about to run on further exclusive CPUs, so every cgroup has to be read.
     pub must_check_neighbours: bool,
     /// Listed containers that have no target, because there are too many, and the CPUs to leave them on.
-    pub unknown: &'a [Container],
-    pub cpus_for_unknown: &'a CpuSet,
+    pub past_the_limit: &'a [Container],
+    pub cpus_past_the_limit: &'a CpuSet,
     /// The cgroup that holds all pods, once a container has shown where it is.
     pub pods_root: Option<&'a CgroupPath>,
     /// Whether the runtime is connected and has listed its containers.
@@ -40,7 +40,7 @@ pub enum ReplyKind {
     /// `given_cpus` is the cpuset that it arrived with.
     Create { id: ContainerId, given_cpus: CpuSet },
     /// To the creation of a container that will have no target: an adjustment.
-    CreateUnknown(ContainerId),
+    CreatePastTheLimit(ContainerId),
     /// To a resize: updates, of that container too. `shows_new_limit` if kubelet will read its limit back.
     Resize { id: ContainerId, asked: Box<Resources>, shows_new_limit: bool },
 }
@@ -65,7 +65,7 @@ impl ReplyKind {
     pub(super) fn subject(&self) -> Option<&ContainerId> {
         match self {
             Self::Create { id, .. } | Self::Resize { id, .. } => Some(id),
-            Self::None | Self::Updates | Self::CreateUnknown(_) => None,
+            Self::None | Self::Updates | Self::CreatePastTheLimit(_) => None,
         }
     }
 }
@@ -84,8 +84,8 @@ impl Enforcer {
             ReplyKind::Resize { id, asked, shows_new_limit } => {
                 self.begin_resize(id, asked, *shows_new_limit, pass.now, cgroups);
             }
-            ReplyKind::CreateUnknown(id) => {
-                actions.adjustment = Some(Change::of_cpus(id.clone(), pass.cpus_for_unknown.clone()));
+            ReplyKind::CreatePastTheLimit(id) => {
+                actions.adjustment = Some(Change::of_cpus(id.clone(), pass.cpus_past_the_limit.clone()));
             }
             ReplyKind::None | ReplyKind::Updates => {}
         }
@@ -94,7 +94,7 @@ impl Enforcer {
         if let Some((root, plan)) = self.partition_plan(pass) {
             self.partitions.shrink(root, plan, cgroups);
         }
-        if matches!(pass.reply, ReplyKind::None | ReplyKind::CreateUnknown(_)) {
+        if matches!(pass.reply, ReplyKind::None | ReplyKind::CreatePastTheLimit(_)) {
             self.write_due(|_, _| true, cgroups);
             actions.unsolicited = self.take_unsolicited(pass, cgroups);
         } else {
@@ -114,7 +114,7 @@ impl Enforcer {
             self.pause_containers.enforce(&pass.targets.pause_containers, &pass.seen.recheck, &files_only, cgroups);
         }
         self.extend_loans(pass.now, cgroups);
-        confine_unknown(pass.unknown, pass.cpus_for_unknown, &mut actions, cgroups);
+        confine_past_the_limit(pass.past_the_limit, pass.cpus_past_the_limit, &mut actions, cgroups);
         // An audit tells the ledger of the exits.
         actions.follow_up = if has_found_exits { Some(pass.now) } else { self.follow_up(pass.now, &actions) };
         actions.notices = std::mem::take(&mut self.notices);
@@ -135,7 +135,7 @@ impl Enforcer {
         let gone: Vec<ContainerId> =
             self.containers.keys().filter(|id| !targets.containers.contains_key(*id)).cloned().collect();
         for id in gone {
-            self.forget_carried_by(&id);
+            self.forget_updates_in_reply_to(&id);
             let Some(gone) = self.containers.remove(&id) else { continue };
             // The pod's next container is taken for an ordinary one, and could not start on CPUs that its pod lacks.
             if let Some(pod_cgroup) = gone.path.as_ref().filter(|_| gone.is_in_detected_sandbox && !targets.standby)

@@ -65,7 +65,7 @@ impl Enforcer {
             _ => {}
         }
         if let Some(listed) = &seen.listed {
-            self.restart(listed);
+            self.replace_all(listed);
         }
         for id in &seen.unconfirmed_starts {
             // Nothing tells what became of its updates.
@@ -78,7 +78,7 @@ impl Enforcer {
         }
         for id in seen.unconfirmed_resizes.keys() {
             // Nothing tells what became of the reply to that resize.
-            self.forget_carried_by(id);
+            self.forget_updates_in_reply_to(id);
             if let Some(state) = self.containers.get_mut(id) {
                 state.in_flight.is_resizing = false;
                 state.forget_values();
@@ -93,7 +93,7 @@ impl Enforcer {
         if let Input::Event(Event::PostStart(container) | Event::PostResize(container)) = input
             && let Some(state) = self.containers.get_mut(&container.id)
         {
-            state.updates_arrive_again(&container.resources);
+            state.recheck_lost_update(&container.resources);
         }
     }
 
@@ -112,7 +112,7 @@ impl Enforcer {
             state.record.values = KnownValues::reported(&container.resources);
         }
         if is_confirmation || (was_being_created && state.phase > Phase::Creating) {
-            self.carried.remove(&container.id);
+            self.updates_in_reply.remove(&container.id);
         }
     }
 
@@ -133,8 +133,8 @@ impl Enforcer {
         }
     }
 
-    fn restart(&mut self, listed: &AllListed) {
-        self.carried.clear();
+    fn replace_all(&mut self, listed: &AllListed) {
+        self.updates_in_reply.clear();
         self.containers.clear();
         self.pod_quotas.restore(&listed.pod_quotas);
         for Listed { container, phase, presence, cgroup } in &listed.containers {
@@ -151,8 +151,8 @@ impl Enforcer {
     }
 
     /// The reply to this container's creation or resize may have been discarded, with the updates in it.
-    pub(super) fn forget_carried_by(&mut self, id: &ContainerId) {
-        for id in self.carried.remove(id).unwrap_or_default() {
+    pub(super) fn forget_updates_in_reply_to(&mut self, id: &ContainerId) {
+        for id in self.updates_in_reply.remove(id).unwrap_or_default() {
             if let Some(state) = self.containers.get_mut(&id) {
                 state.forget_values();
             }

@@ -14,12 +14,12 @@ mod known;
 mod loans;
 mod moved_by;
 mod partitions;
+mod past_the_limit;
 mod pause;
 mod pod_quotas;
 mod read;
 mod record;
 mod sandboxes;
-mod untracked;
 mod updates;
 
 use std::collections::BTreeMap;
@@ -45,7 +45,7 @@ pub struct Enforcer {
     containers: BTreeMap<ContainerId, ContainerState>,
     /// For each creation or resize in progress, the containers whose updates were in the reply to it.
     /// If it fails, the runtime has discarded them.
-    carried: BTreeMap<ContainerId, Vec<ContainerId>>,
+    updates_in_reply: BTreeMap<ContainerId, Vec<ContainerId>>,
     /// Until then the runtime may still be applying the updates of the last reply.
     busy_until: Time,
     call: Call,
@@ -70,7 +70,7 @@ impl Enforcer {
             quirks: Quirks::CONTAINERD,
             machine,
             containers: BTreeMap::new(),
-            carried: BTreeMap::new(),
+            updates_in_reply: BTreeMap::new(),
             busy_until: Time::ZERO,
             call: Call::Idle { not_before: Time::ZERO },
             pod_quotas: PodQuotas::default(),

@@ -82,7 +82,7 @@ impl Enforcer {
                 let resize_rewrites_record = self.quirks.rewrites_whole_record;
                 let mut catch_ups = if has_time { CATCH_UP_UPDATES } else { 0 };
                 self.take_updates(pass.now, subject, |container, update| {
-                    // The record of one that may swap cannot wait for its own resize to be put right.
+                    // Otherwise the reply to a container's own resize would have to name it, which removes its swap.
                     if container.needs_runtime() || (container.may_swap && resize_rewrites_record) {
                         return true;
                     }
@@ -97,7 +97,7 @@ impl Enforcer {
         };
 
         if let Some(id) = subject {
-            self.carried.entry(id.clone()).or_default().extend(updates.iter().map(|update| update.id.clone()));
+            self.updates_in_reply.entry(id.clone()).or_default().extend(updates.iter().map(|update| update.id.clone()));
         }
         if let ReplyKind::Resize { id, .. } = pass.reply {
             updates.extend(self.take_resize_update(id, pass.now, cgroups));

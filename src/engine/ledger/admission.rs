@@ -3,7 +3,7 @@
 use super::allocator::Outcome;
 use super::{Cause, End, Entry, Existing, Ledger, LedgerEvent, MAX_CONTAINERS, Reason, Refusal};
 use crate::engine::model::policy::OnShortage;
-use crate::engine::model::{Container, ContainerId, CpuSet, Requester};
+use crate::engine::model::{Container, ContainerId, CpuSet, Phase, Requester};
 
 /// The answer to a creation that is not refused.
 #[derive(Debug, PartialEq)]
@@ -77,8 +77,10 @@ impl Ledger {
             _ => &entry.container.resources.cpus,
         };
         let allocator = self.allocator();
+        let is_parked_for_others = self.parking.keeps_for_other_pods(&entry.container.pod.uid, has);
         let can_keep_them = allocator.cpus_due(&entry) == Ok(has.len())
             && has.is_subset(&allocator.unheld())
+            && !is_parked_for_others
             && self.containers.grant_of(&entry.holder()).is_none();
         let outcome = if can_keep_them {
             Outcome::Pinned(allocator.decision_for(&entry, has.clone()).because(Reason::Adopted))
@@ -112,12 +114,13 @@ impl Ledger {
         !may_start_shared && !entry.is_restart && !joins_its_pod
     }
 
-    /// The stop of an instance can arrive after the creation of the next. Returns whether there was one.
+    /// The stop of an instance can arrive after the creation of the next. Returns whether this is a restart, which
+    /// a second attempt at a first creation is not.
     fn replace_earlier_instance(&mut self, container: &Container) -> bool {
         let Some(earlier) = self.containers.earlier_instance(container) else { return false };
-        let id = earlier.container.id.clone();
+        let (id, is_restart) = (earlier.container.id.clone(), earlier.is_restart || earlier.phase > Phase::Creating);
         self.end(&id, End::Replaced);
-        true
+        is_restart
     }
 
     fn admit_past_the_limit(&mut self, entry: &Entry) -> Result<Admission, Refusal> {

@@ -77,7 +77,7 @@ impl Allocator<'_> {
     }
 
     /// The CPUs that the container should leave to others if it can.
-    fn expected_by_others(&self, entry: &Entry) -> CpuSet {
+    fn planned_or_parked_for_others(&self, entry: &Entry) -> CpuSet {
         let container = &entry.container;
         let mut expected = CpuSet::new();
         if self.ledger.policy.placement.scope == Scope::Pod {
@@ -177,7 +177,7 @@ impl Allocator<'_> {
         }
     }
 
-    /// As `choose`, but leaves their CPUs to the containers that were refused earlier and would fit now.
+    /// As `choose`, but keeps CPUs back for the containers that were refused earlier and would fit now.
     pub(super) fn choose_in_turn(mut self, entry: &Entry) -> Outcome {
         let Ledger { containers, parking, queue, policy, now, .. } = self.ledger;
         let outcome = self.choose(entry);
@@ -284,7 +284,7 @@ impl Allocator<'_> {
             None => self.ledger.parking.of_pod(uid).iter().map(|park| &park.cpus).collect(),
         };
         preferred |= &self.ledger.growth.of(entry);
-        let expected = self.expected_by_others(entry);
+        let expected = self.planned_or_parked_for_others(entry);
         let siblings = self.ledger.containers.of_pod(uid).filter(|other| other.container.id != container.id);
         let of_siblings: CpuSet =
             siblings.filter_map(|other| self.ledger.containers.grant(other)).map(|grant| &grant.cpus).collect();
@@ -323,7 +323,7 @@ impl Allocator<'_> {
         }
         request.preferred = &preferred;
 
-        // Its CPUs come out of the pod-level grant if that can serve it, and no device calls it elsewhere.
+        // Its CPUs come out of the pod-level grant if that can serve it, and its devices are on the same nodes.
         let pod_share = self.pod_share(entry);
         let suits_devices =
             device_nodes.is_empty() || self.ledger.pools.topology().nodes_of(&pod_share) == *device_nodes;

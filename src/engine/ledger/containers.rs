@@ -15,7 +15,7 @@ pub struct Containers {
     grants: BTreeMap<Holder, Grant>,
     exclusive: CpuSet,
     memory_room: MemoryRoom,
-    /// The pods in which something has changed. With these, an event costs the same however many other pods there are.
+    /// The pods in which something has changed. `rebalance` and `sharing` can skip the others.
     changed_pods: BTreeSet<PodUid>,
 }
 

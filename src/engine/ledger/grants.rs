@@ -35,7 +35,7 @@ impl Ledger {
         }
         let before = self.containers.grant_of(&holder).cloned();
         grant.seniority = before.as_ref().map(|before| before.seniority.clone()).unwrap_or(grant.seniority);
-        grant.seniority = grant.seniority.of(&grant.cpus);
+        grant.seniority = grant.seniority.updated_for(&grant.cpus);
         let has_moved = before.is_some_and(|before| before.cpus != grant.cpus);
 
         let is_on_it = |member: &&Entry| member.is_pinned() || member.container.id == *id;

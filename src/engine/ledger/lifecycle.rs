@@ -100,7 +100,7 @@ impl Ledger {
         }
     }
 
-    /// Lets time end what no event will.
+    /// Ends whatever is overdue, since no event will.
     pub fn expire(&mut self) {
         for id in self.containers.ids(|entry| entry.phase == Phase::Starting && entry.is_overdue(self.now)) {
             self.advance(&id, Phase::Running);

@@ -47,6 +47,11 @@ impl Parking {
         self.iter().map(|park| &park.cpus).collect()
     }
 
+    /// Whether any of `cpus` is parked for a container of another pod than `uid`.
+    pub fn keeps_for_other_pods(&self, uid: &PodUid, cpus: &CpuSet) -> bool {
+        self.iter().any(|park| park.pod_uid != *uid && park.cpus.intersects(cpus))
+    }
+
     pub fn of_pod(&self, uid: &PodUid) -> &[Park] {
         self.by_pod.get(uid).map_or(&[], Vec::as_slice)
     }

@@ -17,7 +17,7 @@ impl Ledger {
                 // What they were given may have come out of a pod-level grant, or have made that too large.
                 self.refit_grants();
             }
-            self.unbind_memory();
+            self.widen_memory_bindings();
         }
         self.find_room_to_grow();
         if cfg!(debug_assertions) {
@@ -114,7 +114,7 @@ impl Ledger {
     }
 
     /// A memory binding cannot be removed from a running container, only widened to every node.
-    fn unbind_memory(&mut self) {
+    fn widen_memory_bindings(&mut self) {
         let all_nodes = self.pools.topology().memory_nodes();
         let must_widen = |entry: &&Entry| {
             let stays_bound = entry.is_pinned() && entry.rules.binds_memory;

@@ -26,7 +26,7 @@ impl Seniority {
     }
 
     /// The seniority of `cpus`, of which those that are not here yet are the newest.
-    pub fn of(&self, cpus: &CpuSet) -> Self {
+    pub fn updated_for(&self, cpus: &CpuSet) -> Self {
         Self::new(&self.0, cpus)
     }
 }
@@ -36,7 +36,7 @@ impl Allocator<'_> {
     pub(super) fn shrink(&self, entry: &Entry, request: &Request<'_>) -> Result<CpuSet, Shortage> {
         let layout = self.ledger.pools.layout();
         let of_grant = self.ledger.containers.grant(entry).map(|grant| grant.seniority.clone());
-        let seniority = of_grant.unwrap_or_default().of(request.current);
+        let seniority = of_grant.unwrap_or_default().updated_for(request.current);
         let mut oldest = CpuSet::new();
         let mut next = CpuSet::new();
         for group in seniority.groups() {

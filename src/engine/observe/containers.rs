@@ -141,13 +141,17 @@ fn recheck(observed: &Observed) -> Recheck {
 fn resize_was_applied(entry: &Entry, reported: Option<&Resources>, cgroups: &dyn Cgroups) -> bool {
     let (old, new) = (entry.confirmed_resources(), &entry.container.resources);
     let cgroup = entry.container.cgroup.as_ref();
+    let quota = cgroup.and_then(|cgroup| cgroups.quota(cgroup)).and_then(|quota| quota.micros);
     if old.shares == new.shares {
         // Only a limit has changed. Without a quota to go by, the likelier outcome is taken.
-        let quota = cgroup.and_then(|cgroup| cgroups.quota(cgroup)).and_then(|quota| quota.micros);
         return quota.is_none() || quota == new.quota;
     }
     match cgroup.and_then(|cgroup| cgroups.weight(cgroup)) {
-        Some(weight) => weight.fits_container(new.shares) && !weight.fits_container(old.shares),
+        // Runtimes have two formulas for the weight, and one's weight for the old size can be the other's for the new.
+        Some(weight) if weight.fits_container(old.shares) => {
+            weight.fits_container(new.shares) && quota.is_some() && quota == new.quota
+        }
+        Some(weight) => weight.fits_container(new.shares),
         None => reported.is_some_and(|reported| reported.shares == new.shares),
     }
 }

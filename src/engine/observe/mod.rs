@@ -64,7 +64,9 @@ impl Engine {
         observed.input = self.complete(input, &mut observed, cgroups, devices);
 
         // The audit goes along with whichever input comes first, so a busy node cannot put it off.
-        observed.is_audit = observed.is_synchronized && observed.survey.is_none() && now >= self.schedule.next_audit;
+        // `MountFailed` comes while a reply is waiting to be sent, which an audit could make out of date.
+        let may_audit = observed.survey.is_none() && !matches!(observed.input, Input::MountFailed { .. });
+        observed.is_audit = observed.is_synchronized && may_audit && now >= self.schedule.next_audit;
         observed.topology = self.observe_topology(&observed, devices);
         if observed.is_audit || observed.pods_root != self.pods_root || observed.topology.is_some() {
             observed.pods_cpuset = self.observe_pods_cpuset(&observed, cgroups);
@@ -134,7 +136,9 @@ impl Engine {
         let is_detected = |sibling: &Entry| {
             sibling.container.pod.isolation == Isolation::Detected && sibling.container.name != container.name
         };
-        if !container.is_sandboxed() && ledger.containers.of_pod(&container.pod.uid).any(is_detected) {
+        // Under a plain handler, the sibling is more likely to have exited.
+        let may_be_sandboxed = !container.is_sandboxed() && !sandboxes::has_plain_handler(container);
+        if may_be_sandboxed && ledger.containers.of_pod(&container.pod.uid).any(is_detected) {
             container.pod.isolation = Isolation::Detected;
         }
         if container.may_be_pinned() {

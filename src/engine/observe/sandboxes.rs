@@ -11,7 +11,7 @@ use crate::engine::{Cgroups, Checkpoint, ListedContainer};
 /// These leave a cgroup empty or missing only when its container has exited. The first is the runtime's default.
 const PLAIN_HANDLERS: [&str; 3] = ["", "runc", "crun"];
 
-fn has_plain_handler(container: &Container) -> bool {
+pub(super) fn has_plain_handler(container: &Container) -> bool {
     PLAIN_HANDLERS.contains(&container.pod.handler.as_str())
 }
 

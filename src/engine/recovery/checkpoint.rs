@@ -72,7 +72,7 @@ impl Checkpoint {
         if !is_worth_saving {
             return;
         }
-        let groups = grant.map(|grant| grant.seniority.of(&grant.cpus).groups().to_vec());
+        let groups = grant.map(|grant| grant.seniority.updated_for(&grant.cpus).groups().to_vec());
         let saved = SavedContainer {
             cpus: grant.map(|grant| grant.cpus.clone()).unwrap_or_default(),
             oldest_first: groups.filter(|groups| groups.len() > 1).unwrap_or_default(),

@@ -7,7 +7,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Checkpoint, SavedContainer, Survey, mixed};
-use crate::engine::ledger::{Claim, Entry, Holder, Ledger, Mode, Park};
+use crate::engine::ledger::{Claim, Entry, Holder, Ledger, Mode};
 use crate::engine::model::policy::Pool;
 use crate::engine::model::rules::exclusive_cpus;
 use crate::engine::model::{ContainerId, CpuSet, Phase};
@@ -137,8 +137,7 @@ fn claims_of(
         // Parked CPUs are in the shared pool. So a container that waits there can be on them, but with its quota.
         let has_quota = !is_saved && !entry.quota_was_removed;
         let was_created_on_them = entry.container.cpus_variable.as_ref() == Some(said);
-        let is_others = |park: &Park| park.pod_uid != entry.container.pod.uid && park.cpus.intersects(&cpus);
-        if has_quota && !was_created_on_them && ledger.parking.iter().any(is_others) {
+        if has_quota && !was_created_on_them && ledger.parking.keeps_for_other_pods(&entry.container.pod.uid, &cpus) {
             continue;
         }
         let is_forbidden = ledger.policy().reserved.cpus.as_ref().is_some_and(|reserved| cpus.intersects(reserved));

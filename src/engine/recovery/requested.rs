@@ -32,7 +32,8 @@ pub(super) struct Found {
 
 /// For a container that is first heard of in an event after its creation.
 pub fn found_late(container: Container, phase: Phase, ledger: &Ledger) -> Existing {
-    let Found { mut existing, requester, limit_is_lost, .. } = find(container, phase, &Sources::default(), ledger);
+    let sources = Sources { saved_requester: ledger.pods.requester(&container), ..Sources::default() };
+    let Found { mut existing, requester, limit_is_lost, .. } = find(container, phase, &sources, ledger);
     if limit_is_lost {
         requesters::assume_limit(
             &mut existing.container,

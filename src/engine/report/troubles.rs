@@ -30,8 +30,8 @@ pub fn troubles(decider: &Decider, cgroup_obstacle: Option<&str>) -> Vec<Trouble
             ));
         }
     }
-    if decider.past_the_limit > 0 {
-        let (count, cpus) = (text::count(decider.past_the_limit, "container"), sharing::reserved_pool(ledger));
+    if decider.count_past_the_limit > 0 {
+        let (count, cpus) = (text::count(decider.count_past_the_limit, "container"), sharing::reserved_pool(ledger));
         let message = format!(
             "the runtime listed {count} past the limit of {MAX_CONTAINERS}, which run on the reserved CPUs {cpus}; run \
              fewer, and restart corepin"

@@ -180,9 +180,16 @@ impl World {
         }
     }
 
-    /// A container with a request of its own has taken over a whole pod-level grant, and the sibling that had it has
-    /// not started, so its record still shows it. Without corepin's notes, the two look like sharers of that grant.
+    /// Without corepin's notes, two states of a pod with pod-level resources cannot be told from others:
+    /// - The pod is half-way through a resize, so no size says which containers have the pod's.
+    /// - A container with a request of its own has taken a whole pod-level grant from a sibling that has not started,
+    ///   and whose record still shows that grant.
     pub fn drop_pods_that_nothing_explains(&mut self) {
+        let saved = self.engine.as_ref().unwrap().checkpoint().requesters;
+        let is_unexplained_in_resize = |one: &Instance| {
+            let is_saved = saved.get(&one.spec.pod.uid).is_some_and(|names| names.contains_key(&one.spec.name));
+            one.spec.noted_requester.is_none() && !is_saved && self.is_growing(&one.spec.pod.uid)
+        };
         let looks_like_a_sharer = |one: &Instance| {
             let has_same_cpus = |other: &Instance| {
                 let is_sibling =
@@ -192,7 +199,11 @@ impl World {
             let is_pinned_alone = one.spec.cpus_variable.is_some() && self.pod_level_request(&one.spec).is_none();
             is_pinned_alone && one.spec.noted_requester.is_none() && self.instances.values().any(has_same_cpus)
         };
-        let slots: BTreeSet<usize> = self.ids(looks_like_a_sharer).iter().map(|id| self.slot_of(id)).collect();
+        let slots: BTreeSet<usize> = self
+            .ids(|one| looks_like_a_sharer(one) || is_unexplained_in_resize(one))
+            .iter()
+            .map(|id| self.slot_of(id))
+            .collect();
         slots.into_iter().for_each(|slot| self.delete_pod(slot));
     }
 

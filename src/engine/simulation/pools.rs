@@ -103,7 +103,7 @@ impl World {
         }
     }
 
-    /// The exclusive CPUs that promise 1 lets the container run on: those of owners that have agreed, and lend now.
+    /// The exclusive CPUs that promise 1 lets the container run on: those of lenders that have agreed, and lend now.
     pub fn may_borrow(&self, borrower: &Instance) -> CpuSet {
         let Some(ledger) = self.ledger().filter(|_| borrower.spec.pod.qos == Some(Qos::BestEffort)) else {
             return CpuSet::new();
@@ -113,7 +113,7 @@ impl World {
             _ => self.policy.partitions == Partitions::None && !spec.asks_to_be_mixed(),
         };
         let mut cpus = CpuSet::new();
-        // An owner that has exited is lent from until corepin hears of that.
+        // A lender that has exited is lent from until corepin hears of that.
         for entry in ledger.containers.iter().filter(|entry| has_agreed(&entry.container)) {
             cpus |= &ledger.containers.held(entry);
         }
@@ -126,10 +126,11 @@ impl World {
         for core in &ledger.pools.topology().cores {
             assert!(!core.intersects(lent) || core.is_subset(lent), "a part of core {core} is lent");
         }
-        for owner in self.running().filter(|_| !self.disturbed) {
-            let has_been_busy = owner.busy_since.is_some_and(|since| self.now - since > Duration::from_secs(1));
-            let grant = self.grant_of(&owner.spec.id).filter(|grant| *grant == self.runs_on(owner)).unwrap_or_default();
-            assert!(!has_been_busy || !grant.intersects(lent), "{} is busy, and {lent} are lent", owner.spec.id);
+        for lender in self.running().filter(|_| !self.disturbed) {
+            let has_been_busy = lender.busy_since.is_some_and(|since| self.now - since > Duration::from_secs(1));
+            let grant =
+                self.grant_of(&lender.spec.id).filter(|grant| *grant == self.runs_on(lender)).unwrap_or_default();
+            assert!(!has_been_busy || !grant.intersects(lent), "{} is busy, and {lent} are lent", lender.spec.id);
         }
     }
 

@@ -78,6 +78,15 @@ impl World {
         for other in
             self.neighbours(spec).filter(|other| !(self.is_unwritable(other) && self.is_in_call(&other.spec.id)))
         {
+            // systemd can apply a resize before the runtime has reported it. The start event makes up for that.
+            if other.resize.is_some() && self.has(Area::Systemd) {
+                continue;
+            }
+            // Only an update can move this one, and none may name it while its resize is in flight.
+            let entry = self.ledger().and_then(|ledger| ledger.containers.get(&other.spec.id));
+            if self.is_unwritable(other) && entry.is_some_and(Entry::is_resizing) {
+                continue;
+            }
             let theirs = self.runs_on(other);
             assert!(!theirs.intersects(&grant), "{} is still on {theirs} when {id} is created", other.spec.id);
         }
@@ -243,6 +252,10 @@ impl World {
             };
             let ledger = &engine.decider.ledger;
             let is_same = |container: &Container| container.pod.uid == *uid && container.name == *name;
+            let restart = self.instances.values().find(|one| is_same(&one.spec) && one.stage != Stage::Exited);
+            if restart.is_some_and(|restart| wanted_cpus(&restart.spec) != Some(cpus.len())) {
+                return false;
+            }
             let is_taken = ledger
                 .containers
                 .iter()
@@ -266,11 +279,7 @@ impl World {
             if ledger.containers.iter().any(|entry| is_same(&entry.container) && passes_for_live(entry)) {
                 return false;
             }
-            let restart = self.instances.values().find(|one| is_same(&one.spec) && one.stage != Stage::Exited);
             let Some(restart) = restart else { return true };
-            if wanted_cpus(&restart.spec) != Some(cpus.len()) {
-                return false;
-            }
             if !self.connected || ledger.containers.get(&restart.spec.id).is_none() {
                 return true;
             }
@@ -348,10 +357,10 @@ impl World {
             shared_pool(ledger)
         );
         for partition in self.partitions_within_reach() {
-            let owner =
+            let holder =
                 ledger.containers.iter().find(|entry| entry.container.cgroup.as_ref() == Some(&partition.cgroup));
             assert!(
-                owner.is_some_and(|owner| partition.cpus.is_subset(&ledger.containers.held(owner))),
+                holder.is_some_and(|holder| partition.cpus.is_subset(&ledger.containers.held(holder))),
                 "{partition:?} holds what is not its own"
             );
         }

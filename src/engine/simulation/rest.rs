@@ -137,6 +137,9 @@ impl World {
         assert!(has == due || is_excused, "promises 5 and 7: {id} has {has} of {due} CPUs");
 
         let keeps_quota = self.policy.quota == QuotaPolicy::Keep || is_virtual_machine(&instance.spec);
+        // A pod-level grant grows with the first of its containers. The others keep their limit until their turn.
+        let exceeds_its_limit = asked.limit().is_some_and(|limit| limit.whole_cpus() < has);
+        let keeps_quota = keeps_quota || (exceeds_its_limit && self.is_growing(&instance.spec.pod.uid));
         let quota = asked.quota.filter(|_| grant.is_none() || keeps_quota);
         let found = self.cgroups.files[instance.cgroup()].quota;
         let is_its_request = limit_is_lost && quota.is_some() && found == Some(asked.request().0 * 100);

@@ -303,6 +303,11 @@ impl World {
         self.forgive_contested_grants();
         self.instances.values_mut().for_each(|instance| instance.was_unlisted |= instance.stage == Stage::Hooked);
         let stale = self.pick(|instance| instance.stage == Stage::Exited).filter(|_| self.chance(20));
+        if let Some(id) = &stale {
+            // It passes for live, and so takes its share of a pod-level grant.
+            self.pod_changes(&self.instances[id].spec.pod.uid.clone());
+        }
+        self.trust_records_of_virtual_machines();
         let listed = self.instances.values().filter(|instance| match instance.stage {
             Stage::Hooked => false,
             Stage::Exited => Some(&instance.spec.id) == stale.as_ref(),

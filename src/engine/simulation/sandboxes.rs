@@ -62,6 +62,16 @@ impl World {
         }
     }
 
+    /// corepin cannot read what a virtual machine runs on. So it cannot notice an update that was lost just before a
+    /// Synchronize, and the model lets that one arrive.
+    pub fn trust_records_of_virtual_machines(&mut self) {
+        for instance in self.instances.values().filter(|instance| is_virtual_machine(&instance.spec)) {
+            if let Some(cgroup) = self.cgroups.files.get_mut(instance.cgroup()).filter(|_| !self.is_crio) {
+                *cgroup = instance.record.clone();
+            }
+        }
+    }
+
     /// The runtime would apply its own list of devices again, which closes a GPU that a hook has opened.
     pub fn check_update_keeps_devices(&self, update: &Change) {
         let has_hook_devices = self.instances.get(&update.id).is_some_and(|one| one.spec.has_hook_devices);

@@ -51,7 +51,7 @@ enum Step {
     BreakOrMendWrites,
     Hotplug,
     TurnBusyOrIdle,
-    /// Some seconds without an event, in which idle owners begin to lend.
+    /// Some seconds without an event, in which idle lenders begin to lend.
     Calm,
     Nothing,
 }

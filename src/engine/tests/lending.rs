@@ -4,10 +4,10 @@ use super::model_node::{ModelNode, annotated, guaranteed, pod, policy};
 use crate::engine::model::{CgroupPath, Kind, KubeVirt, Qos, Time, TroubleKind, set};
 use crate::engine::{Event, Input};
 
-/// The owner has 4-7, `batch` is BestEffort, and the loan is in force.
+/// The lender has 4-7, `batch` is BestEffort, and the loan is in force.
 fn lending(mode: &str) -> ModelNode {
     let mut node = ModelNode::new("sockets=2,cores=2,threads=2", &format!("lending: {mode}"));
-    assert_eq!(node.start(guaranteed("owner", 4000)), "4-7");
+    assert_eq!(node.start(guaranteed("lender", 4000)), "4-7");
     node.start(pod("batch", Qos::BestEffort, 0, 0));
     node.start(pod("web", Qos::Burstable, 500, 0));
     node.wait(7.0);
@@ -20,8 +20,8 @@ fn only_best_effort_borrows_and_neither_the_runtime_nor_an_operator_hears_of_it(
         let mut node = lending(mode);
         let told = node.notices.len();
         node.wait(30.0);
-        assert_eq!([node.cpus("batch"), node.cpus("web"), node.cpus("owner")], [cpus, "0-3", "4-7"], "{mode}");
-        node.loads.insert("owner", (4.0, 0.0));
+        assert_eq!([node.cpus("batch"), node.cpus("web"), node.cpus("lender")], [cpus, "0-3", "4-7"], "{mode}");
+        node.loads.insert("lender", (4.0, 0.0));
         node.wait(0.1);
         assert_eq!(node.cpus("batch"), "0-3");
         node.send(Event::Stop("nobody".into())).unwrap();
@@ -30,10 +30,10 @@ fn only_best_effort_borrows_and_neither_the_runtime_nor_an_operator_hears_of_it(
 }
 
 #[test]
-fn an_owner_can_opt_in_and_always_out() {
+fn a_lender_can_opt_in_and_always_out() {
     for (mode, lend, cpus) in [("opt-in", "all", "0-3"), ("all", "none", "0-1"), ("none", "all", "0-1")] {
         let mut node = ModelNode::new("cores=2,threads=2", &format!("lending: {mode}"));
-        node.start(annotated(guaranteed("owner", 2000), "lend.corepin.nri", lend));
+        node.start(annotated(guaranteed("lender", 2000), "lend.corepin.nri", lend));
         node.start(pod("batch", Qos::BestEffort, 0, 0));
         node.wait(7.0);
         assert_eq!(node.cpus("batch"), cpus);
@@ -45,7 +45,7 @@ fn an_owner_can_opt_in_and_always_out() {
 fn a_pod_that_asks_for_quiet_cpus_does_not_lend_by_default() {
     for (key, cpus) in [("wake-latency.corepin.nri", "0-1"), ("grow-to.corepin.nri", "0-3")] {
         let mut node = ModelNode::new("cores=2,threads=2", "lending: all");
-        node.start(annotated(guaranteed("owner", 2000), key, "2"));
+        node.start(annotated(guaranteed("lender", 2000), key, "2"));
         node.start(pod("batch", Qos::BestEffort, 0, 0));
         node.wait(7.0);
         assert_eq!(node.cpus("batch"), cpus);
@@ -55,7 +55,7 @@ fn a_pod_that_asks_for_quiet_cpus_does_not_lend_by_default() {
 #[test]
 fn half_a_core_and_a_virtual_machine_are_not_lent() {
     let mut node = ModelNode::new("cores=4,threads=2", "{lending: all, kubevirt: true}");
-    assert_eq!(node.start(guaranteed("owner", 3000)), "1-3");
+    assert_eq!(node.start(guaranteed("lender", 3000)), "1-3");
     let mut machine = guaranteed("vm", 2000);
     machine.pod.kubevirt = Some(KubeVirt::Launcher);
     assert_eq!(node.start(machine), "4-5");
@@ -69,7 +69,7 @@ fn a_loan_is_recalled_before_whatever_may_need_the_cpus() {
     type Cause = fn(&mut ModelNode);
     let causes: [(&str, Cause); 7] = [
         ("a grant", |node| _ = node.send(Event::Create(guaranteed("new", 1000)))),
-        ("growth", |node| _ = node.resize("owner", 5000)),
+        ("growth", |node| _ = node.resize("lender", 5000)),
         ("a reload", |node| _ = node.input(Input::Reload(policy("{lending: all, quota: keep}")))),
         ("partitions", |node| _ = node.input(Input::Reload(policy("{lending: all, partitions: root}")))),
         ("an exit of corepin", |node| _ = node.input(Input::Stopping)),
@@ -80,7 +80,7 @@ fn a_loan_is_recalled_before_whatever_may_need_the_cpus() {
         let mut node = lending("all");
         assert_eq!(node.cpus("batch"), "0-7");
         happen(&mut node);
-        assert!(!node.cpuset("batch").intersects(&node.cpuset("owner")), "{cause}");
+        assert!(!node.cpuset("batch").intersects(&node.cpuset("lender")), "{cause}");
     }
 }
 
@@ -95,7 +95,7 @@ fn partitions_lend_nothing_and_say_so() {
 fn a_borrower_whose_cgroup_cannot_be_written_any_more_is_recalled_by_an_update() {
     let mut node = lending("all");
     node.cgroups.unwritable.insert(CgroupPath::parse("/kubepods/besteffort/podbatch/batch").unwrap());
-    node.loads.insert("owner", (4.0, 0.0));
+    node.loads.insert("lender", (4.0, 0.0));
     node.wait(0.1);
     assert!(node.trouble(TroubleKind::CgroupsUnavailable).is_some());
     node.send(Event::Stop("nobody".into())).unwrap();
@@ -113,7 +113,7 @@ fn nothing_is_sampled_without_a_borrower() {
 #[test]
 fn reclaimed_time_is_what_borrowers_had_beyond_the_shared_pool() {
     let mut node = lending("all");
-    node.loads.extend([("owner", (1.0, 0.0)), ("web", (2.0, 0.0)), ("batch", (5.0, 0.0))]);
+    node.loads.extend([("lender", (1.0, 0.0)), ("web", (2.0, 0.0)), ("batch", (5.0, 0.0))]);
     node.wait(24.0);
     let before = node.engine.decider.sharing.lending.reclaimed();
     node.wait(100.0);
@@ -125,7 +125,7 @@ fn a_core_whose_other_thread_comes_online_is_no_longer_lent() {
     let mut node = ModelNode::new("cores=2,threads=2", "{lending: all, reserved: {cpus: 0-1}}");
     let whole = node.engine.decider.ledger.pools.topology().clone();
     node.input(Input::Hotplug(whole.without(&set("3")))).unwrap();
-    assert_eq!(node.start(guaranteed("owner", 1000)), "2");
+    assert_eq!(node.start(guaranteed("lender", 1000)), "2");
     node.start(pod("batch", Qos::BestEffort, 0, 0));
     node.wait(7.0);
     assert_eq!(node.cpus("batch"), "0-2");
@@ -138,9 +138,9 @@ fn a_core_whose_other_thread_comes_online_is_no_longer_lent() {
 fn the_back_off_outlasts_the_borrowers() {
     let mut node = lending("all");
     for (round, calm_for) in [10.0, 20.0].into_iter().enumerate() {
-        node.loads.insert("owner", (4.0, 0.0));
+        node.loads.insert("lender", (4.0, 0.0));
         node.wait(0.2);
-        node.loads.insert("owner", (0.0, 0.0));
+        node.loads.insert("lender", (0.0, 0.0));
         node.delete("batch");
         node.start(pod("batch", Qos::BestEffort, 0, 0));
         node.wait(calm_for - 2.0);

@@ -401,3 +401,11 @@ fn without_the_state_file_a_shared_pool_is_not_taken_for_a_pod_level_grant() {
         assert_eq!(node.ledger().containers.exclusive().len(), due, "beside a container on {neighbours_cpus}");
     }
 }
+
+#[test]
+fn a_second_attempt_at_a_failed_creation_can_be_refused() {
+    let mut node = Node::small();
+    node.send(Event::Create(container("a1", "a", 2000))).unwrap();
+    node.send(Event::Create(container("a2", "a", 9000))).unwrap_err();
+    assert!(node.ledger().containers.exclusive().is_empty());
+}

@@ -96,7 +96,7 @@ fn grow_to_finds_room_that_others_take_last() {
     assert_eq!([node.start(guaranteed("a", 2000)), node.start(guaranteed("b", 2000))], ["4-5", "10-11"]);
     assert_eq!(node.resize("db", 4000), "6-9");
     assert_eq!(node.resize("db", 2000), "6-7");
-    assert_eq!(node.start(guaranteed("last", 2000)), "8-9", "spare CPUs refuse nobody");
+    assert_eq!(node.start(guaranteed("last", 2000)), "8-9", "room to grow refuses nobody");
 }
 
 #[test]
@@ -221,7 +221,7 @@ fn a_restart_does_not_take_a_strict_shared_pool_for_the_grant_of_a_container_tha
 }
 
 #[test]
-fn grow_to_does_not_take_spare_cpus_that_it_can_do_without() {
+fn grow_to_does_not_take_room_that_it_can_do_without() {
     let mut node = ModelNode::new("sockets=2,cores=8", "{}");
     assert_eq!(node.start(annotated(guaranteed("a", 2000), "grow-to.corepin.nri", "8")), "8-9");
     node.start(guaranteed("filler", 5000));

@@ -75,7 +75,7 @@ impl Writer<'_> {
             None => self.read().await?,
         };
         let delay = self.pace.delay(Instant::now(), &object["status"], status);
-        let is_due = delay.is_some_and(|delay| delay.is_zero() || is_stopped(&status));
+        let is_due = delay.is_some_and(|delay| delay.is_zero() || is_stopped(status));
         if !is_due {
             self.object = Some(object);
             return Ok(delay);
@@ -143,7 +143,7 @@ pub async fn keep_current(
         if let Some(retry_after) = retries.after(outcome.map(drop)) {
             // Further changes do not hurry a retry, or a busy fleet would flood an API server that is in trouble.
             let mut stops = latest.clone();
-            let stopped = stops.wait_for(|status| status.as_ref().is_some_and(|status| is_stopped(&status)));
+            let stopped = stops.wait_for(|status| status.as_ref().is_some_and(|status| is_stopped(status)));
             let _ = tokio::time::timeout(api::spread(retry_after, node), stopped).await;
             pause = Duration::ZERO;
         }

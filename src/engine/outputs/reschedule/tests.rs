@@ -21,13 +21,13 @@ struct FullNode {
     recorded: Option<BackOff>,
     /// The pod whose deletion the API server denies.
     protected: &'static str,
-    handed_back: Vec<(u64, String)>,
+    deleted: Vec<(u64, String)>,
 }
 
 impl FullNode {
     fn new() -> Self {
         let rule = Rescheduler::new(Duration::from_secs(30));
-        Self { rule, second: 0, pods: Vec::new(), recorded: None, protected: "", handed_back: Vec::new() }
+        Self { rule, second: 0, pods: Vec::new(), recorded: None, protected: "", deleted: Vec::new() }
     }
 
     fn refuse(&mut self, name: &str, kind: PodKind) {
@@ -60,7 +60,7 @@ impl FullNode {
                 Task::Delete { pod, .. } if pod.pod == self.protected => Outcome::Failed("denied".into()),
                 Task::Delete { pod, back_off, .. } => {
                     self.pods.retain(|(other, _)| other.container.pod.name != pod.pod);
-                    self.handed_back.push((self.second, pod.pod));
+                    self.deleted.push((self.second, pod.pod));
                     self.recorded = self.recorded.and(Some(back_off));
                     Outcome::Deleted
                 }
@@ -113,7 +113,7 @@ fn a_node_hands_back_five_pods_in_five_minutes_in_the_order_in_which_they_asked(
         node.pass(1);
     }
     node.pass(400);
-    let (times, names): (Vec<u64>, String) = node.handed_back.iter().cloned().unzip();
+    let (times, names): (Vec<u64>, String) = node.deleted.iter().cloned().unzip();
     assert_eq!((&*names, times), ("gfedcba", vec![30, 31, 32, 33, 34, 330, 331]));
     assert_eq!(node.told().iter().filter(|message| message.contains("waits for its turn")).count(), 2);
 }
@@ -133,7 +133,7 @@ fn only_pods_that_will_be_replaced_elsewhere_go() {
         node.refuse("pod", kind);
         node.pass(2000);
         let told = node.told();
-        assert!(node.handed_back.is_empty() && told.len() == 1 && told[0].contains(why), "{told:?}");
+        assert!(node.deleted.is_empty() && told.len() == 1 && told[0].contains(why), "{told:?}");
     }
     for (api_version, kind) in [("apps/v1", "StatefulSet"), ("batch/v1", "Job"), ("v1", "ReplicationController")] {
         let mut node = FullNode::new();
@@ -151,9 +151,9 @@ fn a_pod_goes_only_just_after_a_refusal() {
     node.pods[0].0.last_asked = Duration::from_secs(30);
     node.second = 36;
     node.work();
-    assert!(node.handed_back.is_empty());
+    assert!(node.deleted.is_empty());
     node.pass(4);
-    assert_eq!(node.handed_back, [(40, "web".into())]);
+    assert_eq!(node.deleted, [(40, "web".into())]);
 }
 
 #[test]
@@ -162,8 +162,8 @@ fn a_pod_that_cannot_be_deleted_is_a_trouble_and_holds_up_no_other() {
     node.refuse("first", replica_of("a"));
     node.refuse("second", replica_of("b"));
     node.pass(45);
-    assert_eq!((node.rule.trouble(), &node.handed_back[..]), (Some("denied"), &[(30, "second".into())][..]));
+    assert_eq!((node.rule.trouble(), &node.deleted[..]), (Some("denied"), &[(30, "second".into())][..]));
     node.protected = "";
     node.pass(15);
-    assert_eq!((node.rule.trouble(), node.handed_back.len()), (None, 2));
+    assert_eq!((node.rule.trouble(), node.deleted.len()), (None, 2));
 }

@@ -7,7 +7,7 @@ use crate::engine::node::Cgroups;
 /// Keeps the reply within the size of a message.
 const MOST_UPDATES: usize = 10_000;
 
-pub(super) fn confine_unknown(
+pub(super) fn confine_past_the_limit(
     containers: &[Container],
     cpus: &CpuSet,
     actions: &mut Actions,
