@@ -1,4 +1,4 @@
-//! Looks up refused pods and hands them back to their controllers. `engine/reschedule.rs` says which, and when.
+//! Looks up refused pods and deletes them. `engine/outputs/reschedule` says which, and when.
 
 use anyhow::{Context, Result, ensure};
 use k8s_openapi::api::core::v1::Event;

@@ -241,6 +241,9 @@ fn no_sequence_of_events_breaks_the_invariants() {
         for step in 0..250 {
             let (container, context) = (any_container(rng), format!("seed {seed}, step {step}"));
             let (id, before) = (container.id.clone(), node.engine.checkpoint());
+            // A second attempt ends the first, even if it is refused.
+            let is_same = |entry: &ledger::Entry| entry.container.name == container.name;
+            let is_second_attempt = node.ledger().containers.of_pod(&container.pod.uid).any(is_same);
             let creates = rng.u8(..3) == 0;
             let outcome = match rng.u8(..14) {
                 _ if creates => node.send(Event::Create(container)),
@@ -295,7 +298,7 @@ fn no_sequence_of_events_breaks_the_invariants() {
                 "{context}: the shared pool"
             );
             match outcome {
-                Err(_) if creates => {
+                Err(_) if creates && !is_second_attempt => {
                     assert_eq!(node.engine.checkpoint(), before, "{context}: a refusal changed the ledger")
                 }
                 Err(_) => {}

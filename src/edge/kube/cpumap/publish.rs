@@ -143,7 +143,7 @@ pub async fn keep_current(
         if let Some(retry_after) = retries.after(outcome.map(drop)) {
             // Further changes do not hurry a retry, or a busy fleet would flood an API server that is in trouble.
             let mut stops = latest.clone();
-            let stopped = stops.wait_for(|status| status.as_ref().is_some_and(|status| is_stopped(status)));
+            let stopped = stops.wait_for(|status| status.as_ref().is_some_and(is_stopped));
             let _ = tokio::time::timeout(api::spread(retry_after, node), stopped).await;
             pause = Duration::ZERO;
         }
