@@ -240,11 +240,15 @@ fn no_sequence_of_events_breaks_the_invariants() {
         let mut node = Node::new(machine.clone(), any_policy(rng));
         for step in 0..250 {
             let (container, context) = (any_container(rng), format!("seed {seed}, step {step}"));
+            let creates = rng.u8(..3) == 0;
+            if creates {
+                // An earlier change can take a second `rebalance` to settle. That is not a refusal's doing.
+                node.input(Input::Tick).unwrap();
+            }
             let (id, before) = (container.id.clone(), node.engine.checkpoint());
             // A second attempt ends the first, even if it is refused.
             let is_same = |entry: &ledger::Entry| entry.container.name == container.name;
             let is_second_attempt = node.ledger().containers.of_pod(&container.pod.uid).any(is_same);
-            let creates = rng.u8(..3) == 0;
             let outcome = match rng.u8(..14) {
                 _ if creates => node.send(Event::Create(container)),
                 0..3 => node.send(Event::PostStart(container)),
