@@ -14,6 +14,25 @@ pub struct StateDir {
 }
 
 #[derive(Clone, Debug, Args)]
+pub struct NriSocket {
+    /// The runtime's NRI socket
+    #[arg(long, env = "COREPIN_SOCKET", default_value = "/var/run/nri/nri.sock", value_name = "PATH")]
+    pub socket: PathBuf,
+}
+
+#[derive(Clone, Debug, Args)]
+pub struct OwnPod {
+    /// The pod that this runs in, to tell its corepin from another's during an upgrade
+    #[arg(long, env = "COREPIN_POD_NAME", value_name = "NAME", value_parser = pod_name)]
+    pub pod_name: Option<String>,
+}
+
+/// It becomes part of a file's name.
+fn pod_name(name: &str) -> Result<String, &'static str> {
+    if crate::edge::kube::is_name(name) { Ok(name.to_owned()) } else { Err("no pod can have that name") }
+}
+
+#[derive(Clone, Debug, Args)]
 pub struct SysfsRoot {
     /// A mounted sysfs, or a copy of one
     #[arg(long, env = "COREPIN_SYSFS", default_value = "/sys", value_name = "DIR")]
@@ -30,9 +49,8 @@ pub struct ProcRoot {
 /// Where the node keeps things.
 #[derive(Clone, Debug, Args)]
 pub struct Paths {
-    /// The runtime's NRI socket
-    #[arg(long, env = "COREPIN_SOCKET", default_value = "/var/run/nri/nri.sock", value_name = "PATH")]
-    pub socket: PathBuf,
+    #[command(flatten)]
+    pub nri: NriSocket,
     /// A YAML or JSON file, reloaded when it changes [default: built-in settings]
     #[arg(long, env = "COREPIN_CONFIG", value_name = "FILE")]
     pub config: Option<PathBuf>,

@@ -13,7 +13,7 @@ use crate::support::{best_effort, guaranteed, until};
 use crate::wire::CPUS_512;
 use crate::{Samples, idle};
 
-const RECALLS: usize = 11;
+const RECALLS: usize = 200;
 const OWNERS: usize = 32;
 const BORROWERS: usize = 100;
 const WATCH: Duration = Duration::from_secs(20);
@@ -44,7 +44,8 @@ pub fn recall() {
         node.await_plugin(&corepin);
     }
     println!(
-        "From an owner turning busy until its borrower has left: {samples}, at most {:.0} ms.\n",
+        "From an owner turning busy until its borrower has left: {samples}, p99 {:.0} ms, at most {:.0} ms in {RECALLS} recalls.\n",
+        samples.quantile(0.99),
         samples.quantile(1.0)
     );
 }

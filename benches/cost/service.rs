@@ -7,21 +7,24 @@ use serde::{Deserialize, Serialize};
 
 use crate::{chart, load};
 
-/// Long enough for lending to settle on the new load.
-const WARM_UP: Duration = Duration::from_secs(3);
+/// Long enough for the disturbance to have begun.
+const WARM_UP: Duration = Duration::from_secs(1);
+/// Of one CPU.
+const LOAD_PERCENT: u32 = 15;
+/// Each with its title.
+const CAUSES: [(&str, &str); 4] =
+    [("throttling", "Throttling"), ("neighbours", "Neighbours"), ("host", "The host"), ("batch", "BestEffort pods")];
 
 /// Times are in milliseconds.
 #[derive(Serialize, Deserialize)]
 struct Turn {
     manager: String,
-    load_percent: u32,
+    cause: String,
     p50: f64,
     p99: f64,
     p999: f64,
     sent_late_p99: f64,
-    service_cpus: f64,
     batch_cpus: f64,
-    busy_percent: f64,
 }
 
 fn quantile(micros: &mut [u64], permille: usize) -> f64 {
@@ -37,38 +40,26 @@ fn cpu_seconds(counter: &str) -> f64 {
 pub fn print_time_per_request(address: &str, counter: &str) {
     load::take_priority();
     let before = cpu_seconds(counter);
-    let requests = load::run(address, Duration::from_millis(1), WARM_UP).latencies.len();
+    let requests = load::run(address, Duration::from_millis(1), 3 * WARM_UP).latencies.len();
     println!("{:.0}", (cpu_seconds(counter) - before) * 1e6 / requests as f64);
 }
 
-/// The machine's idle time and all its time, in ticks.
-fn ticks() -> (f64, f64) {
-    let stat = fs::read_to_string("/proc/stat").unwrap();
-    let fields: Vec<f64> = stat.split_whitespace().skip(1).take(8).map(|field| field.parse().unwrap()).collect();
-    (fields[3] + fields[4], fields.iter().sum())
-}
-
 pub fn measure(arguments: &[String]) {
-    let [address, request_micros, load_percent, seconds, manager, service, batch @ ..] = arguments else {
+    let [address, request_micros, seconds, cause, manager, batch @ ..] = arguments else {
         panic!("run this through hack/bench");
     };
     assert!(!batch.is_empty(), "no batch process was found");
-    let load_percent: u32 = load_percent.parse().unwrap();
-    let gap = Duration::from_micros(request_micros.parse().unwrap()) * 100 / load_percent;
+    let gap = Duration::from_micros(request_micros.parse().unwrap()) * 100 / LOAD_PERCENT;
     load::take_priority();
     load::run(address, gap, WARM_UP);
 
     let batch_seconds = || batch.iter().map(|counter| cpu_seconds(counter)).sum::<f64>();
-    let (began, service_before, batch_before) = (Instant::now(), cpu_seconds(service), batch_seconds());
-    let (idle_before, all_before) = ticks();
+    let (began, batch_before) = (Instant::now(), batch_seconds());
     let mut outcome = load::run(address, gap, Duration::from_secs(seconds.parse().unwrap()));
-    let (idle, all) = ticks();
     let turn = Turn {
         manager: manager.clone(),
-        load_percent,
-        service_cpus: (cpu_seconds(service) - service_before) / began.elapsed().as_secs_f64(),
+        cause: cause.clone(),
         batch_cpus: (batch_seconds() - batch_before) / began.elapsed().as_secs_f64(),
-        busy_percent: 100.0 - 100.0 * (idle - idle_before) / (all - all_before),
         p50: quantile(&mut outcome.latencies, 500),
         p99: quantile(&mut outcome.latencies, 990),
         p999: quantile(&mut outcome.latencies, 999),
@@ -77,53 +68,56 @@ pub fn measure(arguments: &[String]) {
     println!("{}", serde_json::to_string(&turn).unwrap());
 }
 
-/// Reads the turns from standard input.
+/// One manager's turns beside one cause.
+struct Row<'a>(Vec<&'a Turn>);
+
+impl Row<'_> {
+    fn sorted(&self, figure: fn(&Turn) -> f64) -> Vec<f64> {
+        let mut values: Vec<f64> = self.0.iter().map(|turn| figure(turn)).collect();
+        values.sort_by(f64::total_cmp);
+        values
+    }
+
+    fn median(&self, figure: fn(&Turn) -> f64) -> f64 {
+        self.sorted(figure)[self.0.len() / 2]
+    }
+
+    fn with_range(&self, figure: fn(&Turn) -> f64) -> String {
+        let values = self.sorted(figure);
+        format!("{:.2} ({:.2}–{:.2})", self.median(figure), values[0], values[values.len() - 1])
+    }
+}
+
+/// Reads the turns from standard input. The chart is of the first cause.
 pub fn table() {
     let turns: Vec<Turn> = std::io::stdin().lines().map(|line| serde_json::from_str(&line.unwrap()).unwrap()).collect();
-    let mut rows: Vec<(u32, &str)> = Vec::new();
-    for turn in &turns {
-        if !rows.contains(&(turn.load_percent, &turn.manager)) {
-            rows.push((turn.load_percent, &turn.manager));
+    println!("| Cause | Manager | p50, ms | p99, ms | p99.9, ms | Sent late, p99, ms | BestEffort work, CPUs |");
+    println!("|---|---|--:|--:|--:|--:|--:|");
+    let mut bars = Vec::new();
+    for (cause, title) in CAUSES {
+        let mut rows: Vec<Row> = Vec::new();
+        for turn in turns.iter().filter(|turn| turn.cause == cause) {
+            match rows.iter_mut().find(|row| row.0[0].manager == turn.manager) {
+                Some(row) => row.0.push(turn),
+                None => rows.push(Row(vec![turn])),
+            }
+        }
+        for row in rows {
+            let (manager, p99) = (&row.0[0].manager, row.median(|turn| turn.p99));
+            println!(
+                "| {title} | {manager} | {:.2} | {} | {} | {:.2} | {} |",
+                row.median(|turn| turn.p50),
+                row.with_range(|turn| turn.p99),
+                row.with_range(|turn| turn.p999),
+                row.median(|turn| turn.sent_late_p99),
+                if cause == "batch" { row.with_range(|turn| turn.batch_cpus) } else { "-".into() },
+            );
+            if cause == CAUSES[0].0 {
+                let is_ours = manager.starts_with("corepin");
+                bars.push(chart::Bar { label: manager.clone(), value: p99, words: format!("{p99:.1} ms"), is_ours });
+            }
         }
     }
-    rows.sort_by_key(|(load, _)| *load);
-    println!("Medians of {} rounds, with the range.\n", turns.len() / rows.len());
-    println!(
-        "| Load | Manager | p50, ms | p99, ms | p99.9, ms | Redis, CPUs | Batch work, CPUs | Node busy, % | Sent late, p99, ms |"
-    );
-    println!("|--:|---|--:|--:|--:|--:|--:|--:|--:|");
-    let mut bars = Vec::new();
-    for (load, manager) in rows {
-        let sorted = |figure: fn(&Turn) -> f64| {
-            let of_row = turns.iter().filter(|turn| turn.load_percent == load && turn.manager == manager);
-            let mut values: Vec<f64> = of_row.map(figure).collect();
-            values.sort_by(f64::total_cmp);
-            values
-        };
-        let median = |figure| sorted(figure)[sorted(figure).len() / 2];
-        let spread = |figure| {
-            let values = sorted(figure);
-            format!("{:.2} ({:.2}–{:.2})", median(figure), values[0], values[values.len() - 1])
-        };
-        println!(
-            "| {load}% | {manager} | {} | {} | {} | {:.2} | {} | {:.0} | {:.2} |",
-            spread(|turn| turn.p50),
-            spread(|turn| turn.p99),
-            spread(|turn| turn.p999),
-            median(|turn| turn.service_cpus),
-            spread(|turn| turn.batch_cpus),
-            median(|turn| turn.busy_percent),
-            median(|turn| turn.sent_late_p99)
-        );
-        let p99 = median(|turn| turn.p99);
-        let words = format!("{p99:.2} ms, node {:.0}% busy", median(|turn| turn.busy_percent));
-        bars.push(chart::Bar {
-            label: format!("{manager}, {load}% load"),
-            value: p99,
-            words,
-            is_ours: manager.starts_with("corepin"),
-        });
-    }
     println!();
-    chart::write("Redis beside batch pods: p99 latency, and the node's utilisation", &bars);
+    chart::write("p99 latency of Redis in a pod of one CPU, whose other threads work in bursts", &bars);
 }

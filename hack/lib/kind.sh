@@ -19,6 +19,17 @@ restart_kubelet() {
     sed 's|\"\$| $*\"|' kubeadm-flags.orig >kubeadm-flags.env && systemctl restart kubelet"
 }
 
+# As after a power cut: nothing on the node is told. It comes back with the address that its certificates name.
+reboot_node() {
+  local before after
+  before=$(node_address)
+  quietly "$engine" restart --time 0 "$node"
+  after=$(node_address)
+  [[ $after == "$before" ]] || on_node ip address add "$before/32" dev eth0
+}
+
+node_address() { on_node ip -4 -o address show dev eth0 | awk -F '[ /]+' '{ address = $4 } END { print address }'; }
+
 # choose_engine ARGUMENTS...: with our own image, runs the script again as root in namespaces of its own.
 # Those have no network, so call `use_tools` before this.
 choose_engine() {

@@ -54,8 +54,8 @@ quiet_through_a_crash() {
   configure 'version: 1'
   guaranteed db 2
   expect "with the defaults, pause containers leave the exclusive CPUs" off noise pause
-  at_once "and nothing else does" "$as_found" noise settings
-  at_once "verify says so" "true processes interrupts *newInterrupts workqueues kernelThreads perCpuThreads timerTick" noise_kinds
+  at_once "and none of the kernel's work does" "$as_found" noise settings
+  at_once "verify says so" "true interrupts *newInterrupts workqueues kernelThreads perCpuThreads timerTick" noise_kinds
   delete db
 
   before=$(noise affinities)

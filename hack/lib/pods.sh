@@ -62,11 +62,34 @@ events() { kubectl get events --sort-by=.metadata.creationTimestamp --field-sele
 
 corepin_restarts() { kubectl --namespace kube-system get pods --selector app.kubernetes.io/name=corepin -o 'jsonpath={..restartCount}'; }
 
-# install_chart HELM_FLAGS...: the API server is reached on loopback, because these nodes have no kube-proxy.
+# These nodes have no kube-proxy.
+api_on_loopback='extraEnv=[{"name":"KUBERNETES_SERVICE_HOST","value":"127.0.0.1"},{"name":"KUBERNETES_SERVICE_PORT","value":"6443"}]'
+
+# install_chart HELM_FLAGS...
 install_chart() {
-  quietly helm upgrade --install corepin "$chart" --namespace kube-system --set-json \
-    'extraEnv=[{"name":"KUBERNETES_SERVICE_HOST","value":"127.0.0.1"},{"name":"KUBERNETES_SERVICE_PORT","value":"6443"}]' "$@"
-  quietly kubectl --namespace kube-system rollout status daemonset/corepin --timeout="$((patience * 2))s"
+  quietly helm upgrade --install corepin "$chart" --namespace kube-system --set-json "$api_on_loopback" "$@"
+  rolled_out corepin
+}
+
+no_old_corepin() { [[ -z $(kubectl --namespace kube-system get pods --selector app.kubernetes.io/name=corepin -o 'jsonpath={..deletionTimestamp}') ]]; }
+
+# rolled_out DAEMONSET: kubectl is content as soon as the new pods are ready, while they still wait for the old ones.
+rolled_out() {
+  quietly kubectl --namespace kube-system rollout status "daemonset/$1" --timeout="$((patience * 2))s"
+  retry "$patience" no_old_corepin || die "an old pod of corepin's has not ended"
+}
+
+chart_image=localhost/corepin:$(sed -n 's/^appVersion: //p' "$chart/Chart.yaml")
+
+# Kills it, and takes its image away so that it cannot come back.
+keep_corepin_down() {
+  on_node sh -c "ctr -n k8s.io images tag $chart_image localhost/aside:1 && ctr -n k8s.io images rm $chart_image && pkill -9 -x corepin" >/dev/null
+}
+
+bring_corepin_back() {
+  on_node sh -c "ctr -n k8s.io images tag localhost/aside:1 $chart_image && ctr -n k8s.io images rm localhost/aside:1" >/dev/null
+  # A new pod has no back-off to wait for.
+  kubectl --namespace kube-system delete pods --selector app.kubernetes.io/name=corepin >/dev/null
 }
 
 # set_kubelet_policy static|none: as docs/install.md has it.

@@ -7,6 +7,8 @@ mod explain;
 mod fleet;
 mod map;
 mod migrate;
+mod other_users;
+mod pre_stop;
 mod probe;
 mod processes;
 mod screen;
@@ -99,6 +101,12 @@ Without one, this command registers with the runtime, unpins and exits.")]
     /// Undo everything that corepin did on this node, and delete its files
     #[command(after_help = "Stop corepin first. For a whole cluster there is kubectl corepin uninstall.")]
     Uninstall(uninstall::Args),
+    /// Leave the node if corepin is being uninstalled, as its pod's preStop hook does
+    #[command(hide = true)]
+    PreStop(pre_stop::Args),
+    /// Hold back pinned containers until corepin is up, as this program does when the runtime starts it at boot
+    #[command(hide = true)]
+    BootPlugin,
     /// Do nothing, in the pod of a node that has been cleaned
     #[command(hide = true)]
     Idle,
@@ -170,6 +178,9 @@ fn parse_command() -> Command {
     if Path::new(&program).ends_with(fleet::PROGRAM) {
         return Command::Kubectl { arguments: arguments.collect() };
     }
+    if daemon::is_boot_plugin() {
+        return Command::BootPlugin;
+    }
     // A runtime launches a pre-installed plugin without arguments.
     let launched = nri::launched_by_runtime() && arguments.len() == 0;
     if launched { Cli::parse_from(["corepin", "run"]) } else { Cli::parse() }.command
@@ -209,6 +220,8 @@ fn run(command: Command) -> Result<bool> {
         Command::Config(command) => config::run(command)?,
         Command::UnpinAll(options) => unpin_all::run(options)?,
         Command::Uninstall(args) => uninstall::run(args)?,
+        Command::PreStop(args) => pre_stop::run(&args)?,
+        Command::BootPlugin => daemon::run_boot_plugin()?,
         Command::Idle => uninstall::idle(),
         Command::Kubectl { arguments } => return fleet::run(arguments.into_iter()),
         Command::Completions { shell } => {

@@ -5,17 +5,18 @@
 use std::path::PathBuf;
 use std::{env, fs};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
+use crate::edge::store::successors;
 use crate::edge::sysfs::Sysfs;
 use crate::engine::model::CpuSet;
-use crate::paths::{StateDir, SysfsRoot};
+use crate::paths::{NriSocket, OwnPod, StateDir, SysfsRoot};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Probe {
     /// It answers, whatever the runtime does
     Live,
-    /// It is registered and synchronized, also on standby
+    /// It is registered and synchronized, also on standby; or it waits for another, and could take over
     Ready,
     /// This command's own container runs on exactly the CPUs that it was granted, as `helm test` checks
     Pinned,
@@ -26,6 +27,10 @@ pub struct Args {
     probe: Probe,
     #[command(flatten)]
     state: StateDir,
+    #[command(flatten)]
+    nri: NriSocket,
+    #[command(flatten)]
+    pod: OwnPod,
     /// With pinned, also check that this configuration is valid for this machine
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
@@ -42,7 +47,18 @@ pub fn run(args: &Args) -> Result<()> {
         }
         return check_pinned();
     }
+    let own_pod = &args.pod.pod_name;
+    if let Some(readiness) = own_pod.as_ref().and_then(|name| successors::readiness_of(&args.nri.socket, name)) {
+        if let Some(why) = readiness.err().filter(|_| args.probe == Probe::Ready) {
+            bail!("corepin could not take over from the one that is running: {why}");
+        }
+        return super::print("ok: waiting to take over\n");
+    }
     let report = super::fetch_report(&args.state)?;
+    ensure!(
+        own_pod.is_none() || report.pod == *own_pod,
+        "only another pod's corepin answers; this one's has not started"
+    );
     if args.probe == Probe::Ready {
         let disconnected = report.troubles.iter().find(|trouble| trouble.kind == "Disconnected");
         let why = disconnected.map_or("waiting for the runtime to synchronize", |trouble| &trouble.message);

@@ -36,12 +36,17 @@ impl Process {
         self.flags & FIXED_AFFINITY != 0 && self.allowed.len() == 1
     }
 
-    /// Whether it is in that cgroup or below. Only the last name is compared, as a cgroup namespace changes the rest.
     pub fn is_in(&self, cgroup: &CgroupPath) -> bool {
-        let name = format!("/{}", cgroup.name());
-        let mut rests = self.cgroups.lines().filter_map(|path| Some(path.split_once(&name)?.1));
-        rests.any(|rest| rest.is_empty() || rest.starts_with('/'))
+        is_in(&self.cgroups, cgroup)
     }
+}
+
+/// Whether the text of a process's `cgroup` file names that cgroup, or one below. Only the last name is compared, as a
+/// cgroup namespace changes the rest.
+pub fn is_in(cgroups: &str, cgroup: &CgroupPath) -> bool {
+    let name = format!("/{}", cgroup.name());
+    let mut rests = cgroups.lines().filter_map(|path| Some(path.split_once(&name)?.1));
+    rests.any(|rest| rest.is_empty() || rest.starts_with('/'))
 }
 
 /// Live user processes. One that exits while it is being read is left out.

@@ -44,6 +44,7 @@ pub fn for_unpinning(mut options: Options) -> Options {
     options.fleet.publish_cpumap = false;
     options.fleet.node_condition = false;
     options.fleet.startup_taint = None;
+    options.fleet.daemonset = None;
     // A configuration that keeps corepin from starting must not keep it from leaving.
     let online = Sysfs::new(&options.paths.sys.sysfs).online();
     options

@@ -6,7 +6,7 @@ use clap::Args;
 
 use super::{Daemon, options};
 use crate::edge::kube::cpumap::CpuMap;
-use crate::edge::kube::{Kube, Readiness, TaintKey};
+use crate::edge::kube::{DaemonSetName, Kube, Readiness, TaintKey};
 use crate::engine::Input;
 use crate::engine::model::policy::OnShortage;
 use crate::engine::report::{Report, State};
@@ -22,6 +22,9 @@ pub struct FleetOptions {
     /// Keep the condition CorepinReady on the Node
     #[arg(long, env = "COREPIN_NODE_CONDITION", requires = "node_name")]
     pub node_condition: bool,
+    /// corepin's DaemonSet, so that `corepin pre-stop` can tell an uninstall from an upgrade
+    #[arg(long, env = "COREPIN_DAEMONSET", value_name = "NAMESPACE/NAME", requires = "node_name")]
+    pub daemonset: Option<DaemonSetName>,
     /// With onShortage: reschedule, how long a refused pod waits at first
     #[arg(long, env = "COREPIN_RESCHEDULE_AFTER", default_value = "30", value_name = "SECONDS")]
     #[arg(value_parser = options::seconds)]
@@ -59,6 +62,14 @@ impl Daemon {
         if self.options.fleet.publish_cpumap {
             kube.publish_cpumap(&CpuMap::of(Report { state: State::Stopped, ..self.report() }));
         }
+        kube.finish(timeout);
+    }
+
+    /// Takes the condition and the CpuMap away, if corepin still has the right to.
+    pub(super) fn withdraw_from_cluster(&self, timeout: Duration) {
+        let Some(kube) = &self.reporters.kube else { return };
+        kube.show_readiness(Readiness::Uninstalled);
+        kube.withdraw_cpumap();
         kube.finish(timeout);
     }
 

@@ -27,6 +27,10 @@ impl Daemon {
         }
     }
 
+    pub(super) fn lacks_capability_for_partitions(&self) -> bool {
+        self.engine.policy().partitions != Partitions::None && self.privileges.can_regain_admin()
+    }
+
     /// Reads the configuration file, and puts it in force if it is new.
     pub(super) fn reload(&mut self) {
         if self.engine.awaits_recovery() {
@@ -41,7 +45,7 @@ impl Daemon {
         if is_new {
             self.reporters.notify(now, &Notice::node(Kind::ConfigApplied, "the configuration file is in force"));
             self.publish_at = Some(now);
-            if self.engine.policy().partitions != Partitions::None && self.privileges.can_regain_admin() {
+            if self.lacks_capability_for_partitions() {
                 tracing::info!("partitions need CAP_SYS_ADMIN, which was dropped; executing corepin again");
                 self.exit = Some(Exit::Again);
             }

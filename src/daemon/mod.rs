@@ -1,5 +1,7 @@
 //! The one task that owns the engine. It carries inputs from the edges in, and outputs back to them.
 
+mod boot;
+mod departure;
 mod fleet;
 mod host;
 mod instance;
@@ -17,6 +19,8 @@ mod start;
 
 use std::time::{Duration, Instant};
 
+use boot::Boot;
+pub use boot::{is_boot_plugin, run_boot_plugin};
 use fleet::Fleet;
 use kubelet::KubeletSources;
 use mounts::Mounts;
@@ -61,6 +65,8 @@ enum Exit {
     Failed(anyhow::Error),
     /// Execute the binary again, in this process.
     Again,
+    /// Go on as `corepin uninstall`, in this process.
+    Uninstall,
 }
 
 /// The wall time at start-up plus the time since, so that it never jumps.
@@ -95,6 +101,7 @@ struct Daemon {
     fleet: Fleet,
     quiet: Quiet,
     mounts: Mounts,
+    boot: Boot,
     /// To the task that calls the runtime's UpdateContainers.
     unsolicited: mpsc::Sender<Vec<Change>>,
     peer: Option<Peer>,
@@ -114,6 +121,9 @@ impl Daemon {
         signals: SignalStream,
     ) -> std::io::Result<Exit> {
         self.settings.start_watching()?;
+        if self.lacks_capability_for_partitions() {
+            return Ok(Exit::Again);
+        }
         self.follow_host();
         if self.goal == Goal::UnpinAll
             && let Err(why) = self.handle(Input::UnpinAll)

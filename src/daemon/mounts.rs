@@ -28,7 +28,7 @@ pub struct Mounts {
 impl Mounts {
     /// Also returns what the engine has to know in order to plan mounts.
     pub fn start(options: &Options) -> anyhow::Result<(Self, Setup)> {
-        let root = mounts::root(&options.paths.socket)?;
+        let root = mounts::root(&options.paths.nri.socket)?;
         let kubelet_dir = &options.paths.kubelet_dir;
         let mut podresources = None;
         if let Some(socket) = &options.mounts.podresources_socket {

@@ -6,13 +6,14 @@ use std::time::Duration;
 use clap::Args;
 use tracing::level_filters::LevelFilter;
 
+use super::boot::BootOptions;
 use super::fleet::FleetOptions;
 use super::mounts::MountOptions;
 use super::queries::ViewOptions;
 use crate::edge::http::Listen;
 use crate::edge::kube::KubeletUrl;
 use crate::edge::log;
-use crate::paths::Paths;
+use crate::paths::{OwnPod, Paths};
 
 #[derive(Clone, Debug, Args)]
 pub struct Options {
@@ -24,6 +25,8 @@ pub struct Options {
     /// This node's name in Kubernetes; turns Events on
     #[arg(long, env = "COREPIN_NODE_NAME", value_name = "NAME")]
     pub node_name: Option<String>,
+    #[command(flatten)]
+    pub pod: OwnPod,
     /// Credentials for the API server [default: the pod's service account]
     #[arg(long, env = "COREPIN_KUBECONFIG", value_name = "FILE", requires = "node_name")]
     pub kubeconfig: Option<PathBuf>,
@@ -42,6 +45,8 @@ pub struct Options {
     pub views: ViewOptions,
     #[command(flatten)]
     pub mounts: MountOptions,
+    #[command(flatten)]
+    pub boot: BootOptions,
     /// How often every cgroup is compared with the ledger
     #[arg(long, env = "COREPIN_AUDIT_INTERVAL", default_value = "10", value_name = "SECONDS", value_parser = seconds)]
     pub audit_interval: Duration,

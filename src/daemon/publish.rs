@@ -36,6 +36,7 @@ impl Daemon {
         self.save();
         self.publish_quiet();
         self.mounts.publish(&self.engine);
+        self.boot.follow(self.engine.state());
         self.reporters.save();
         if let Some(kube) = &self.reporters.kube
             && self.options.publish_topology
@@ -77,11 +78,12 @@ impl Daemon {
         self.mounts.publish(&self.engine);
         // Last, because the engine has no targets for the edges after it.
         let _ = self.handle(Input::Stopping);
-        self.reporters.save();
+        self.reporters.save_history();
         self.store.finish(WAIT_AT_EXIT);
         self.cgroups.finish(WAIT_AT_EXIT);
         self.quiet.finish(WAIT_AT_EXIT);
         self.mounts.finish(WAIT_AT_EXIT);
+        self.boot.finish(WAIT_AT_EXIT);
         self.reporters.finish(WAIT_AT_EXIT);
     }
 }

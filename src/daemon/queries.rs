@@ -64,10 +64,31 @@ impl Scraper {
 
 impl Daemon {
     pub(super) fn on_query(&mut self, Query { question, answer }: Query) {
-        if question != Question::Metrics || !self.options.views.container_metrics {
-            let _ = answer.send(self.answer(question));
-            return;
-        }
+        let words = match question {
+            Question::Fate => return self.answer_fate(answer),
+            Question::Metrics if self.options.views.container_metrics => return self.scrape(answer),
+            Question::Metrics => Ok(self.metrics()),
+            // That the daemon gets round to answering is the whole test.
+            Question::Alive => Ok("ok\n".into()),
+            Question::Ready if self.engine.is_synchronized() => Ok("ok\n".into()),
+            Question::Ready => {
+                Err(self.down.clone().unwrap_or_else(|| "waiting for the runtime to synchronize".into()))
+            }
+            Question::Status => self.status(),
+            Question::UnpinAll => self.unpin_all(),
+            Question::Downgrade => {
+                self.prepare_for_older_release();
+                Ok(String::new())
+            }
+            Question::Uninstall => {
+                self.begin_uninstall();
+                Ok(String::new())
+            }
+        };
+        let _ = answer.send(words);
+    }
+
+    fn scrape(&mut self, answer: oneshot::Sender<Result<String, String>>) {
         let scraper = match self.reporters.scraper.take().map_or_else(|| Scraper::start(&self.options.paths), Ok) {
             Ok(scraper) => scraper,
             Err(error) => {
@@ -80,26 +101,14 @@ impl Daemon {
         self.reporters.scraper = Some(scraper);
     }
 
-    fn answer(&mut self, question: Question) -> Result<String, String> {
-        match question {
-            // That the daemon gets round to answering is the whole test.
-            Question::Alive => Ok("ok\n".into()),
-            Question::Ready if self.engine.is_synchronized() => Ok("ok\n".into()),
-            Question::Ready => {
-                Err(self.down.clone().unwrap_or_else(|| "waiting for the runtime to synchronize".into()))
-            }
-            Question::Metrics => Ok(self.metrics()),
-            Question::Status => self.status(),
-            Question::UnpinAll if !self.engine.is_synchronized() => {
-                Err("corepin is not connected to the runtime; see corepin status".into())
-            }
-            Question::UnpinAll => {
-                self.handle(Input::UnpinAll).map_err(|why| why.to_string())?;
-                self.publish();
-                self.engine.check_unpinned(self.clock.now(), &self.cgroups).map_err(|why| why.to_string())?;
-                self.status()
-            }
+    fn unpin_all(&mut self) -> Result<String, String> {
+        if !self.engine.is_synchronized() {
+            return Err("corepin is not connected to the runtime; see corepin status".into());
         }
+        self.handle(Input::UnpinAll).map_err(|why| why.to_string())?;
+        self.publish();
+        self.engine.check_unpinned(self.clock.now(), &self.cgroups).map_err(|why| why.to_string())?;
+        self.status()
     }
 
     fn metrics(&mut self) -> String {
@@ -129,6 +138,8 @@ impl Daemon {
     pub(super) fn report(&self) -> Report {
         Report {
             node: self.options.node_name.clone().unwrap_or_else(hostname),
+            pod: self.options.pod.pod_name.clone(),
+            unguarded_at_boot: self.boot.gap(),
             runtime: self.peer.as_ref().map(ToString::to_string),
             capabilities: self.privileges.kept(),
             config: self.settings.path.as_deref().map(printable),

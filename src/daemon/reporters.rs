@@ -68,7 +68,7 @@ impl Reporters {
         self.history_store.finish(timeout);
     }
 
-    fn save_history(&mut self) {
+    pub fn save_history(&mut self) {
         if !self.history_is_saved {
             self.history_store.save(self.history.items());
             self.history_is_saved = true;

@@ -54,6 +54,7 @@ impl Daemon {
             tracing::warn!(runtime = %peer, "this runtime is older than corepin supports: {fault}");
         }
         self.reporters.metrics.connections.inc();
+        self.boot.connected(&peer);
         let _ = self.handle(Input::Connected(peer.quirks()));
         self.peer = Some(peer);
     }

@@ -17,7 +17,14 @@ use crate::util::clients::{Clients, PAUSE_AFTER_ACCEPT_ERROR};
 use crate::util::query::{Asker, Question};
 
 const SOCKET: &str = "admin.sock";
-const WORDS: [(&str, Question); 2] = [("status", Question::Status), ("unpin-all", Question::UnpinAll)];
+const WORDS: [(&str, Question); 6] = [
+    ("status", Question::Status),
+    ("unpin-all", Question::UnpinAll),
+    ("ready", Question::Ready),
+    ("fate", Question::Fate),
+    ("downgrade", Question::Downgrade),
+    ("uninstall", Question::Uninstall),
+];
 
 #[derive(Debug, thiserror::Error)]
 pub enum AdminError {

@@ -3,6 +3,7 @@
 //! `Engine::handle` is the one entrance, and every input takes the same four steps through it. The daemon and the
 //! simulation run this same code, each with its own `Cgroups` and `Devices`. `corepin simulate` runs the `Decider`.
 
+mod boot;
 mod decide;
 mod enforce;
 mod input;
@@ -27,6 +28,7 @@ mod usable_cpus;
 
 use std::time::Duration;
 
+pub use boot::BootGate;
 pub use decide::{Decided, Decider, Refused};
 use enforce::{Actions, Enforcer, Pass};
 pub use input::{

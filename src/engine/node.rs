@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 
 use super::model::{
-    CgroupPath, Change, CpuSet, Device, Locality, NodeSet, Partition, PodsCpuset, Quota, Usage, Weight,
+    CgroupPath, Change, CpuSet, Device, Locality, NodeSet, Partition, PodsCpuset, Quota, SavedFences, Usage, Weight,
 };
 
 #[derive(Debug, PartialEq)]
@@ -78,6 +78,37 @@ pub trait Cgroups {
     /// Makes each cgroup of `plan` a partition of its CPUs, or no partition if it has none, and removes the
     /// partitions of containers that have exited. Any other partition is somebody else's, and stays.
     fn set_partitions(&mut self, root: &CgroupPath, plan: &[Partition]) -> Result<()>;
+
+    /// Whether a cpuset confines all cgroups below it, as on v2. If not, the methods below are never called.
+    fn can_fence(&self) -> bool {
+        false
+    }
+
+    /// The cgroups that can hold processes, in `parent` or else in the root.
+    fn children(&self, _parent: Option<&CgroupPath>) -> Vec<CgroupPath> {
+        Vec::new()
+    }
+
+    /// The CPUs that the cgroups below it, or their main processes, are confined to.
+    fn bound_below(&self, _cgroup: &CgroupPath) -> Vec<(CgroupPath, CpuSet)> {
+        Vec::new()
+    }
+
+    /// What `save_fences` was given last since the node started, by any process.
+    fn saved_fences(&self) -> SavedFences {
+        SavedFences::new()
+    }
+
+    fn save_fences(&mut self, _fences: &SavedFences) -> Result<()> {
+        Ok(())
+    }
+
+    /// Writes only the file. An empty set takes the cpuset away.
+    fn write_fence(&mut self, _cgroup: &CgroupPath, _cpus: &CpuSet) -> Result<(), CgroupError> {
+        Err(CgroupError::Missing)
+    }
+
+    fn tell_systemd_of_fence(&mut self, _cgroup: &CgroupPath, _cpus: &CpuSet) {}
 }
 
 pub trait Devices {

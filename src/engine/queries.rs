@@ -102,7 +102,8 @@ impl Engine {
     /// After `Input::UnpinAll`: fails unless all that corepin did has been undone.
     pub fn check_unpinned(&self, now: Time, cgroups: &dyn Cgroups) -> anyhow::Result<()> {
         const REMEDY: &str = "give corepin the host's cgroups, writable, at --cgroup-root and run unpin-all again";
-        if let Some(why) = self.enforcer.write_error(cgroups).or(self.enforcer.partition_error()) {
+        let enforcer = &self.enforcer;
+        if let Some(why) = enforcer.write_error(cgroups).or(enforcer.partition_error()).or(enforcer.fence_error()) {
             anyhow::bail!("some cpusets, quotas or partitions may be left: {why}; {REMEDY}");
         }
         let count = self.enforcer.waiting_for_runtime(now);
@@ -125,12 +126,15 @@ impl Engine {
         }
         keep_real_loans(&mut report, cgroups);
         let shared_containers = containers.iter().filter(|entry| !entry.is_pinned()).count();
+        let (fences, fences_limited_by) = report::fences(&self.decider, cgroups);
         Report {
             state: self.state(),
             synchronized: self.is_synchronized,
             kubelet: Some(self.decider.kubelet.report()),
             enforcement: self.enforcer.method(self.enforcement(), shared_containers, cgroups),
             stale_records: self.enforcer.stale_records(now),
+            fences,
+            fences_limited_by,
             time: now.as_secs(),
             ..report
         }

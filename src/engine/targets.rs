@@ -22,13 +22,14 @@ pub fn targets(ledger: &Ledger, sharing: &Sharing) -> Targets {
         pause_containers: pause_targets(ledger),
         partitions_on: partitions_on(ledger),
         partitions: entries().filter_map(|entry| Some((id(entry), partition(ledger, entry)?))).collect(),
+        fences: sharing::fence_targets(ledger, &sharing.lending, sharing.fences(ledger)),
     }
 }
 
 /// `shared` is the shared pool, which the caller works out once for all containers.
 pub fn target(ledger: &Ledger, sharing: &Sharing, entry: &Entry, shared: &CpuSet) -> Target {
     Target {
-        cpus: &ledger.containers.granted(entry) | &sharing.cpus(ledger, entry, shared),
+        cpus: &ledger.cpus_in_use(entry) | &sharing.cpus(ledger, entry, shared),
         borrowed: sharing.lending.borrowed_by(ledger, entry),
         mems: entry.bound_mems.clone(),
         quota: quota_target(ledger, entry),
@@ -81,6 +82,7 @@ fn pod_target(ledger: &Ledger, pod: &Pod) -> Option<PodTarget> {
         cgroup: pod.cgroup.clone()?,
         quota: pod_quota(ledger, &members),
         assumed_limit: (had_a_quota && limit_is_known).then_some(limit + pod.overhead),
+        weight_agrees: pod.has_size(limit) == Some(true),
         least_limit,
     })
 }
@@ -133,7 +135,9 @@ fn partition(ledger: &Ledger, entry: &Entry) -> Option<Partition> {
     // A partition's CPUs are in no other cpuset, and a sandbox does not run in its container's cgroup.
     let is_alone = || !ledger.containers.shares_grant(entry) && !entry.rules.is_mixed();
     let cpus = match ledger.containers.confirmed_grant(entry) {
-        Some(grant) if partitions_on(ledger) && is_alone() && !entry.container.is_sandboxed() => grant.cpus.clone(),
+        Some(grant) if partitions_on(ledger) && is_alone() && !entry.container.is_sandboxed() => {
+            grant.in_use(ledger.pools.topology())
+        }
         _ => CpuSet::new(),
     };
     // The kernel lets isolcpus into no other kind of partition.

@@ -9,6 +9,12 @@ pub enum Question {
     Ready,
     Status,
     UnpinAll,
+    /// corepin's pod is about to be stopped. Is another meant to follow it?
+    Fate,
+    /// Take away what the release that follows does not know of.
+    Downgrade,
+    /// Undo everything, and delete corepin's files.
+    Uninstall,
 }
 
 pub struct Query {

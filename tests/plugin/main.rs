@@ -1,12 +1,15 @@
 //! The real binary against a stand-in runtime on the real wire.
 
 mod api_server;
+mod boot;
 mod clients;
 mod commands;
 mod cpu_files;
+mod departure;
 mod devices;
 mod enforcement;
 mod faults;
+mod fences;
 mod fleet;
 mod from_kubelet;
 mod kernel;

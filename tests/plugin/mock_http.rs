@@ -64,7 +64,11 @@ impl MockHttp {
     }
 
     pub fn fail_once(&self, start: &str, status: u16) {
-        self.state.lock().unwrap().answers.get_mut(start).unwrap().insert(0, (status, Value::Null));
+        self.answer_once(start, status, Value::Null);
+    }
+
+    pub fn answer_once(&self, start: &str, status: u16, body: Value) {
+        self.state.lock().unwrap().answers.get_mut(start).unwrap().insert(0, (status, body));
     }
 
     pub fn requests(&self, start: &str) -> Vec<Request> {

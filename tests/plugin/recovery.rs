@@ -1,8 +1,11 @@
 //! What corepin has decided of a container outlives resizes, restarts and the loss of what it has stored.
 
+use std::fs;
+
 use crate::support::host::Host;
 use crate::support::machine::{Machine, W8, put};
 use crate::support::stand_in::cpu_of;
+use crate::support::until;
 use crate::support::{Ask, burstable, cpus, guaranteed};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -189,4 +192,22 @@ fn any_pod_can_keep_its_quotas() {
     host.runtime.confirm_resize("pod");
     assert_eq!([host.cpus("pod"), host.quota("pod"), host.pod_quota("pod")], ["1-3", "300000", "200000"]);
     assert_restart_changes_nothing(&mut host, Lost::Both);
+}
+
+#[test]
+fn a_pods_quota_from_before_a_shrink_that_was_not_saved_is_not_put_back() {
+    let mut host = Host::new(W8, "");
+    host.start("db", guaranteed(4000));
+    host.stop_corepin();
+    let outdated = fs::read(host.corepin.path("state/state.json")).unwrap();
+    host.start_corepin();
+    host.resize("db", 2000).unwrap();
+    host.set_pod_weight("db", 2000);
+    host.tamper("db", "../cpu.max", "200000 100000");
+    until("max", || host.pod_quota("db"));
+    host.stop_corepin();
+    fs::write(host.corepin.path("state/state.json"), outdated).unwrap();
+    host.start_corepin();
+    assert_eq!(host.corepin.run(&["unpin-all"]).code, 0);
+    assert_eq!(host.pod_quota("db"), "200000");
 }

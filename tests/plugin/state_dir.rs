@@ -8,7 +8,7 @@ use crate::support::corepin::Corepin;
 use crate::support::host::Host;
 use crate::support::machine::{W8, put};
 use crate::support::stand_in::CONTAINERD;
-use crate::support::{assert_contains, guaranteed, until};
+use crate::support::{guaranteed, until};
 
 #[test]
 fn a_deleted_state_directory_comes_back_whole() {
@@ -46,8 +46,7 @@ fn a_second_instance_is_kept_out_while_the_state_directory_is_gone() {
     let mut second = Corepin::new();
     second.environment = host.corepin.environment.clone();
     second.start();
-    until(true, || second.log().ends_with('\n'));
-    assert_contains(&second.log(), "another corepin is already running");
+    until(true, || second.log().contains("another corepin is already running"));
     assert!(!host.corepin.path("state/admin.sock").exists());
 
     host.corepin.signal(Signal::SIGCONT);

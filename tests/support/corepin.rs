@@ -35,6 +35,8 @@ pub fn outcome(command: &mut Command) -> Outcome {
 pub struct Corepin {
     dir: tempfile::TempDir,
     pub environment: Vec<(String, String)>,
+    /// Lines that begin each configuration.
+    pub always_configured: &'static str,
     child: Option<Child>,
     http: Option<String>,
 }
@@ -42,7 +44,13 @@ pub struct Corepin {
 impl Corepin {
     /// Every path points into its directory until `set` says otherwise.
     pub fn new() -> Self {
-        let mut corepin = Self { dir: tempfile::tempdir().unwrap(), environment: Vec::new(), child: None, http: None };
+        let mut corepin = Self {
+            dir: tempfile::tempdir().unwrap(),
+            environment: Vec::new(),
+            always_configured: "",
+            child: None,
+            http: None,
+        };
         let paths = [
             ("SOCKET", "nri.sock"),
             ("STATE_DIR", "state"),
@@ -66,7 +74,8 @@ impl Corepin {
     }
 
     pub fn configure(&mut self, config: &str) {
-        put(self.path("etc/config.yaml"), if config.is_empty() { "version: 1" } else { config });
+        let config = if config.is_empty() { "version: 1" } else { config };
+        put(self.path("etc/config.yaml"), [self.always_configured, config].concat());
         let path = self.path("etc/config.yaml").to_string_lossy().into_owned();
         self.environment.retain(|(name, _)| name != "COREPIN_CONFIG");
         self.set("CONFIG", &path);

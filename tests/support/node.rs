@@ -89,6 +89,8 @@ impl Node {
         ] {
             corepin.set(name, value);
         }
+        // On cgroup v2 the default would confine the machine that runs these tests.
+        corepin.always_configured = "fences: pods\n";
         corepin.configure(config);
         corepin
     }

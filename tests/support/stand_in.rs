@@ -254,6 +254,10 @@ impl StandIn {
         };
         let of_pod = cpu_of(&Ask { millis: ask.pod_millis.unwrap_or(ask.millis), limit_millis: None, ..ask.clone() });
         let cgroup = self.cgroup_root.join(dir);
+        let of_class = cgroup.ancestors().nth(2).unwrap().join("cpuset.cpus");
+        if !ask.guaranteed && !of_class.exists() {
+            put(of_class, "");
+        }
         if !cgroup.with_file_name("cpu.max").exists() {
             put(cgroup.with_file_name("cpu.max"), format!("{} 100000", of_pod.quota.unwrap()));
         }

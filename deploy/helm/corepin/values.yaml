@@ -32,12 +32,15 @@ tolerations:
   - operator: Exists
 priorityClassName: system-node-critical
 
-# For each DaemonSet. There is no maxSurge, because two corepins cannot share a node.
+# For each DaemonSet. A node's new pod starts beside its old one, and takes over when that ends.
 updateStrategy:
   # Or OnDelete.
   type: RollingUpdate
   rollingUpdate:
+    # How many nodes are upgraded at a time, unless maxSurge says so.
     maxUnavailable: 10%
+    # With 0 the old pod ends first. The node then needs no room for a second, and is unmanaged for a second or two.
+    # maxSurge: 0
 # How long a new pod must be ready before the rollout goes on.
 minReadySeconds: 0
 
@@ -52,6 +55,8 @@ resources:
 paths:
   nriSocket: /var/run/nri/nri.sock
   stateDir: /var/lib/corepin
+  # From where the runtime starts plugins: containerd's plugin_path, or CRI-O's nri_plugin_dir.
+  nriPluginDir: /opt/nri/plugins
   # kubelet's root directory.
   kubeletDir: /var/lib/kubelet
   # The next three matter where kubelet's /configz is closed. docs/install.md has them for each distribution.
@@ -61,6 +66,16 @@ paths:
   kubeletConfigDir: ""
   # Files with its flags, besides kubeadm-flags.env in kubeletDir.
   kubeletFlagFiles: []
+
+# Leaves a plugin on each node that, after a reboot, holds back pinned containers until corepin is up.
+bootPlugin:
+  enabled: true
+  # After this it gives up, and removes itself.
+  waitSeconds: 180
+
+# A pod that no other is meant to follow undoes everything on its node. It reads the DaemonSets to tell.
+restoreOnUninstall:
+  enabled: true
 
 kubelet:
   # Asks kubelet's /configz for its settings, and where that is closed, the Node. If false, only files are read.
@@ -129,7 +144,7 @@ dashboard:
 test:
   # Put that pod into the output of `helm template` too.
   alwaysRender: false
-  # How many CPUs that pod asks for. 0 means 1, or 2 in a group with smt: whole-cores.
+  # How many CPUs that pod asks for. 0 means 1, or 2 in a group with smt: whole-cores or one-thread.
   cpus: 0
 
 podAnnotations: {}

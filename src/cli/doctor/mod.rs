@@ -17,7 +17,7 @@ use crate::edge::nri::{self, Endpoint, Identity, Message, Peer};
 use crate::edge::sysfs::Sysfs;
 use crate::engine::ledger::Ledger;
 use crate::engine::model::Topology;
-use crate::engine::model::policy::{Isolcpus, Partitions, Policy};
+use crate::engine::model::policy::{Fences, Isolcpus, Partitions, Policy};
 use crate::engine::report::KubeletReport;
 use crate::engine::{Cgroups, Kubelet, KubeletReserved, KubeletSettings};
 use crate::paths::Paths;
@@ -52,7 +52,7 @@ pub fn run(args: &Args) -> Result<bool> {
         loaded => loaded.and_then(Result::ok).unwrap_or_default(),
     };
     let kubelet = read_kubelet(paths);
-    let peer = check_runtime(&mut found, &paths.socket);
+    let peer = check_runtime(&mut found, &paths.nri.socket);
     check_cgroups(&mut found, paths, &policy, peer.is_some_and(|peer| peer.is_crio()));
     check_kubelet(&mut found, &kubelet, &paths.kubelet_dir);
     check_neighbours(&mut found, &paths.proc.proc_root, &policy);
@@ -91,7 +91,7 @@ fn check_runtime(found: &mut Findings, socket: &Path) -> Option<Peer> {
         None => found.ok("runtime", peer.to_string()),
     }
     if !peer.can_fail_closed() {
-        let message = "while corepin is down, new containers start on all CPUs";
+        let message = "while corepin is down, new containers start on all CPUs that no fence keeps them off";
         found.add(
             Level::Note,
             "runtime",
@@ -107,7 +107,7 @@ fn ask_runtime_version(socket: &Path) -> Result<Peer> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     runtime.block_on(async {
         let ((sender, mut messages), (_unsolicited, to_send)) = (mpsc::channel(4), mpsc::channel(1));
-        let identity = Identity { name: "corepin-doctor".into(), index: "99".into() };
+        let identity = Identity { name: "corepin-doctor".into(), index: "99".into(), only_creations: true };
         tokio::spawn(nri::serve(Endpoint::Socket(socket.to_owned()), identity, sender, to_send));
         match tokio::time::timeout(Duration::from_secs(5), messages.recv()).await {
             Ok(Some(Message::Configure { peer, answer, .. })) => {
@@ -140,6 +140,15 @@ fn check_cgroups(found: &mut Findings, paths: &Paths, policy: &Policy, is_crio: 
             );
         }
         None => found.ok("cgroups", format!("{}, writable", if cgroups.is_unified() { "v2" } else { "v1" })),
+    }
+    match policy.fences {
+        Fences::None => found.ok("fences", "none, as configured"),
+        _ if !cgroups.is_unified() => found.ok("fences", "none, because this node has cgroup v1"),
+        Fences::All if !cgroups.keeps_affinity() => {
+            found.ok("fences", "only around pods, because the host's need Linux 6.2")
+        }
+        Fences::All => found.ok("fences", "around the host, and Burstable and BestEffort pods"),
+        Fences::Pods => found.ok("fences", "around Burstable and BestEffort pods"),
     }
     if policy.partitions == Partitions::None {
         return;

@@ -15,7 +15,7 @@ pub struct PluginPod {
     namespace: String,
     name: String,
     pub node: String,
-    /// Whether its container runs. A pod in a crash loop is `Running` to Kubernetes, but not here.
+    /// Whether its container runs and is to go on. A pod in a crash loop is `Running` to Kubernetes, but not here.
     pub is_running: bool,
 }
 
@@ -25,12 +25,20 @@ pub fn list(kubectl: &Kubectl, namespace: Option<&str>, node: Option<&str>) -> R
     let arguments = ["pods", &scope(namespace), SELECTOR, &format!("--field-selector={on_node}")];
     let waits = ".status.containerStatuses[0].state.waiting.reason";
     let ended = ".status.containerStatuses[0].state.terminated.reason";
-    let columns = [".metadata.namespace", ".metadata.name", ".spec.nodeName", ".status.phase", waits, ended];
-    let pod = |[namespace, name, node, phase, waits, ended]: [String; 6]| PluginPod {
+    let columns = [
+        ".metadata.namespace",
+        ".metadata.name",
+        ".spec.nodeName",
+        ".status.phase",
+        waits,
+        ended,
+        ".metadata.deletionTimestamp",
+    ];
+    let pod = |[namespace, name, node, phase, waits, ended, deleted]: [String; 7]| PluginPod {
         namespace,
         name,
         node,
-        is_running: phase == "Running" && waits.is_empty() && ended.is_empty(),
+        is_running: phase == "Running" && waits.is_empty() && ended.is_empty() && deleted.is_empty(),
     };
     Ok(kubectl.rows(&arguments, columns)?.into_iter().map(pod).collect())
 }
@@ -65,7 +73,8 @@ pub fn only_one(mut pods: Vec<PluginPod>, command: &str, node: Option<&str>) -> 
         let on_node = node.map(|node| format!(" on {}", text::name(node))).unwrap_or_default();
         bail!("no corepin pod is running{on_node}; see kubectl get pods -A -l app.kubernetes.io/name=corepin -o wide");
     };
-    if !pods.is_empty() {
+    // During an upgrade a node has two, and a command in either reaches the corepin that manages it.
+    if pods.iter().any(|other| other.namespace != pod.namespace) {
         bail!("several corepin pods run on {}; choose one with -n NAMESPACE", text::name(&pod.node));
     }
     Ok(pod)

@@ -123,6 +123,12 @@ pub(super) fn draw(report: &Report, all: bool, width: usize) -> String {
         let facts = [format!("kubelet's policy {}", kubelet_policy(kubelet)), kubelet_reservation(kubelet)];
         text += &screen::flow("", facts.map(|fact| paint(DIM, fact)), ", ", width);
     }
+    let mut guards = vec![format!("fences {}", report.fences)];
+    if let Some(why) = &report.fences_limited_by {
+        guards[0] += &format!(" ({why})");
+    }
+    guards.extend(report.unguarded_at_boot.iter().map(|why| format!("a reboot can start pods unpinned ({why})")));
+    text += &wrap("", &paint(DIM, guards.join(", ")), width);
     let keys = Keys::new([report]);
     let mut sections = vec![troubles(report, width)];
     // On standby the pools are not in force.

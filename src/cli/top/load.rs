@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 
+use crate::cli::other_users::{self, OtherUser, Runs};
 use crate::cli::status;
 use crate::engine::model::policy::Pool;
 use crate::engine::model::{CpuSet, Subject};
@@ -78,15 +79,20 @@ pub struct ContainerLoad {
     pub lent: CpuSet,
     /// The exclusive CPUs of others that it may use right now.
     pub borrowed: CpuSet,
-    /// What `status` says below its row.
+    /// Who else has run on its exclusive CPUs, the busiest first.
+    pub others: Vec<OtherUser>,
+    /// That in words, after what `status` says below its row.
     #[serde(skip)]
     pub note: String,
 }
 
 impl Load {
     /// `gained` is what the counters gained in `interval`.
-    pub fn new(report: &Report, gained: &Sample, interval: Duration) -> Self {
-        let container = |(container, held)| ContainerLoad::new(container, held, gained, interval);
+    pub fn new(report: &Report, gained: &Sample, runs: &Runs, interval: Duration) -> Self {
+        let container = |(container, held): (&ContainerReport, f64)| {
+            let others = if container.is_pinned() { runs.beside(container, report) } else { Vec::new() };
+            ContainerLoad::new(container, held, others, gained, interval)
+        };
         let mut pinned: Vec<_> = load::holders(report).into_iter().map(container).collect();
         let others = report.containers.iter().filter(|container| !container.is_pinned());
         let mut others: Vec<_> = others.map(|other| container((other, 0.0))).collect();
@@ -137,7 +143,15 @@ impl PoolLoad {
 }
 
 impl ContainerLoad {
-    fn new(container: &ContainerReport, held_cpus: f64, gained: &Sample, interval: Duration) -> Self {
+    fn new(
+        container: &ContainerReport,
+        held_cpus: f64,
+        others: Vec<OtherUser>,
+        gained: &Sample,
+        interval: Duration,
+    ) -> Self {
+        let of_status = Some(status::containers::note(container)).filter(|note| !note.is_empty());
+        let notes: Vec<String> = of_status.into_iter().chain(other_users::in_words(&others)).collect();
         let counters = gained.counters(container);
         let used_cpus = counters.usage.and_then(|usage| part(usage.used, interval));
         let waited = counters.usage.and_then(|usage| usage.waited);
@@ -154,7 +168,8 @@ impl ContainerLoad {
             throttled: throttled.reduce(f64::max),
             lent: container.lent.clone(),
             borrowed: container.borrowed.clone(),
-            note: status::containers::note(container),
+            note: notes.join("; "),
+            others,
         }
     }
 }

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use load::Load;
 
+use super::other_users::ThreadTimes;
 use super::{Format, Output, screen};
 use crate::edge::cgroup::CgroupFs;
 use crate::engine::report::Report;
@@ -51,6 +52,7 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
 struct Reading {
     report: Report,
     sample: Sample,
+    threads: ThreadTimes,
     taken: Instant,
 }
 
@@ -61,11 +63,13 @@ impl Reading {
         super::status::read_kubelets_cpus(&mut report, &cgroups);
         let taken = Instant::now();
         let sample = cgroups.sample(&report, &args.proc.proc_root);
-        Ok(Self { report, sample, taken })
+        let threads = ThreadTimes::read(&report, &args.proc.proc_root);
+        Ok(Self { report, sample, threads, taken })
     }
 
     fn load_since(&self, earlier: &Self) -> Load {
-        Load::new(&self.report, &self.sample.since(&earlier.sample), self.taken - earlier.taken)
+        let runs = self.threads.since(&earlier.threads, &self.report);
+        Load::new(&self.report, &self.sample.since(&earlier.sample), &runs, self.taken - earlier.taken)
     }
 }
 

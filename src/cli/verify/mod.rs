@@ -4,6 +4,7 @@ mod noise;
 mod quiet;
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
@@ -11,6 +12,7 @@ use quiet::Quiet;
 use serde::Serialize;
 
 use super::affinity::{self, Narrow};
+use super::other_users::{self, OtherUser, ThreadTimes};
 use super::processes::Process;
 use super::screen::{self, BAD, GOOD, WARN, paint, wrap};
 use super::{Output, processes};
@@ -25,6 +27,8 @@ use crate::util::text::count;
 const OTHERS_NAMED: usize = 30;
 /// A mismatch is always looked at twice, and more often only while the ledger keeps changing.
 const MAX_ATTEMPTS: usize = 6;
+/// For how long it looks who runs on exclusive CPUs.
+const WATCH_FOR: Duration = Duration::from_millis(500);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -52,6 +56,8 @@ struct Verdict {
     unchecked: Vec<String>,
     /// Processes outside the ledger that may run on exclusive CPUs: their ids, by name.
     others: BTreeMap<String, Vec<u32>>,
+    /// By pinned container: who else has run on its CPUs while this command watched.
+    others_that_ran: BTreeMap<String, Vec<OtherUser>>,
     quiet: Quiet,
 }
 
@@ -71,8 +77,20 @@ pub fn run(args: &Args) -> Result<bool> {
         report = newer;
         verdict = compare(&report, args)?;
     }
+    verdict.others_that_ran = watch_for_others(&report, &args.proc.proc_root);
     args.output.show(&verdict, |verdict| draw(verdict, screen::width()))?;
     Ok(verdict.ok)
+}
+
+fn watch_for_others(report: &Report, proc_root: &Path) -> BTreeMap<String, Vec<OtherUser>> {
+    let earlier = ThreadTimes::read(report, proc_root);
+    if earlier.is_empty() {
+        return BTreeMap::new();
+    }
+    std::thread::sleep(WATCH_FOR);
+    let runs = ThreadTimes::read(report, proc_root).since(&earlier, report);
+    let pinned = report.containers.iter().filter(|container| container.is_pinned());
+    pinned.map(|container| (container.subject.to_string(), runs.beside(container, report))).collect()
 }
 
 fn cpus_by_container(report: &Report) -> BTreeMap<&str, &CpuSet> {
@@ -155,7 +173,9 @@ impl Verdict {
             ));
         }
         // Borrowed CPUs and a mixed container's shared ones come and go, and no thread has to follow them.
-        let own = container.exclusive_cpus.clone().non_empty().unwrap_or_else(|| wanted - &container.borrowed);
+        let own = (&container.exclusive_cpus - &container.idle_threads)
+            .non_empty()
+            .unwrap_or_else(|| wanted - &container.borrowed);
         let housekeeping = housekeeping_cpus(&cgroup, cgroups);
         match affinity::of_container(inside, &(&effective & &own), container.is_pinned(), housekeeping.as_ref()) {
             Some(Narrow::Mismatch(what)) => self.mismatches.push(format!("{who}: {what}")),
@@ -208,10 +228,15 @@ fn draw(verdict: &Verdict, width: usize) -> String {
         let mut names: Vec<String> = named.take(OTHERS_NAMED).collect();
         names.extend((verdict.others.len() > OTHERS_NAMED).then(|| "and more (-o json has all)".into()));
         note(format!(
-            "these may also run on the exclusive CPUs {}: {}. Only partitions keep them off.",
+            "these may also run on the exclusive CPUs {}: {}. Fences keep most off, and partitions all.",
             verdict.exclusive,
             names.join(", ")
         ));
+    }
+    for (container, users) in &verdict.others_that_ran {
+        if let Some(words) = other_users::in_words(users) {
+            note(format!("{container}: within {WATCH_FOR:?}, {words}"));
+        }
     }
     verdict.narrow_affinity.iter().cloned().for_each(note);
     text + &verdict.quiet.draw(width)

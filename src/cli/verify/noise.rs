@@ -43,7 +43,9 @@ impl Kind {
 
     pub fn remedy(self) -> &'static str {
         match self {
-            Self::Processes => "set partitions: root, or give the host's services a narrower AllowedCPUs in systemd",
+            Self::Processes => {
+                "fences keep most of them off, and corepin status says if there are none; partitions: root keeps all off"
+            }
             Self::Borrowers => "this is no fault; to end the loan, annotate the owner with lend.corepin.nri: none",
             Self::Interrupts => "set interrupts: steer; if that is set, corepin status says why they stay",
             Self::ManagedInterrupts => {

@@ -1,10 +1,9 @@
 //! Reads the CPUs that the kernel really gives a cgroup, and what takes CPUs away from the pods.
 
-use std::fs;
 use std::path::Path;
 
 use super::file::read_list;
-use super::{CgroupFs, children, crun_leaf, read};
+use super::{CgroupFs, children, children_at, crun_leaf, read};
 use crate::engine::model::{CgroupPath, CpuSet, PodsCpuset};
 
 /// `None` if the file is missing or lists nothing.
@@ -34,10 +33,7 @@ impl CgroupFs {
 
     /// The valid partitions, other than `root` and its ancestors.
     fn find_partitions(&self, root: &CgroupPath) -> Vec<(CgroupPath, CpuSet)> {
-        let top = fs::read_dir(&self.cpuset_root).into_iter().flatten().flatten();
-        let top = top.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
-        let mut pending: Vec<CgroupPath> =
-            top.filter_map(|entry| CgroupPath::parse(&format!("/{}", entry.file_name().to_str()?))).collect();
+        let mut pending = children_at(&self.cpuset_root, "");
         let mut partitions = Vec::new();
         while let Some(cgroup) = pending.pop() {
             let dir = self.cpuset_root.join(cgroup.as_str());

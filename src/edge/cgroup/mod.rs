@@ -3,6 +3,7 @@
 mod cpuset;
 mod dbus;
 mod effective;
+mod fences;
 mod file;
 mod partitions;
 mod systemd;
@@ -10,19 +11,21 @@ mod systemd;
 mod tests;
 pub mod usage;
 
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use cpuset::{crun_leaf, subdirectories, write_cpuset};
+use fences::FenceFiles;
 use file::{read_list, write};
 use nix::sys::statfs;
 use nix::unistd::{AccessFlags, access};
 use partitions::Partitions;
 use systemd::Systemd;
 
-use crate::engine::model::{CgroupPath, Change, CpuSet, DEFAULT_PERIOD, Partition, PodsCpuset, Quota, Usage, Weight};
+use crate::engine::model::{
+    CgroupPath, Change, ContainerId, CpuSet, DEFAULT_PERIOD, Partition, PodsCpuset, Quota, SavedFences, Usage, Weight,
+};
 use crate::engine::{CgroupError, Cgroups};
 use crate::util::files::read_value as read;
 
@@ -37,6 +40,7 @@ pub struct CgroupFs {
     obstacle: Option<String>,
     systemd: Option<Systemd>,
     partitions: Partitions,
+    fences: Option<FenceFiles>,
     writes: u64,
 }
 
@@ -70,6 +74,7 @@ impl CgroupFs {
             keeps_affinity: kernel_version().is_some_and(|version| version >= (6, 2)),
             obstacle,
             systemd: None,
+            fences: None,
             writes: 0,
         }
     }
@@ -81,6 +86,11 @@ impl CgroupFs {
         if kind.is_ok_and(|kind| kind == statfs::CGROUP_SUPER_MAGIC || kind == statfs::CGROUP2_SUPER_MAGIC) {
             self.systemd = Some(Systemd::new(socket));
         }
+        self
+    }
+
+    pub fn with_fences(mut self, nri_socket: &Path, proc_root: &Path) -> Self {
+        self.fences = Some(FenceFiles::new(nri_socket, proc_root));
         self
     }
 
@@ -119,7 +129,7 @@ impl CgroupFs {
     }
 
     fn tell_systemd(&mut self, cgroup: &CgroupPath, change: &Change) {
-        let is_unit = [".scope", ".slice"].iter().any(|end| cgroup.name().ends_with(end));
+        let is_unit = [".scope", ".slice", ".service"].iter().any(|end| cgroup.name().ends_with(end));
         if let Some(systemd) = self.systemd.as_mut().filter(|_| is_unit) {
             // On v1 systemd leaves cpusets alone.
             let (cpus, mems) = if self.unified { (change.cpus.clone(), change.mems.clone()) } else { (None, None) };
@@ -253,6 +263,41 @@ impl Cgroups for CgroupFs {
             Err(anyhow!("partitions need cgroup v2, and this node has v1"))
         }
     }
+
+    fn can_fence(&self) -> bool {
+        self.unified && self.obstacle.is_none() && self.fences.is_some()
+    }
+
+    fn children(&self, parent: Option<&CgroupPath>) -> Vec<CgroupPath> {
+        let mut all = children_at(&self.cpuset_root, parent.map_or("", CgroupPath::as_str));
+        // systemd gives these units cgroups too, which hold a process only for a moment.
+        all.retain(|cgroup| ![".mount", ".socket", ".swap"].iter().any(|end| cgroup.name().ends_with(end)));
+        all
+    }
+
+    fn bound_below(&self, cgroup: &CgroupPath) -> Vec<(CgroupPath, CpuSet)> {
+        self.fences.as_ref().map(|files| files.bound_below(&self.cpuset_root, cgroup)).unwrap_or_default()
+    }
+
+    fn saved_fences(&self) -> SavedFences {
+        self.fences.as_ref().map(FenceFiles::load).unwrap_or_default()
+    }
+
+    fn save_fences(&mut self, fences: &SavedFences) -> Result<()> {
+        self.fences.as_mut().map_or(Ok(()), |files| files.save(fences))
+    }
+
+    fn write_fence(&mut self, cgroup: &CgroupPath, cpus: &CpuSet) -> Result<(), CgroupError> {
+        self.writes += 1;
+        write(&self.cpuset_root.join(cgroup.as_str()).join("cpuset.cpus"), &cpus.to_string())
+    }
+
+    fn tell_systemd_of_fence(&mut self, cgroup: &CgroupPath, cpus: &CpuSet) {
+        // Any other scope may be a container. systemd would apply its list of devices again, and close its GPU.
+        if !cgroup.name().ends_with(".scope") || cgroup.name() == "init.scope" {
+            self.tell_systemd(cgroup, &Change::of_cpus(ContainerId::default(), cpus.clone()));
+        }
+    }
 }
 
 fn kernel_version() -> Option<(u32, u32)> {
@@ -262,7 +307,10 @@ fn kernel_version() -> Option<(u32, u32)> {
 }
 
 fn children(hierarchy: &Path, parent: &CgroupPath) -> Vec<CgroupPath> {
-    let entries = fs::read_dir(hierarchy.join(parent.as_str())).into_iter().flatten().flatten();
-    let dirs = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
-    dirs.filter_map(|dir| CgroupPath::parse(&format!("/{}/{}", parent.as_str(), dir.file_name().to_str()?))).collect()
+    children_at(hierarchy, parent.as_str())
+}
+
+fn children_at(hierarchy: &Path, parent: &str) -> Vec<CgroupPath> {
+    let child = |dir: PathBuf| CgroupPath::parse(&format!("/{parent}/{}", dir.file_name()?.to_str()?));
+    subdirectories(&hierarchy.join(parent)).into_iter().filter_map(child).collect()
 }

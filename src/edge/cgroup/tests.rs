@@ -1,3 +1,5 @@
+use std::fs;
+
 use super::*;
 use crate::engine::model::{node_set, set};
 

@@ -1,5 +1,7 @@
-//! The host beyond cgroups and topology: its interrupts, workqueues and idle states, and this process's capabilities.
+//! The host beyond cgroups and topology: its interrupts, workqueues and idle states, the boot plugin, and this
+//! process's capabilities.
 
+pub mod boot_plugin;
 pub mod interrupts;
 pub mod irqbalance;
 pub mod journal;

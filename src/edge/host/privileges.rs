@@ -13,13 +13,25 @@ pub struct Privileges {
     admin_regainable: bool,
 }
 
+/// What corepin will do that takes a capability.
+pub struct Needs {
+    pub partitions: bool,
+    /// It has yet to bind a port below 1024.
+    pub low_port: bool,
+    /// After executing itself again, it opens the host's root directory anew.
+    pub boot_plugin: bool,
+}
+
 impl Privileges {
     /// Capabilities belong to a thread, so call this before there is a second one.
     /// `paths` are those that corepin will use, each with the access that it needs.
-    pub fn reduce(partitions: bool, paths: &[(&Path, AccessFlags)]) -> Self {
+    pub fn reduce(needs: &Needs, paths: &[(&Path, AccessFlags)]) -> Self {
         let held = caps::read(None, CapSet::Permitted).unwrap_or_default();
         let mut kept = CapsHashSet::new();
-        if partitions {
+        if needs.low_port {
+            kept.insert(Capability::CAP_NET_BIND_SERVICE);
+        }
+        if needs.partitions {
             kept.insert(Capability::CAP_SYS_ADMIN);
         }
         // Root owns every file that corepin normally uses, and then needs no capability for them.
@@ -34,7 +46,10 @@ impl Privileges {
 
         // CAP_SYS_ADMIN stays in the bounding set, so that partitions can be turned on by a reload.
         let _ = caps::set(None, CapSet::Effective, &held);
-        for capability in caps::all().difference(&kept).filter(|capability| **capability != Capability::CAP_SYS_ADMIN) {
+        let mut bounding = kept.clone();
+        bounding.insert(Capability::CAP_SYS_ADMIN);
+        bounding.extend(needs.boot_plugin.then_some(Capability::CAP_SYS_PTRACE));
+        for capability in caps::all().difference(&bounding) {
             let _ = caps::drop(None, CapSet::Bounding, *capability);
         }
         let _ = caps::clear(None, CapSet::Ambient);

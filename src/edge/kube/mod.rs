@@ -1,11 +1,13 @@
-//! The edge that talks to the API server and to kubelet, from a thread of its own. It watches nothing.
+//! The edge that talks to the API server and to kubelet, from a thread of its own.
 
 mod api;
 mod configz;
 pub mod cpumap;
 mod events;
+mod fate;
 mod node;
 mod pods;
+mod selection;
 mod topology;
 
 use std::path::{Path, PathBuf};
@@ -17,13 +19,15 @@ use api::Troubles;
 pub use api::is_name;
 pub use configz::{Configz, KubeletUrl, Poller};
 use cpumap::CpuMap;
+use fate::FateFinder;
+pub use fate::{DaemonSetName, Fate};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
 use node::NodeWriter;
 pub use node::{CONDITION, Readiness, TaintKey};
 use pods::Pods;
 use serde_json::{Value, json};
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{mpsc, oneshot, watch};
 use topology::Wanted;
 
 use crate::engine::model::{Notice, Time};
@@ -39,6 +43,7 @@ pub struct Settings {
     pub sends_events: bool,
     pub startup_taint: Option<TaintKey>,
     pub sets_condition: bool,
+    pub daemonset: Option<DaemonSetName>,
 }
 
 /// The daemon's end. Only `finish` waits.
@@ -53,6 +58,7 @@ pub struct Kube {
     cpumap: watch::Sender<Option<Value>>,
     tasks: mpsc::Sender<Task>,
     outcomes: mpsc::Receiver<Outcome>,
+    fate_questions: mpsc::Sender<oneshot::Sender<Fate>>,
     troubles: Troubles,
     sets_condition: bool,
 }
@@ -66,6 +72,7 @@ struct Inbox {
     cpumap: watch::Receiver<Option<Value>>,
     tasks: mpsc::Receiver<Task>,
     outcomes: mpsc::Sender<Outcome>,
+    fate_questions: mpsc::Receiver<oneshot::Sender<Fate>>,
     troubles: Troubles,
 }
 
@@ -75,7 +82,14 @@ impl Inbox {
         let (client, node) = (&connect(settings.kubeconfig.as_deref(), &self.troubles).await, &*settings.node);
         let startup_taint = settings.startup_taint.as_ref();
         let node_writer = NodeWriter { client, node, startup_taint, sets_condition: settings.sets_condition };
+        let find_fate = async {
+            let questions = self.fate_questions;
+            if let Some(own) = &settings.daemonset {
+                FateFinder::new(client, node, own).serve(questions, &self.troubles).await;
+            }
+        };
         tokio::join!(
+            find_fate,
             events::send_all(client, node, self.events, &self.dropped),
             topology::publish(client, node, self.topology),
             node_writer.keep_current(self.readiness, &self.troubles),
@@ -90,6 +104,7 @@ impl Kube {
         let (events, queued_events) = mpsc::channel(QUEUED_EVENTS);
         let (tasks, queued_tasks) = mpsc::channel(1);
         let (task_finished, outcomes) = mpsc::channel(1);
+        let (fate_questions, queued_questions) = mpsc::channel(1);
         let kube = Self {
             node: settings.node.clone(),
             events,
@@ -100,6 +115,7 @@ impl Kube {
             cpumap: watch::Sender::new(None),
             tasks,
             outcomes,
+            fate_questions,
             troubles: Troubles::default(),
             sets_condition: settings.sets_condition,
         };
@@ -111,6 +127,7 @@ impl Kube {
             cpumap: kube.cpumap.subscribe(),
             tasks: queued_tasks,
             outcomes: task_finished,
+            fate_questions: queued_questions,
             troubles: kube.troubles.clone(),
         };
         let work = async move {
@@ -158,6 +175,20 @@ impl Kube {
 
     pub fn take_outcome(&mut self) -> Option<Outcome> {
         self.outcomes.try_recv().ok()
+    }
+
+    /// There is no answer if corepin does not know its DaemonSet.
+    pub fn ask_fate(&self) -> oneshot::Receiver<Fate> {
+        let (asker, answer) = oneshot::channel();
+        let _ = self.fate_questions.try_send(asker);
+        answer
+    }
+
+    /// Has the CpuMap deleted, if there is one.
+    pub fn withdraw_cpumap(&self) {
+        if self.cpumap.borrow().is_some() {
+            self.cpumap.send_replace(Some(Value::Null));
+        }
     }
 
     pub fn troubles(&self) -> Vec<String> {

@@ -26,11 +26,13 @@ pub enum Readiness {
     Standby,
     Unpinned,
     Stopped,
+    Uninstalled,
 }
 
 impl Readiness {
     fn condition(self) -> Value {
         let (status, reason, message) = match self {
+            Self::Uninstalled => return json!({ "type": CONDITION, "$patch": "delete" }),
             Self::Active => ("True", "Active", "corepin manages this node's CPUs"),
             Self::Connecting => ("False", "Connecting", "corepin is not connected to the container runtime"),
             Self::Standby => ("False", "Standby", "kubelet's CPU manager policy is static, or unknown"),
@@ -80,7 +82,7 @@ impl NodeWriter<'_> {
             }
             let Some(readiness) = *latest.borrow_and_update() else { continue };
             let outcome = self.show(readiness).await;
-            if readiness == Readiness::Stopped {
+            if matches!(readiness, Readiness::Stopped | Readiness::Uninstalled) {
                 return;
             }
             pause = retries.after(outcome).unwrap_or(recheck_after);

@@ -30,6 +30,7 @@ pub struct Sandbox {
 pub fn sandbox(pod: &wire::PodSandbox) -> Sandbox {
     let cgroup = CgroupPath::parse(&string(&pod.linux.cgroup_parent));
     let ours = pod.annotations.iter().filter(|annotation| Annotations::concerns_corepin(&string(&annotation.key)));
+    let source = pod.annotations.iter().find(|annotation| annotation.key == b"kubernetes.io/config.source");
     Sandbox {
         annotations: ours
             .map(|annotation| (string(&annotation.key).into(), string(&annotation.value).into()))
@@ -46,6 +47,7 @@ pub fn sandbox(pod: &wire::PodSandbox) -> Sandbox {
             handler: name(&pod.runtime_handler),
             pause_cgroup: CgroupPath::parse(&string(&pod.linux.cgroups_path)),
             kubevirt: kubevirt(pod),
+            is_static: source.is_some_and(|source| source.value != b"api"),
             ..Pod::default()
         },
     }

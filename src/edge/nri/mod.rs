@@ -61,6 +61,8 @@ pub struct Call {
 pub struct Identity {
     pub name: String,
     pub index: String,
+    /// It subscribes to no other event.
+    pub only_creations: bool,
 }
 
 pub enum Endpoint {
@@ -74,7 +76,11 @@ impl Identity {
     pub fn from_environment() -> Self {
         let variable =
             |name, default: &str| env::var(name).ok().filter(|value| !value.is_empty()).unwrap_or(default.into());
-        Self { name: variable("NRI_PLUGIN_NAME", "corepin"), index: variable("NRI_PLUGIN_IDX", "99") }
+        Self {
+            name: variable("NRI_PLUGIN_NAME", "corepin"),
+            index: variable("NRI_PLUGIN_IDX", "99"),
+            only_creations: false,
+        }
     }
 }
 

@@ -19,6 +19,8 @@ const SERVICE: &str = "nri.pkg.api.v1alpha1.Plugin";
 /// Pods and containers in one Synchronize, all parts together. Stopped pods are listed too.
 const MAX_LISTED: usize = 10 * MAX_CONTAINERS;
 const CONTAINER_STOPPED: i32 = 4;
+/// Its bit in the mask of events.
+const CREATE_CONTAINER: i32 = 0x8;
 
 /// Events that arrive through StateChange, by their number there, or since NRI 0.12 as RPCs of their own.
 const NOTIFICATIONS: [(i32, &str); 9] = [
@@ -60,6 +62,7 @@ impl From<protobuf::Error> for Failure {
 struct Plugin {
     daemon: mpsc::Sender<Message>,
     broken: mpsc::Sender<String>,
+    only_creations: bool,
     listed: Mutex<Listed>,
 }
 
@@ -76,8 +79,12 @@ struct Method {
 }
 
 /// Methods that are not in the map answer UNIMPLEMENTED, which runtimes depend on.
-pub fn services(daemon: mpsc::Sender<Message>, broken: mpsc::Sender<String>) -> HashMap<String, Service> {
-    let plugin = Arc::new(Plugin { daemon, broken, listed: Mutex::default() });
+pub fn services(
+    daemon: mpsc::Sender<Message>,
+    broken: mpsc::Sender<String>,
+    only_creations: bool,
+) -> HashMap<String, Service> {
+    let plugin = Arc::new(Plugin { daemon, broken, only_creations, listed: Mutex::default() });
     let method = |name: &'static str| -> (String, Box<dyn MethodHandler + Send + Sync>) {
         (name.to_owned(), Box::new(Method { name, plugin: plugin.clone() }))
     };
@@ -165,7 +172,7 @@ impl Plugin {
             version: convert::name(&request.runtime_version),
             nri_version: convert::name(&request.nri_version),
         };
-        let events = peer.event_mask();
+        let events = if self.only_creations { CREATE_CONTAINER } else { peer.event_mask() };
         self.send(|answer| Message::Configure { peer, config: request.config, answer }).await?;
         Ok(wire::ConfigureResponse { events, ..Default::default() })
     }

@@ -32,9 +32,11 @@ pub async fn run(
     let (broken, mut breaks) = mpsc::channel(1);
     // The server panics at shutdown if its listener has ended.
     let only_connection = futures::stream::once(async { Ok(served) }).chain(futures::stream::pending());
-    let mut server = Server::new()
-        .add_listener(Listener::new(only_connection))
-        .register_service(service::services(daemon.clone(), broken));
+    let mut server = Server::new().add_listener(Listener::new(only_connection)).register_service(service::services(
+        daemon.clone(),
+        broken,
+        identity.only_creations,
+    ));
     // Configure can arrive before RegisterPlugin returns, so serve first.
     if let Err(error) = server.start().await {
         return error.to_string();

@@ -35,11 +35,16 @@ impl Lock {
 
     /// Locks a file beside the runtime's NRI socket, which holds while the state directory is gone.
     pub fn beside_socket(socket: &Path) -> Self {
+        Self::on_file(socket.with_added_extension("corepin-lock"))
+    }
+
+    /// Makes the file if it is missing.
+    pub fn on_file(path: PathBuf) -> Self {
         let open = |file: &Path| {
             let flags = OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK;
             File::options().append(true).create(true).mode(0o600).custom_flags(flags.bits()).open(file)
         };
-        Self { path: socket.with_added_extension("corepin-lock"), open, held: None }
+        Self { path, open, held: None }
     }
 
     pub fn path(&self) -> &Path {

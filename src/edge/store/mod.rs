@@ -4,6 +4,7 @@ pub mod format;
 pub mod history;
 pub mod lock;
 pub mod purge;
+pub mod successors;
 
 use std::fs::{self, DirBuilder};
 use std::io;
@@ -39,6 +40,12 @@ pub struct Loaded {
     path: PathBuf,
     /// Where an unusable file must go before anything is written in its place.
     to_set_aside: Option<PathBuf>,
+}
+
+/// The stored state, for a process that does not hold the locks. It changes nothing.
+pub fn peek(dir: &Path) -> State {
+    let bytes = files::read(&dir.join("state.json"), MAX_STATE_BYTES).unwrap_or_default();
+    format::decode(&bytes).unwrap_or_default()
 }
 
 pub fn load(dir: &Path) -> Loaded {

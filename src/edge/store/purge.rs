@@ -30,6 +30,7 @@ pub fn purge(state_dir: &Path, names: &[&str], nri_socket: &Path) -> Result<Vec<
     }
     // It stays if it is not empty, or if it is a pod's mount.
     let _ = fs::remove_dir(state_dir);
+    super::successors::remove_dead(nri_socket);
     if socket_lock.path().exists() {
         remove(socket_lock.path())?;
     }

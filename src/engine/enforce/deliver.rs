@@ -94,6 +94,7 @@ impl Enforcer {
         if let Some((root, plan)) = self.partition_plan(pass) {
             self.partitions.shrink(root, plan, cgroups);
         }
+        self.fences.enforce(pass, cgroups);
         if matches!(pass.reply, ReplyKind::None | ReplyKind::CreatePastTheLimit(_)) {
             self.write_due(|_, _| true, cgroups);
             actions.unsolicited = self.take_unsolicited(pass, cgroups);

@@ -8,6 +8,7 @@
 mod cgroup;
 mod container;
 mod deliver;
+mod fences;
 mod in_flight;
 mod intake;
 mod known;
@@ -27,6 +28,7 @@ use std::collections::BTreeMap;
 pub use cgroup::Presence;
 use container::ContainerState;
 pub use deliver::{Actions, Pass, ReplyKind};
+use fences::{Fences, Gap};
 pub use intake::{AllListed, Listed, Recheck, Seen};
 use moved_by::MovedBy;
 pub use moved_by::workload_cgroup;
@@ -38,6 +40,9 @@ pub use updates::Method;
 
 use super::model::{Change, ContainerId, CpuSet, Notice, PodUid, Quirks, Quota, Time, Trouble, TroubleKind};
 use super::node::Cgroups;
+use crate::util::text;
+
+const MOST_GAPS_REPORTED: usize = 8;
 
 pub struct Enforcer {
     quirks: Quirks,
@@ -52,6 +57,7 @@ pub struct Enforcer {
     pod_quotas: PodQuotas,
     pause_containers: PauseContainers,
     partitions: Partitions,
+    fences: Fences,
     /// The last container arrived with a cpuset, which an earlier plugin or kubelet must have set.
     has_rival: bool,
     notices: Vec<Notice>,
@@ -76,6 +82,7 @@ impl Enforcer {
             pod_quotas: PodQuotas::default(),
             pause_containers: PauseContainers::default(),
             partitions: Partitions::new(had_partitions),
+            fences: Fences::default(),
             has_rival: false,
             notices: Vec::new(),
         }
@@ -129,6 +136,10 @@ impl Enforcer {
         self.partitions.error()
     }
 
+    pub fn fence_error(&self) -> Option<&str> {
+        self.fences.error()
+    }
+
     /// What stands in the way of enforcement right now.
     pub fn troubles(&self, cgroups: &dyn Cgroups) -> Vec<Trouble> {
         let mut troubles = Vec::new();
@@ -143,6 +154,23 @@ impl Enforcer {
         }
         if let Some(why) = self.partition_error() {
             troubles.push(Trouble::new(TroubleKind::PartitionsUnavailable, format!("{why}; carrying on without")));
+        }
+        if let Some(why) = self.fence_error() {
+            let message = format!("{why}; until then the host and new containers may run on exclusive CPUs");
+            troubles.push(Trouble::new(TroubleKind::FencesUnavailable, message));
+        }
+        for gap in self.fences.gaps().into_iter().take(MOST_GAPS_REPORTED) {
+            let message = match gap {
+                Gap::TooFewLeft(cpus) => {
+                    format!("the host needs two CPUs, so it may run on the exclusive CPUs {cpus}; reserve two CPUs")
+                }
+                Gap::BoundTo(cpus, cgroup) => format!(
+                    "/{} is bound to the exclusive CPUs {cpus}, so it and the rest of its slice may run there; \
+                     reserve those CPUs, or bind it to others",
+                    text::name(cgroup.as_str())
+                ),
+            };
+            troubles.push(Trouble::new(TroubleKind::FenceIncomplete, message));
         }
         if self.has_rival {
             let message = "containers arrive with a cpuset that another manager has set; set kubelet's cpuManagerPolicy \

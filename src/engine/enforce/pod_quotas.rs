@@ -3,8 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Pass, Recheck};
-use crate::engine::model::{Change, ContainerId, PodQuota, PodTarget, PodUid, Quota};
+use crate::engine::model::{Change, ContainerId, Millicores, PodQuota, PodTarget, PodUid, Quota};
 use crate::engine::node::{CgroupError, Cgroups};
+
+/// On cgroup v2, sizes that are this close can have the same weight.
+const WEIGHT_STEP: Millicores = Millicores(26);
 
 /// Only pods whose quota corepin may remove are here.
 #[derive(Default)]
@@ -16,6 +19,8 @@ struct PodState {
     target: Option<PodTarget>,
     /// kubelet's quota, while the cgroup may be without it.
     removed: Option<Quota>,
+    /// `removed` is from before a Synchronize, and kubelet may have resized the pod since.
+    may_be_outdated: bool,
     write_error: Option<String>,
 }
 
@@ -25,7 +30,7 @@ impl PodQuotas {
     }
 
     pub fn restore(&mut self, removed: &BTreeMap<PodUid, Quota>) {
-        let state = |quota: &Quota| PodState { removed: Some(*quota), ..PodState::default() };
+        let state = |quota: &Quota| PodState { removed: Some(*quota), may_be_outdated: true, ..PodState::default() };
         self.0 = removed.iter().map(|(uid, quota)| (uid.clone(), state(quota))).collect();
     }
 
@@ -66,6 +71,11 @@ impl PodState {
         self.write_error = None;
         let Some(found) = cgroups.quota(&target.cgroup) else { return };
         let is_unlimited = found.micros.is_none();
+        if let Some(shown) = target.assumed_limit.filter(|_| self.may_be_outdated && target.weight_agrees) {
+            self.removed.take_if(|saved| saved.limit().is_some_and(|limit| limit.0.abs_diff(shown.0) > WEIGHT_STEP.0));
+            self.may_be_outdated = false;
+        }
+        self.may_be_outdated &= is_unlimited;
         // A quota on the cgroup is kubelet's latest, so it outranks what was remembered.
         let assumed = target.assumed_limit.map(|limit| Quota::of_limit(limit, found.period));
         let kubelets = if is_unlimited { self.removed.or(assumed) } else { Some(found) };

@@ -51,7 +51,7 @@ impl Ledger {
     /// Fixes `COREPIN_CPUS` for a container that is being created. Call it after `rebalance`, which can still change
     /// the grant.
     pub fn set_environment(&mut self, id: &ContainerId) {
-        let cpus = self.containers.get(id).and_then(|entry| self.containers.granted(entry).non_empty());
+        let cpus = self.containers.get(id).and_then(|entry| self.cpus_in_use(entry).non_empty());
         self.containers.update(id, |entry| entry.container.cpus_variable = cpus);
     }
 
@@ -76,6 +76,8 @@ impl Ledger {
             Some(cpus) if entry.container.asks_to_be_mixed() => cpus,
             _ => &entry.container.resources.cpus,
         };
+        let cores = entry.grant_behind(has, self.pools.topology());
+        let has = cores.as_ref().unwrap_or(has);
         let allocator = self.allocator();
         let is_parked_for_others = self.parking.keeps_for_other_pods(&entry.container.pod.uid, has);
         let can_keep_them = allocator.cpus_due(&entry) == Ok(has.len())
@@ -83,7 +85,8 @@ impl Ledger {
             && !is_parked_for_others
             && self.containers.grant_of(&entry.holder()).is_none();
         let outcome = if can_keep_them {
-            Outcome::Pinned(allocator.decision_for(&entry, has.clone()).because(Reason::Adopted))
+            let decision = allocator.decision_for(&entry, has.clone()).because(Reason::Adopted);
+            Outcome::Pinned(if cores.is_some() { decision.by_the_rules_of(&entry) } else { decision })
         } else {
             allocator.choose(&entry)
         };

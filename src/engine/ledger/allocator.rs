@@ -37,6 +37,14 @@ impl Decision {
         self
     }
 
+    /// For CPUs that are granted now. A later reload does not change how many of them the container runs on.
+    pub fn by_the_rules_of(mut self, entry: &Entry) -> Self {
+        if entry.rules.placement.smt == Smt::OneThread {
+            self.grant.reasons.push(Reason::OneThread);
+        }
+        self
+    }
+
     /// For CPUs that the container already had: keeps the reasons for which they were once chosen.
     pub fn with_history(mut self, earlier: &[Reason]) -> Self {
         for reason in earlier.iter().rev().filter(|reason| reason.is_history()) {
@@ -70,7 +78,7 @@ impl Allocator<'_> {
         if rules.isolcpus == Isolcpus::Never {
             free = &free - &topology.isolated;
         }
-        if rules.smt == Smt::WholeCores {
+        if rules.smt.needs_whole_cores() {
             free = topology.cores.iter().filter(|core| core.is_subset(&free)).collect();
         }
         topology.cpus_by_node().iter().map(|(_, cpus)| (cpus & &free).len()).max().unwrap_or(0)
@@ -226,7 +234,10 @@ impl Allocator<'_> {
         let bound_to = self.ledger.pools.topology().cpus_of(&entry.container.resources.mems);
         if bound_to.is_empty() || park.cpus.is_subset(&bound_to) {
             if park.cpus.len() == count {
-                return Ok(self.decision_for(entry, park.cpus.clone()).because(Reason::SameAsBefore));
+                return Ok(self
+                    .decision_for(entry, park.cpus.clone())
+                    .by_the_rules_of(entry)
+                    .because(Reason::SameAsBefore));
             }
             // It was resized with the RestartContainer policy.
             if let Ok(decision) = self.place(entry, count, &park.cpus) {
@@ -259,7 +270,7 @@ impl Allocator<'_> {
             Err(shortage) => shortage,
         };
         rules.numa = Numa::BestEffort;
-        if rules.smt == Smt::WholeCores {
+        if rules.smt.needs_whole_cores() {
             rules.smt = Smt::Pack;
         }
         match self.place_by(rules, entry, count, current) {
@@ -349,7 +360,7 @@ impl Allocator<'_> {
             with_room.unwrap_or(best)
         };
         let took_expected = (&cpus - current).intersects(&expected);
-        let mut decision = self.decision_for(entry, cpus);
+        let mut decision = self.decision_for(entry, cpus).by_the_rules_of(entry);
         if has_room_to_grow {
             decision.grant.reasons.push(Reason::RoomToGrow);
         }

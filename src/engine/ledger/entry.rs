@@ -1,8 +1,8 @@
 //! What the ledger knows of one container.
 
 use super::{Grant, Holder};
-use crate::engine::model::policy::Policy;
-use crate::engine::model::{Container, CpuSet, NodeSet, Phase, Requester, Resources, Rules, Time, WhyShared};
+use crate::engine::model::policy::{Policy, Smt};
+use crate::engine::model::{Container, CpuSet, NodeSet, Phase, Requester, Resources, Rules, Time, Topology, WhyShared};
 use crate::engine::placement::Shortage;
 
 #[derive(Clone, Debug)]
@@ -96,6 +96,16 @@ impl Entry {
     /// How many exclusive CPUs it asks for, leaving aside the mode and the others in its pod.
     pub fn requested_cpus(&self) -> Result<usize, WhyShared> {
         self.rules.requested_cpus(&self.container)
+    }
+
+    /// Under `smt: one-thread`: the whole cores that it holds, if `cpuset` is one thread of each.
+    pub fn grant_behind(&self, cpuset: &CpuSet, topology: &Topology) -> Option<CpuSet> {
+        if self.rules.placement.smt != Smt::OneThread {
+            return None;
+        }
+        let cores = topology.cores_of(cpuset);
+        let fits = self.requested_cpus().is_ok_and(|count| cores.len() <= count);
+        (fits && topology.first_threads(&cores) == *cpuset).then_some(cores)
     }
 
     /// The resources without a resize that the runtime has yet to confirm.

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::Seniority;
-use crate::engine::model::{ContainerId, CpuSet, PodUid};
+use crate::engine::model::{ContainerId, CpuSet, PodUid, Topology};
 use crate::engine::placement::Charge;
 
 /// Containers sort first. A pod's grant is what its containers' own grants leave over, so it is mended after them.
@@ -45,6 +45,17 @@ pub enum Reason {
     LostOldCpus,
     PodLevel,
     RoomToGrow,
+    OneThread,
+}
+
+impl Grant {
+    /// The CPUs that its containers run on. That is all of them, unless it was made under `smt: one-thread`.
+    pub fn in_use(&self, topology: &Topology) -> CpuSet {
+        if !self.reasons.contains(&Reason::OneThread) {
+            return self.cpus.clone();
+        }
+        topology.first_threads(&self.cpus).non_empty().unwrap_or_else(|| self.cpus.clone())
+    }
 }
 
 impl Reason {

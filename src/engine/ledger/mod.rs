@@ -128,6 +128,11 @@ impl Ledger {
         Allocator { ledger: self, withheld: CpuSet::new() }
     }
 
+    /// The exclusive CPUs that the container runs on. A shared container has none.
+    pub fn cpus_in_use(&self, entry: &Entry) -> CpuSet {
+        self.containers.grant(entry).map(|grant| grant.in_use(self.pools.topology())).unwrap_or_default()
+    }
+
     /// What has happened since the last call.
     pub fn take_events(&mut self) -> Vec<LedgerEvent> {
         std::mem::take(&mut self.events)

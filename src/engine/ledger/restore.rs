@@ -25,6 +25,8 @@ pub struct Contents {
 pub struct Claim {
     pub id: ContainerId,
     pub cpus: CpuSet,
+    /// The container runs on one thread of each of their cores.
+    pub is_one_thread: bool,
     /// The cgroup and the state file agree on it.
     pub is_certain: bool,
     /// So little speaks for it that it counts only if the container is due a grant in any case.
@@ -90,6 +92,9 @@ impl Ledger {
                 continue;
             }
             let mut decision = self.allocator().decision_for(entry, claim.cpus);
+            if claim.is_one_thread {
+                decision = decision.because(Reason::OneThread);
+            }
             decision.grant.seniority = Seniority::new(&claim.oldest_first, &decision.grant.cpus);
             match claim.saved_reasons {
                 Some(reasons) => self.pin(&claim.id, decision.with_history(&reasons)),

@@ -187,7 +187,7 @@ mod tests {
                 "annotation pool.corepin.nri/app: \"shared\" is ignored: it may end only in /pod or /container.NAME",
                 "annotation nmua.corepin.nri: \"x\" is ignored: the valid keys are pool, numa, distribute, smt, \
                  core-kind, isolcpus, memory, quota, grow-to, cpu-files, podresources, lend, wake-latency",
-                "annotation smt.corepin.nri: \"on\\u{1b}\" is ignored: the valid values are pack, whole-cores, spread",
+                "annotation smt.corepin.nri: \"on\\u{1b}\" is ignored: the valid values are pack, whole-cores, spread, one-thread",
             ]
         );
     }

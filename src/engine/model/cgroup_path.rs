@@ -3,11 +3,41 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
 use super::Qos;
+use crate::util::text;
 
 /// A path below the root of a cgroup hierarchy, with no way out of it.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct CgroupPath(Arc<str>);
+
+/// One cgroup's own name in the configuration, such as `dpdk.slice`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(try_from = "String")]
+#[schemars(inline, extend("pattern" = r"^[^/*,\s]{1,255}$"))]
+pub struct CgroupName(String);
+
+impl TryFrom<String> for CgroupName {
+    type Error = String;
+
+    fn try_from(name: String) -> Result<Self, String> {
+        if !(1..=255).contains(&name.len()) || name.contains(|c: char| "/*,".contains(c) || c.is_whitespace()) {
+            return Err(format!(
+                "\"{}\" is not a cgroup's name; write one whole name for each entry, without a path, such as dpdk.slice",
+                text::excerpt(&name)
+            ));
+        }
+        Ok(Self(name))
+    }
+}
+
+impl CgroupName {
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
 
 impl CgroupPath {
     /// Reads the runtimes' notations: a plain path, a bare systemd slice, or `slice:prefix:name`.
@@ -40,6 +70,28 @@ impl CgroupPath {
     pub fn pod_class(&self) -> Option<(Qos, Self)> {
         let (qos, root) = self.class_and_group()?;
         (last_word(root) == "kubepods").then(|| (qos, Self(root.into())))
+    }
+
+    /// Whether it is the cgroup in which kubelet keeps all pods.
+    pub fn is_pods_root(&self) -> bool {
+        last_word(&self.0) == "kubepods"
+    }
+
+    /// For the pods' root cgroup: the one in it that holds all pods of a class. Guaranteed pods have none.
+    pub fn of_class(&self, qos: Qos) -> Option<Self> {
+        let class = match qos {
+            Qos::Burstable => "burstable",
+            Qos::BestEffort => "besteffort",
+            Qos::Guaranteed => return None,
+        };
+        let name = self.name().strip_suffix(".slice").map_or(class.to_owned(), |stem| format!("{stem}-{class}.slice"));
+        Some(Self(format!("{}/{name}", self.0).into()))
+    }
+
+    /// The class whose pods it holds, if it is one of those two cgroups.
+    pub fn class_of_pods(&self) -> Option<Qos> {
+        let root = self.parent().filter(Self::is_pods_root)?;
+        [Qos::Burstable, Qos::BestEffort].into_iter().find(|qos| root.of_class(*qos).as_ref() == Some(self))
     }
 
     /// A pod's class, and the cgroup above the one for that class.

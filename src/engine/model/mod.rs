@@ -5,6 +5,7 @@ mod cgroup_path;
 mod change;
 mod cpuset;
 mod device;
+mod fence;
 mod ids;
 mod isolation;
 mod millicores;
@@ -23,12 +24,13 @@ mod weight;
 mod workload;
 
 pub use annotations::Annotations;
-pub use cgroup_path::CgroupPath;
+pub use cgroup_path::{CgroupName, CgroupPath};
 pub use change::Change;
 pub use cpuset::{CpuSet, IdKind, IdSet, MAX_CPUS, NodeSet};
 #[cfg(test)]
 pub use cpuset::{node_set, set};
 pub use device::{Device, DeviceKind, Locality};
+pub use fence::{Fence, FenceTargets, SavedFence, SavedFences};
 pub use ids::{ContainerId, PodUid, SandboxId};
 pub use isolation::{Isolation, SandboxHandlers};
 pub use millicores::Millicores;

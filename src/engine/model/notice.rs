@@ -82,6 +82,8 @@ pub enum TroubleKind {
     WorkqueuesUnavailable,
     WakeLatencyUnavailable,
     LendingUnavailable,
+    FencesUnavailable,
+    FenceIncomplete,
 }
 
 impl Kind {

@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::engine::model::{CpuSet, Names, SandboxHandlers};
+use crate::engine::model::{CgroupName, CpuSet, Names, SandboxHandlers};
 
 /// corepin's configuration. Every key is optional.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -31,6 +31,12 @@ pub struct Policy {
     pub on_shortage: OnShortage,
     /// How running containers are moved.
     pub enforcement: Enforcement,
+    /// Which cgroups are kept off exclusive CPUs as a whole, also while corepin is down (cgroup v2).
+    pub fences: Fences,
+    /// Children of the root cgroup that get no fence, such as dpdk.slice.
+    #[serde(deserialize_with = "or_default", skip_serializing_if = "Vec::is_empty")]
+    #[schemars(with = "Option<Vec<CgroupName>>")]
+    pub unfenced: Vec<CgroupName>,
     /// Whether pinned containers become cpuset partitions (cgroup v2, Linux 6.11).
     pub partitions: Partitions,
     /// Whether movable interrupts are kept off exclusive CPUs.
@@ -125,6 +131,13 @@ impl Default for Placement {
     }
 }
 
+impl Smt {
+    /// Whether it is the hard rule that a grant has no part of a core.
+    pub fn needs_whole_cores(self) -> bool {
+        matches!(self, Self::WholeCores | Self::OneThread)
+    }
+}
+
 /// A setting that is one of a few words.
 pub trait Choice: Copy + 'static {
     const WORDS: &'static [(&'static str, Self)];
@@ -181,6 +194,8 @@ choices! {
         WholeCores = "whole-cores",
         /// One thread of each core first.
         Spread = "spread",
+        /// Whole cores, of which the container runs on one thread each. The others stay idle.
+        OneThread = "one-thread",
     }
     CoreKind {
         /// The fastest cores.
@@ -256,6 +271,14 @@ choices! {
         Updates = "updates",
         /// By writing cgroup files.
         Direct = "direct",
+    }
+    Fences {
+        /// The host's cgroups, and kubelet's for Burstable and BestEffort pods.
+        #[default] All = "all",
+        /// Only kubelet's two.
+        Pods = "pods",
+        /// No fences.
+        None = "none",
     }
     Partitions {
         /// No partitions.

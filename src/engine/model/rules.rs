@@ -62,7 +62,7 @@ impl Rules {
         let is_virtual_machine =
             policy.kubevirt && pod.kubevirt == Some(KubeVirt::Launcher) && pod.qos == Some(Qos::Guaranteed);
         let mut ignored = Ignored(asked.malformed.clone());
-        let placement = placement(asked, policy.placement, is_trusted, &mut ignored);
+        let mut placement = placement(asked, policy.placement, is_trusted, &mut ignored);
 
         let pool = ignored.unless("pool", asked.pool, |pool| {
             let needs_trust = matches!(pool, Pool::Mixed | Pool::Reserved);
@@ -77,10 +77,21 @@ impl Rules {
             }
         });
 
+        // A virtual machine needs a CPU for each of its own, and a mixed container is meant to have more, not fewer.
+        let needs_every_thread = is_virtual_machine || container.is_sandboxed() || pool == Some(Pool::Mixed);
+        if placement.smt == Smt::OneThread && needs_every_thread {
+            ignored.unless("smt", asked.smt.filter(|smt| *smt == Smt::OneThread), |_| {
+                Some("a virtual machine or a mixed container runs on every thread of its cores")
+            });
+            placement.smt = Smt::WholeCores;
+        }
+
         let cannot_lend = if policy.lending == Lending::None {
             Some("lending is none on this node")
         } else if is_virtual_machine {
             Some("a virtual machine never lends")
+        } else if placement.smt == Smt::OneThread {
+            Some("under smt: one-thread its idle threads are meant to stay idle")
         } else if container.is_sandboxed() || pool == Some(Pool::Mixed) {
             Some("corepin cannot tell how much a mixed or sandboxed container uses its own CPUs")
         } else {
@@ -154,7 +165,7 @@ fn placement(asked: &Annotations, node: Placement, is_trusted: bool, ignored: &m
             (distribute && !is_trusted).then_some(UNTRUSTED)
         }),
         smt: ignored.choice("smt", asked.smt, node.smt, |smt| match smt {
-            _ if node.smt == Smt::WholeCores => Some(LOOSER),
+            _ if node.smt.needs_whole_cores() && !smt.needs_whole_cores() => Some(LOOSER),
             Smt::Spread if !is_trusted => Some(UNTRUSTED),
             _ => None,
         }),

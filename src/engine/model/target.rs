@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{CgroupPath, ContainerId, CpuSet, Millicores, NodeSet, PodUid, Quota};
+use super::{CgroupPath, ContainerId, CpuSet, FenceTargets, Millicores, NodeSet, PodUid, Quota};
 
 #[derive(Debug)]
 pub struct Targets {
@@ -19,6 +19,7 @@ pub struct Targets {
     pub partitions_on: bool,
     /// A partition on any other container is not corepin's.
     pub partitions: BTreeMap<ContainerId, Partition>,
+    pub fences: FenceTargets,
 }
 
 /// What one container's cgroup should hold.
@@ -52,6 +53,8 @@ pub struct PodTarget {
     pub quota: PodQuota,
     /// What kubelet most likely set, for when the quota is gone and was not saved.
     pub assumed_limit: Option<Millicores>,
+    /// Whether the pod's weight agrees with `assumed_limit`. That then outranks a saved quota which is far from it.
+    pub weight_agrees: bool,
     /// A quota that is put back is at least this. The saved one may be from before a resize.
     pub least_limit: Millicores,
 }

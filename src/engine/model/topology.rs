@@ -79,6 +79,16 @@ impl Topology {
         nodes.chain([(None, &self.online - &in_nodes)]).filter(|(_, cpus)| !cpus.is_empty()).collect()
     }
 
+    /// The lowest of `cpus` in each core.
+    pub fn first_threads(&self, cpus: &CpuSet) -> CpuSet {
+        self.cores.iter().filter(|core| core.intersects(cpus)).filter_map(|core| (core & cpus).first()).collect()
+    }
+
+    /// All threads of the cores that hold any of `cpus`.
+    pub fn cores_of(&self, cpus: &CpuSet) -> CpuSet {
+        self.cores.iter().filter(|core| core.intersects(cpus)).collect()
+    }
+
     /// Between two positions in `nodes`; the kernel's defaults where it gave none.
     pub fn distance(&self, from: usize, to: usize) -> u32 {
         let known = self.nodes[from].distances.get(to).copied();

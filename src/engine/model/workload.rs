@@ -52,6 +52,8 @@ pub struct Pod {
     /// The cgroup of its pause container, which only holds the pod's namespaces open.
     pub pause_cgroup: Option<CgroupPath>,
     pub kubevirt: Option<KubeVirt>,
+    /// kubelet has it from a file or a URL, and not from the API server.
+    pub is_static: bool,
 }
 
 impl Pod {

@@ -98,7 +98,7 @@ fn in_proportion(
         shares = nearest_together(layout, shares, most_nodes, request.count.div_ceil(most_nodes));
     }
     let step = match request.rules.smt {
-        Smt::WholeCores => layout.threads,
+        Smt::WholeCores | Smt::OneThread => layout.threads,
         // Cores are split only where a node would otherwise get nothing.
         Smt::Pack if request.count.div_ceil(layout.threads) >= shares.len() => layout.threads,
         Smt::Pack | Smt::Spread => 1,

@@ -20,7 +20,7 @@ pub use memory::{Charge, MemoryRoom};
 use rank::Search;
 pub use shortage::{Obstacle, Shortage};
 
-use crate::engine::model::policy::{Isolcpus, Numa, Placement, Smt};
+use crate::engine::model::policy::{Isolcpus, Numa, Placement};
 use crate::engine::model::{CpuSet, Locality, MemoryNeed, NodeSet};
 
 #[derive(Clone, Copy)]
@@ -105,7 +105,7 @@ fn place_around_current(layout: &Layout, request: &Request<'_>) -> Result<CpuSet
     let holds_it =
         |cpus: &CpuSet| request.rules.numa == Numa::SingleNode || (cpus & request.grantable).len() >= request.count;
     narrow(by_devices.clone().filter(holds_it), &on_device_nodes)?;
-    let whole_cores = request.rules.smt == Smt::WholeCores;
+    let whole_cores = request.rules.smt.needs_whole_cores();
     let in_whole_cores = || Obstacle::WholeCores { threads: layout.threads };
     narrow(whole_cores.then(|| layout.whole_cores(&usable)), &in_whole_cores)?;
     if whole_cores && !layout.uneven && !request.count.is_multiple_of(layout.threads) {
@@ -212,7 +212,7 @@ fn evenly(
     search: &Search<'_>,
     nodes: usize,
 ) -> Option<CpuSet> {
-    let unit = if request.rules.smt == Smt::WholeCores { layout.threads } else { 1 };
+    let unit = if request.rules.smt.needs_whole_cores() { layout.threads } else { 1 };
     let (low, high) = (request.count / unit / nodes * unit, (request.count / unit).div_ceil(nodes) * unit);
     let capped: Vec<usize> = search.room.iter().map(|&room| if room < low { 0 } else { room.min(high) }).collect();
     let (used, _) = layout.counts(&search.best(&capped)?);

@@ -145,7 +145,7 @@ impl<'a> Search<'a> {
         let memory = self.request.memory_room.by_domain(layout, self.request.memory);
         let kind_count = layout.topology.kinds.len();
         // With cores of unequal size, counts alone do not show that whole cores add up to the request.
-        let try_first = self.request.rules.smt == Smt::WholeCores && layout.uneven;
+        let try_first = self.request.rules.smt.needs_whole_cores() && layout.uneven;
         let mut caches = Vec::new();
         let mut slots = vec![usize::MAX; layout.cache_count];
         let mut best: Option<(Rank, Vec<usize>)> = None;

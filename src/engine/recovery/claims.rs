@@ -7,7 +7,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Checkpoint, SavedContainer, Survey, mixed};
-use crate::engine::ledger::{Claim, Entry, Holder, Ledger, Mode};
+use crate::engine::ledger::{Claim, Entry, Holder, Ledger, Mode, Reason};
 use crate::engine::model::policy::Pool;
 use crate::engine::model::rules::exclusive_cpus;
 use crate::engine::model::{ContainerId, CpuSet, Phase};
@@ -110,14 +110,21 @@ fn claims_of(
     pools: &BTreeSet<CpuSet>,
 ) -> Vec<(Objections, Claim)> {
     let Some(count) = cpus_to_keep(entry, evidence) else { return Vec::new() };
+    let (saved, topology) = (evidence.saved_grant(entry), ledger.pools.topology());
+    let saved_cores = saved.filter(|saved| saved.reasons.contains(&Reason::OneThread)).map(|saved| &saved.cpus);
+    let cores_behind = |cpuset: &CpuSet| match saved_cores {
+        Some(cores) if topology.first_threads(cores) == *cpuset => Some(cores.clone()),
+        None if saved.is_some_and(|saved| saved.cpus == *cpuset) => None,
+        _ => entry.grant_behind(cpuset, topology),
+    };
+    let is_one_thread = cores_behind(evidence.cpuset(entry).unwrap_or(&entry.container.resources.cpus)).is_some();
     let grant_in = |cpuset: &CpuSet| {
         let part =
             entry.container.asks_to_be_mixed().then(|| mixed::exclusive_part(cpuset, count, entry, ledger, evidence));
-        part.flatten().unwrap_or_else(|| cpuset.clone())
+        part.flatten().or_else(|| cores_behind(cpuset)).unwrap_or_else(|| cpuset.clone())
     };
     let (in_cgroup, in_report) = (evidence.cpuset(entry).map(grant_in), grant_in(&entry.container.resources.cpus));
     let (in_cgroup, in_report) = (in_cgroup.as_ref(), Some(&in_report));
-    let saved = evidence.saved_grant(entry);
     let in_state_file = saved.map(|saved| &saved.cpus);
     let sources = [(Source::Cgroup, in_cgroup), (Source::StateFile, in_state_file), (Source::Runtime, in_report)];
 
@@ -134,10 +141,8 @@ fn claims_of(
             // Some of these are shared, and nothing tells which.
             continue;
         }
-        // Parked CPUs are in the shared pool. So a container that waits there can be on them, but with its quota.
         let has_quota = !is_saved && !entry.quota_was_removed;
-        let was_created_on_them = entry.container.cpus_variable.as_ref() == Some(said);
-        if has_quota && !was_created_on_them && ledger.parking.keeps_for_other_pods(&entry.container.pod.uid, &cpus) {
+        if !is_saved && only_seems_to_have_parked_cpus(entry, said, ledger) {
             continue;
         }
         let is_forbidden = ledger.policy().reserved.cpus.as_ref().is_some_and(|reserved| cpus.intersects(reserved));
@@ -154,6 +159,7 @@ fn claims_of(
         let claim = Claim {
             id: entry.container.id.clone(),
             cpus,
+            is_one_thread,
             is_certain: is_saved && !objections.not_in_cgroup,
             is_weak: saved.is_none() && (objections.does_not_fit || objections.not_in_cgroup),
             saved_reasons: saved.filter(|_| is_saved).map(|saved| saved.reasons.clone()),
@@ -166,6 +172,21 @@ fn claims_of(
         claims.push((objections, claim));
     }
     claims
+}
+
+/// Parked CPUs are in the shared pool, so a container that waits there or is mixed runs on them too. They are its own
+/// only if the parking has ended since the state file was saved, and the container was created or resized onto them.
+fn only_seems_to_have_parked_cpus(entry: &Entry, cpus: &CpuSet, ledger: &Ledger) -> bool {
+    let container = &entry.container;
+    if !ledger.parking.keeps_for_other_pods(&container.pod.uid, cpus) {
+        return false;
+    }
+    let topology = ledger.pools.topology();
+    let at_creation = container.cpus_variable.as_ref();
+    let at_creation = at_creation.map(|had| entry.grant_behind(had, topology).unwrap_or_else(|| had.clone()));
+    let was_resized = at_creation.as_ref().is_none_or(|had| had.len() != cpus.len());
+    let was_resized_onto_them = was_resized && entry.quota_was_removed && !container.asks_to_be_mixed();
+    at_creation.as_ref() != Some(cpus) && !was_resized_onto_them
 }
 
 /// `count` is the most that the container can have. A pod-level grant is less by what the pod's others have taken.

@@ -4,10 +4,10 @@ use super::{ContainerReport, ContainerState, HomeReport, Pools, Report, State, W
 use super::{annotations, map, shortfall, span, words};
 use crate::engine::enforce::workload_cgroup;
 use crate::engine::ledger::{Assignment, Entry, Ledger, Mode, Reason, Waiting};
-use crate::engine::model::policy::Lend;
+use crate::engine::model::policy::{Fences, Lend};
 use crate::engine::model::{CgroupPath, CpuSet, Phase};
 use crate::engine::sharing::{self, Lending};
-use crate::engine::{Decider, targets};
+use crate::engine::{Cgroups, Decider, targets};
 
 /// The parts of the report that follow from the decisions alone.
 pub fn describe(decider: &Decider) -> Report {
@@ -49,6 +49,16 @@ pub fn describe(decider: &Decider) -> Report {
     report
 }
 
+/// The fences that this node has while a container is pinned, and why those are fewer than the setting asks for.
+pub fn fences(Decider { ledger, sharing, .. }: &Decider, cgroups: &dyn Cgroups) -> (Fences, Option<String>) {
+    let (fences, why) = if cgroups.can_fence() {
+        (sharing.fences(ledger), "the host's need Linux 6.2")
+    } else {
+        (Fences::None, "they need a writable cgroup v2")
+    };
+    (fences, (fences != ledger.policy().fences).then(|| why.into()))
+}
+
 fn container(Decider { ledger, sharing, .. }: &Decider, entry: &Entry, shared: &CpuSet) -> ContainerReport {
     let (container, topology) = (&entry.container, ledger.pools.topology());
     let target = targets::target(ledger, sharing, entry, shared);
@@ -74,6 +84,7 @@ fn container(Decider { ledger, sharing, .. }: &Decider, entry: &Entry, shared: &
         lends: Some(Lending::offer(ledger, entry)).filter(|lend| *lend != Lend::None),
         lent: &exclusive_cpus & sharing.lending.lent(),
         borrowed: target.borrowed,
+        idle_threads: &exclusive_cpus - &ledger.cpus_in_use(entry),
         exclusive_cpus,
         cpu_files: container.annotations.cpu_files == Some(true),
         mems: entry.bound_mems.clone(),

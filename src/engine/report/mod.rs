@@ -10,7 +10,7 @@ mod status;
 mod troubles;
 mod words;
 
-pub use describe::describe;
+pub use describe::{describe, fences};
 pub use notices::notices;
 pub use shortfall::span;
 pub use status::{

@@ -141,6 +141,9 @@ fn describe_grant(ledger: &Ledger, entry: &Entry, grant: &Grant) -> String {
     if let Some(nodes) = ledger.pools.topology().nodes_of(&grant.cpus).non_empty() {
         words += &format!(", NUMA node{} {nodes}", plural(nodes.len()));
     }
+    if let Some(idle) = (&grant.cpus - &ledger.cpus_in_use(entry)).non_empty() {
+        words += &format!(", of which it leaves {idle} idle");
+    }
     if entry.rules.is_mixed() {
         words += ", and on shared CPUs too";
     }

@@ -4,7 +4,7 @@
 use std::fmt;
 
 use crate::engine::ledger::{Assignment, Entry, Grant, Ledger, Reason};
-use crate::engine::model::policy::{Isolcpus, Numa, Partitions, Smt};
+use crate::engine::model::policy::{Isolcpus, Numa, Partitions};
 use crate::engine::model::{CpuSet, DeviceKind, NodeSet};
 use crate::engine::placement::Span;
 
@@ -88,10 +88,10 @@ pub(super) fn in_words(ledger: &Ledger, entry: &Entry) -> Option<String> {
 
 /// How a pinned container's `COREPIN_CPUS` differs from its CPUs, if it does.
 pub fn stale_environment(ledger: &Ledger, entry: &Entry) -> Option<String> {
-    let grant = ledger.containers.grant(entry)?;
+    let has = ledger.cpus_in_use(entry).non_empty()?;
     match &entry.container.cpus_variable {
-        Some(cpus) if *cpus == grant.cpus => None,
-        Some(cpus) => Some(format!("COREPIN_CPUS says {cpus}, from its creation, but it has CPUs {}", grant.cpus)),
+        Some(cpus) if *cpus == has => None,
+        Some(cpus) => Some(format!("COREPIN_CPUS says {cpus}, from its creation, but it has CPUs {has}")),
         None => Some("COREPIN_CPUS is not set, because corepin did not pin it at its creation".into()),
     }
 }
@@ -106,7 +106,7 @@ fn breaks_hard_rules(ledger: &Ledger, entry: &Entry, grant: &Grant) -> bool {
     let near_devices =
         ledger.allocator().cpus_near_devices(&entry.container).filter(|_| rules.numa != Numa::BestEffort);
     let is_away = near_devices.is_some_and(|near| !near.intersects(&grant.cpus));
-    is_away || span.node_count > most_nodes || (rules.smt == Smt::WholeCores && span.split_cores > 0)
+    is_away || span.node_count > most_nodes || (rules.smt.needs_whole_cores() && span.split_cores > 0)
 }
 
 /// A grant that is larger than its devices' nodes cannot be all on them, and that is no shortfall.

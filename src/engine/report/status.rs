@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use super::Method;
-use crate::engine::model::policy::{Lend, Partitions, Pool, SharedLocality};
+use crate::engine::model::policy::{Fences, Lend, Partitions, Pool, SharedLocality};
 use crate::engine::model::{CpuSet, NodeSet, Notice, Subject, Time, Topology};
 use crate::engine::placement::Span;
 
@@ -40,6 +40,9 @@ pub enum ContainerState {
 pub struct Report {
     pub version: String,
     pub node: String,
+    /// corepin's own pod, if it knows its name.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pod: Option<String>,
     pub state: State,
     /// Whether the runtime is connected and has listed its containers.
     pub synchronized: bool,
@@ -49,6 +52,12 @@ pub struct Report {
     /// How a change of the shared pool would be made now.
     pub enforcement: Method,
     pub partitions: Partitions,
+    /// The fences that there are while a container is pinned.
+    pub fences: Fences,
+    /// Why those are fewer than the setting asks for, if they are.
+    pub fences_limited_by: Option<String>,
+    /// Why pods can start unpinned after a reboot, if they can.
+    pub unguarded_at_boot: Option<String>,
     pub capabilities: Vec<String>,
     pub config: Option<PathBuf>,
     pub cgroup_root: PathBuf,
@@ -153,6 +162,8 @@ pub struct ContainerReport {
     pub cpus: CpuSet,
     /// Its grant. A mixed container's other `cpus` are shared.
     pub exclusive_cpus: CpuSet,
+    /// The threads of its grant that it does not run on, under `smt: one-thread`.
+    pub idle_threads: CpuSet,
     pub home: Option<HomeReport>,
     /// The size that it expects to be resized to.
     pub grow_to: Option<usize>,

@@ -31,6 +31,7 @@ impl Display for Reason {
             Self::RulesWaived => "the hard placement rules could not be met, and it cannot be refused",
             Self::PodLevel => "they are what is left of the pod's request, for its containers without one of their own",
             Self::RoomToGrow => "there was room beside them for the size in its grow-to annotation",
+            Self::OneThread => "under smt: one-thread it runs on one thread of each core, and the others stay idle",
             Self::LostOldCpus => "the CPUs of its previous instance were taken",
         })
     }

@@ -1,6 +1,7 @@
-//! Decides where the containers without a grant run: the shared pool, a home in it, the reserved CPUs, and whatever
-//! they may borrow. It reads the ledger, and the ledger knows nothing of it.
+//! Decides where the containers without a grant run: the shared pool, a home in it, the reserved CPUs, whatever
+//! they may borrow, and the fences around them and the host. It reads the ledger, and the ledger knows nothing of it.
 
+mod fences;
 mod homes;
 mod lending;
 mod meters;
@@ -8,6 +9,7 @@ mod pools;
 
 use std::collections::BTreeSet;
 
+pub use fences::fence_targets;
 pub use homes::{HomeChange, Homes, WhyMoved};
 pub use lending::Lending;
 pub use meters::{Meters, Readings};
@@ -15,7 +17,7 @@ use pools::ReservedRequests;
 pub use pools::{WhyReserved, has_own_shared_pool, pool, reserved_pool, shared_pool, why_reserved};
 
 use super::ledger::{Entry, Ledger};
-use super::model::policy::Pool;
+use super::model::policy::{Fences, Pool};
 use super::model::{CpuSet, PodUid, Time};
 
 #[derive(Default)]
@@ -34,6 +36,11 @@ impl Sharing {
         self.reserved_requests.follow(ledger, changed);
         self.lending.follow(ledger, now);
         self.homes.follow(ledger, &self.meters, changed, now)
+    }
+
+    /// The setting `fences`, as far as this kernel can bear it.
+    pub fn fences(&self, ledger: &Ledger) -> Fences {
+        fences::fences_in_force(ledger, self.kernel_resets_affinity)
     }
 
     /// Takes the counters of the containers in `Meters::wanted`, and acts on them.

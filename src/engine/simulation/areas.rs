@@ -27,12 +27,26 @@ pub enum Area {
     Mounts,
     Rescheduling,
     QuietCpus,
+    /// The node has cgroup v2.
+    Fences,
+    /// The node has `smt: one-thread` all its life.
+    OneThread,
 }
 
 impl Area {
     pub fn random(rng: &mut fastrand::Rng) -> BTreeSet<Self> {
-        let percent = |area: &Self| if *area == Self::MorePools { 66 } else { 25 };
-        Self::VARIANTS.iter().copied().filter(|area| rng.u8(..100) < percent(area)).collect()
+        let percent = |area: &Self| match area {
+            Self::MorePools | Self::Fences => 66,
+            Self::OneThread => 10,
+            _ => 25,
+        };
+        let mut areas: BTreeSet<Self> =
+            Self::VARIANTS.iter().copied().filter(|area| rng.u8(..100) < percent(area)).collect();
+        if areas.contains(&Self::Takeover) {
+            // kubelet's grants keep all their threads, which the checks for one thread do not expect.
+            areas.remove(&Self::OneThread);
+        }
+        areas
     }
 }
 
@@ -59,4 +73,7 @@ pub enum Sight {
     CpuFiles,
     PodDeleted,
     QuietCpus,
+    Fence,
+    GapInAFence,
+    IdleThreads,
 }

@@ -99,6 +99,7 @@ impl World {
             assert!(is_unbound || instance.binding_is_lost, "the memory of {id} is left on {}", cgroup.mems);
         }
         self.check_pod_quotas();
+        self.check_no_fence_is_left();
         self.sights.insert(Sight::Unpinned);
     }
 }

@@ -5,11 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::areas::{Area, Sight};
 use super::pools::wanted_cpus;
 use super::runtime::{Instance, Stage};
+use super::sandboxes::is_virtual_machine;
 use super::world::World;
-use crate::engine::Event;
 use crate::engine::model::{
     CgroupPath, Container, ContainerId, DEFAULT_PERIOD, Device, Millicores, Pod, PodUid, Qos, Resources, shares_of,
 };
+use crate::engine::{Checkpoint, Event};
 
 const SIZES: [u64; 8] = [500, 1000, 1000, 1500, 2000, 2000, 3000, 4000];
 /// With 450m, a pod of 2 + 2 has the weight that the quadratic formula gives each of the two.
@@ -184,8 +185,16 @@ impl World {
     /// - The pod is half-way through a resize, so no size says which containers have the pod's.
     /// - A container with a request of its own has taken a whole pod-level grant from a sibling that has not started,
     ///   and whose record still shows that grant.
+    ///
+    /// Nor can corepin read a virtual machine's size. After a resize only its state file can tell the size.
     pub fn drop_pods_that_nothing_explains(&mut self) {
-        let saved = self.engine.as_ref().unwrap().checkpoint().requesters;
+        let Checkpoint { requesters: saved, containers, .. } = self.engine.as_ref().unwrap().checkpoint();
+        let has_unknown_size = |one: &Instance| {
+            let shares = one.spec.resources.shares;
+            let was_resized = shares != shares_of(one.spec.pod.request) || shares != one.record_at_creation.shares;
+            let is_saved = containers.get(&one.spec.id).is_some_and(|saved| saved.shares == shares);
+            is_virtual_machine(&one.spec) && was_resized && !is_saved
+        };
         let is_unexplained_in_resize = |one: &Instance| {
             let is_saved = saved.get(&one.spec.pod.uid).is_some_and(|names| names.contains_key(&one.spec.name));
             one.spec.noted_requester.is_none() && !is_saved && self.is_growing(&one.spec.pod.uid)
@@ -200,7 +209,7 @@ impl World {
             is_pinned_alone && one.spec.noted_requester.is_none() && self.instances.values().any(has_same_cpus)
         };
         let slots: BTreeSet<usize> = self
-            .ids(|one| looks_like_a_sharer(one) || is_unexplained_in_resize(one))
+            .ids(|one| looks_like_a_sharer(one) || is_unexplained_in_resize(one) || has_unknown_size(one))
             .iter()
             .map(|id| self.slot_of(id))
             .collect();

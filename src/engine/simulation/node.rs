@@ -6,7 +6,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::Result;
 
 use crate::engine::model::{
-    CgroupPath, Change, CpuSet, DEFAULT_PERIOD, Device, Locality, NodeSet, Partition, Quota, Usage, Weight,
+    CgroupPath, Change, ContainerId, CpuSet, DEFAULT_PERIOD, Device, Locality, NodeSet, Partition, Quota, SavedFences,
+    Usage, Weight,
 };
 use crate::engine::{CgroupError, Cgroups, Devices};
 
@@ -37,6 +38,13 @@ pub struct ModelCgroups {
     pub for_systemd: BTreeMap<CgroupPath, Change>,
     /// Cgroups with devices that systemd does not know of, and would close.
     pub with_hook_devices: BTreeSet<CgroupPath>,
+    pub can_fence: bool,
+    /// As on Linux 6.12, a cgroup with processes cannot go back to having no cpuset.
+    pub refuses_empty_cpusets: bool,
+    /// It outlives corepin and its state file.
+    pub saved_fences: SavedFences,
+    /// The `AllowedCPUs` that systemd has for each unit.
+    pub properties: BTreeMap<CgroupPath, CpuSet>,
     pub writes: usize,
     /// How often a cpuset has been read.
     pub reads: Cell<usize>,
@@ -67,10 +75,20 @@ impl Cgroup {
 }
 
 impl ModelCgroups {
+    pub fn set_by_systemd(&mut self, cgroup: &CgroupPath, cpus: CpuSet) {
+        if let Some(files) = self.files.get_mut(cgroup).filter(|_| !(cpus.is_empty() && self.refuses_empty_cpusets)) {
+            files.cpus = cpus.clone();
+            self.properties.insert(cgroup.clone(), cpus);
+        } else {
+            self.properties.remove(cgroup);
+        }
+    }
+
     pub fn remove(&mut self, cgroup: &CgroupPath) {
         self.files.remove(cgroup);
         self.emptied.remove(cgroup);
         self.usage.remove(cgroup);
+        self.properties.remove(cgroup);
         self.with_hook_devices.remove(cgroup);
         self.unwritable.remove(cgroup);
         self.partitions.retain(|partition| partition.cgroup != *cgroup);
@@ -153,6 +171,43 @@ impl Cgroups for ModelCgroups {
         let is_made = |partition: &&Partition| !partition.cpus.is_empty() && self.files.contains_key(&partition.cgroup);
         self.partitions = plan.iter().filter(is_made).cloned().collect();
         Ok(())
+    }
+
+    fn can_fence(&self) -> bool {
+        self.can_fence
+    }
+
+    fn children(&self, parent: Option<&CgroupPath>) -> Vec<CgroupPath> {
+        self.files.keys().filter(|cgroup| cgroup.parent().as_ref() == parent).cloned().collect()
+    }
+
+    fn bound_below(&self, cgroup: &CgroupPath) -> Vec<(CgroupPath, CpuSet)> {
+        self.children(Some(cgroup)).into_iter().map(|child| (child.clone(), self.files[&child].cpus.clone())).collect()
+    }
+
+    fn saved_fences(&self) -> SavedFences {
+        self.saved_fences.clone()
+    }
+
+    fn save_fences(&mut self, fences: &SavedFences) -> Result<()> {
+        self.saved_fences = fences.clone();
+        Ok(())
+    }
+
+    fn write_fence(&mut self, cgroup: &CgroupPath, cpus: &CpuSet) -> Result<(), CgroupError> {
+        self.writes += 1;
+        assert!(self.saved_fences.contains_key(cgroup), "{cgroup:?} is fenced before its own cpuset is saved");
+        if cpus.is_empty() && self.refuses_empty_cpusets {
+            return Err(CgroupError::Failed("No space left on device".into()));
+        }
+        self.files.get_mut(cgroup).ok_or(CgroupError::Missing)?.cpus = cpus.clone();
+        Ok(())
+    }
+
+    fn tell_systemd_of_fence(&mut self, cgroup: &CgroupPath, cpus: &CpuSet) {
+        if self.has_systemd {
+            self.for_systemd.insert(cgroup.clone(), Change::of_cpus(ContainerId::default(), cpus.clone()));
+        }
     }
 }
 

@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use super::areas::{Area, Sight};
 use super::runtime::{Instance, Stage};
-use super::sandboxes::runs_in_pod_cgroup;
+use super::sandboxes::{is_virtual_machine, runs_in_pod_cgroup};
 use super::world::World;
 use crate::engine::ledger::{Entry, Ledger};
 use crate::engine::model::policy::{Choice, Lend, Lending, Partitions, Policy, Pool, SharedLocality};
-use crate::engine::model::{Annotations, Container, ContainerId, CpuSet, Names, Pod, Qos};
+use crate::engine::model::{Annotations, Container, ContainerId, CpuSet, Names, Pod, Qos, Topology};
 use crate::engine::sharing::{pool, shared_pool};
 
 pub const TRUSTED: &str = "trusted";
@@ -26,9 +26,17 @@ pub fn wanted_cpus(spec: &Container) -> Option<usize> {
     }
 }
 
+/// The CPUs of `grant` that the container runs on. `one_thread` is the machine, if it has that setting.
+fn in_use(spec: &Container, grant: &CpuSet, one_thread: Option<&Topology>) -> CpuSet {
+    match one_thread.filter(|_| !spec.asks_to_be_mixed() && !is_virtual_machine(spec)) {
+        Some(machine) => machine.cores.iter().filter_map(|core| (core & grant).first()).collect(),
+        None => grant.clone(),
+    }
+}
+
 /// Whether a container on `cpuset` is on `grant`.
-pub fn shows_grant(spec: &Container, cpuset: &CpuSet, grant: &CpuSet) -> bool {
-    if spec.asks_to_be_mixed() { grant.is_subset(cpuset) } else { cpuset == grant }
+pub fn shows_grant(spec: &Container, cpuset: &CpuSet, grant: &CpuSet, one_thread: Option<&Topology>) -> bool {
+    if spec.asks_to_be_mixed() { grant.is_subset(cpuset) } else { *cpuset == in_use(spec, grant, one_thread) }
 }
 
 /// The others have no more threads than CPUs.
@@ -37,6 +45,14 @@ pub fn waits_when_busy(instance: &Instance) -> bool {
 }
 
 impl World {
+    pub fn one_thread(&self) -> Option<&Topology> {
+        self.has(Area::OneThread).then_some(&self.machine)
+    }
+
+    pub fn in_use(&self, spec: &Container, grant: &CpuSet) -> CpuSet {
+        in_use(spec, grant, self.one_thread())
+    }
+
     pub fn any<T: Choice>(&mut self) -> T {
         self.rng.choice(T::WORDS).unwrap().1
     }
@@ -143,6 +159,7 @@ impl World {
             (Sight::Home, any(&|entry| self.sharing().homes.of(&entry.container).is_some_and(is_narrow))),
             (Sight::MixedContainer, any(&|entry| pool(ledger, entry) == Pool::Mixed)),
             (Sight::ReservedPool, any(&|entry| pool(ledger, entry) == Pool::Reserved)),
+            (Sight::IdleThreads, any(&|entry| ledger.cpus_in_use(entry) != ledger.containers.granted(entry))),
             (Sight::RoomToGrow, any(&|entry| !ledger.growth.of(entry).is_empty())),
         ];
         self.sights.extend(present.into_iter().filter(|(_, is_present)| *is_present).map(|(sight, _)| sight));
@@ -160,7 +177,7 @@ impl World {
             Some(grant) if spec.asks_to_be_mixed() => {
                 &grant | if self.cgroups.is_old_kernel { &reserved } else { &shared }
             }
-            Some(grant) => grant,
+            Some(grant) => self.in_use(spec, &grant),
             None if waits => shared,
             None if is_system_pod => reserved,
             None if self.policy.shared.locality == SharedLocality::None || spec.pod.qos == Some(Qos::BestEffort) => {

@@ -35,8 +35,7 @@ impl World {
     }
 
     pub fn runs_on(&self, instance: &Instance) -> CpuSet {
-        let cpus = self.cgroups.files[instance.workload_cgroup()].cpus.clone();
-        cpus.non_empty().map_or_else(|| self.online(), |cpus| &cpus & &self.online())
+        self.effective_cpus(instance.workload_cgroup())
     }
 
     pub fn running(&self) -> impl Iterator<Item = &Instance> {
@@ -101,8 +100,12 @@ impl World {
         if is_virtual_machine(&instance.spec) && instance.spec.cpus_variable.as_ref() != Some(&grant) {
             return;
         }
-        assert!(shows_grant(&instance.spec, &cpus, &grant), "promise 1: {id} starts on {cpus}, and has {grant}");
+        assert!(
+            shows_grant(&instance.spec, &cpus, &grant, self.one_thread()),
+            "promise 1: {id} starts on {cpus}, and has {grant}"
+        );
         self.assert_alone(id, &grant);
+        self.check_fences_around(&grant, instance.spec.pod.qos);
         self.pinned_starts += 1;
     }
 
@@ -374,11 +377,13 @@ impl World {
                 assert_eq!(grant.as_ref(), Some(owned), "promise 3: the grant of {id} moved");
                 let is_excused = self.disturbed || is_resizing || self.is_unwritable(instance);
                 assert!(
-                    is_excused || shows_grant(&instance.spec, &actual, owned),
+                    is_excused || shows_grant(&instance.spec, &actual, owned, self.one_thread()),
                     "promise 3: {id} was moved from {owned} to {actual}"
                 );
             }
-            if let Some(grant) = grant.filter(|grant| shows_grant(&instance.spec, &actual, grant) && !self.disturbed) {
+            if let Some(grant) =
+                grant.filter(|grant| shows_grant(&instance.spec, &actual, grant, self.one_thread()) && !self.disturbed)
+            {
                 self.assert_alone(id, &grant);
                 let is_complete = match self.pod_level_request(&instance.spec) {
                     Some(millis) => self.pod_is_steady(&instance.spec.pod.uid, millis, ledger),

@@ -52,6 +52,7 @@ impl World {
             if instance.spec.asks_to_be_mixed() || is_virtual_machine(&instance.spec) {
                 shared_in_pods |= &grant;
             }
+            shared_in_pods |= &(&grant - &self.in_use(&instance.spec, &grant));
             exclusive |= &grant;
         }
         assert_eq!(*ledger.containers.exclusive(), exclusive, "promise 4: CPUs have leaked");
@@ -65,6 +66,7 @@ impl World {
             if self.policy.partitions == Partitions::None { CpuSet::new() } else { &exclusive - &shared_in_pods };
         assert_eq!(partitioned, expected, "the partitions");
         self.check_pause_containers_at_rest();
+        self.check_fences_at_rest();
         self.check_cpu_files(true);
         self.check_quiet_cpus_at_rest();
 
@@ -153,7 +155,7 @@ impl World {
             is_away && !near.is_empty() && self.machine.nodes.len() > 1 && self.policy.placement.follow_devices;
         let is_said_to_be_away = shortfalls.iter().any(|one| matches!(one, Shortfall::AwayFromDevices { .. }));
         assert_eq!(is_said_to_be_away, is_away, "promise 7: whether {id} is away from its device");
-        let is_stale = instance.spec.cpus_variable.as_ref() != Some(&grant);
+        let is_stale = instance.spec.cpus_variable != Some(self.in_use(&instance.spec, &grant));
         assert_eq!(stale_environment(ledger, entry).is_some(), is_stale, "promise 7: COREPIN_CPUS of {id}");
     }
 

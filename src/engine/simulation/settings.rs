@@ -20,11 +20,14 @@ impl World {
                 scope: self.any(),
                 node_order: self.any(),
                 distribute: self.any(),
-                smt: self.any(),
+                smt: self.rng.choice([Smt::Pack, Smt::WholeCores, Smt::Spread]).unwrap(),
                 core_kind: self.any(),
                 isolcpus: self.any(),
                 follow_devices: self.any(),
             };
+        }
+        if self.has(Area::OneThread) {
+            policy.placement.smt = Smt::OneThread;
         }
         if self.has(Area::BoundMemory) && self.chance(80) {
             policy.memory = Memory::Local;
@@ -48,7 +51,7 @@ impl World {
         if rules.numa == Numa::SingleNode {
             assert_eq!(self.machine.nodes_of(&cpus).len(), 1, "promise 2: {id} got {cpus} under single-numa-node");
         }
-        if rules.smt == Smt::WholeCores {
+        if rules.smt.needs_whole_cores() {
             let is_split = |core: &CpuSet| core.intersects(&cpus) && !(core & &self.online()).is_subset(&cpus);
             assert!(!self.machine.cores.iter().any(is_split), "promise 2: {id} got {cpus} under whole-cores");
         }
@@ -56,7 +59,7 @@ impl World {
             assert_ne!(rules.isolcpus, Isolcpus::Never, "promise 2: {id} got the isolcpus in {cpus}");
             self.sights.insert(Sight::GrantOnIsolcpus);
         }
-        if rules.numa == Numa::SingleNode || rules.smt == Smt::WholeCores {
+        if rules.numa == Numa::SingleNode || rules.smt.needs_whole_cores() {
             self.sights.insert(Sight::HardRule);
         }
     }

@@ -48,6 +48,7 @@ enum Step {
     /// kubelet is restarted with other reserved CPUs.
     ReserveInKubelet,
     Tamper,
+    ChangeTheHost,
     BreakOrMendWrites,
     Hotplug,
     TurnBusyOrIdle,
@@ -57,9 +58,10 @@ enum Step {
 }
 
 /// How many of a thousand steps are of each kind.
-const STEPS: [(Step, u16); 21] = [
+const STEPS: [(Step, u16); 22] = [
     (Step::Start, 140),
-    (Step::Advance, 416),
+    (Step::Advance, 406),
+    (Step::ChangeTheHost, 10),
     (Step::Exit, 40),
     (Step::FailCreation, 10),
     (Step::SendStop, 90),
@@ -116,6 +118,10 @@ pub struct World {
     call: Option<Vec<Change>>,
     /// A cgroup was changed where corepin could not see it, and no audit has run since.
     pub disturbed: bool,
+    /// The `AllowedCPUs` that the administrator has given `user.slice`.
+    pub allowed_to_users: CpuSet,
+    /// The host's cgroups were changed, and corepin may not have looked at them since.
+    pub host_is_disturbed: bool,
     areas: BTreeSet<Area>,
     pub sights: BTreeSet<Sight>,
     pub api: Api,
@@ -157,6 +163,8 @@ impl World {
             saved: Checkpoint::default(),
             call: None,
             disturbed: false,
+            allowed_to_users: CpuSet::new(),
+            host_is_disturbed: false,
             now: Duration::from_secs(1000),
             events: 0,
             pinned_starts: 0,
@@ -172,6 +180,7 @@ impl World {
         if world.has(Area::Isolcpus) {
             world.isolate_cpus();
         }
+        world.make_host_cgroups();
         world.policy = world.random_policy();
         world.trace(|| {
             format!("{:?} {:?} on {} with {:?}", world.areas, world.quirks, world.machine.online, world.policy)
@@ -250,11 +259,15 @@ impl World {
             // A creation has expired. For all corepin knows, the updates in the reply to it were discarded.
             self.doubt_everyone();
             self.note_forgotten(|instance| instance.stage != Stage::Running);
+            let known = self.known();
+            for (_, instance) in self.instances.iter_mut().filter(|(id, _)| !known.contains(*id)) {
+                instance.binding_is_lost = true;
+            }
         }
         Some(output.reply)
     }
 
-    fn random_cpu(&mut self) -> CpuSet {
+    pub fn random_cpu(&mut self) -> CpuSet {
         let online: Vec<usize> = self.online().iter().collect();
         self.rng.choice(online).into_iter().collect()
     }
@@ -276,6 +289,7 @@ impl World {
         }
         self.add_settings_to(&mut policy);
         self.add_outputs_to(&mut policy);
+        self.add_fences_to(&mut policy);
         policy
     }
 
@@ -296,10 +310,13 @@ impl World {
         self.connected = false;
         self.call = None;
         self.send(Input::Disconnected);
+        let topology = self.machine.without(&self.offline);
+        let one_thread = self.areas.contains(&Area::OneThread).then_some(&topology);
         for instance in self.instances.values_mut() {
             // If its cgroup was tampered with or is in mid-resize, no source may be left that knows its CPUs.
             let in_cgroup = self.cgroups.files.get(instance.cgroup()).map(|cgroup| &cgroup.cpus);
-            let is_on = |owns: &CpuSet| in_cgroup.is_some_and(|cpus| shows_grant(&instance.spec, cpus, owns));
+            let is_on =
+                |owns: &CpuSet| in_cgroup.is_some_and(|cpus| shows_grant(&instance.spec, cpus, owns, one_thread));
             if self.disturbed || !instance.owns.as_ref().is_some_and(is_on) {
                 instance.owns = None;
             }
@@ -322,6 +339,10 @@ impl World {
         self.api.task = None;
         self.api.deletions.clear();
         for (id, instance) in &mut self.instances {
+            // One thread of each core does not show which of the others it holds, unless that is all of them.
+            let is_saved = |cpus: &CpuSet| self.saved.containers.get(id).is_some_and(|saved| saved.cpus == *cpus);
+            let is_partial = |cpus: &CpuSet| self.machine.cores_of(cpus) != *cpus;
+            instance.owns.take_if(|cpus| self.areas.contains(&Area::OneThread) && is_partial(cpus) && !is_saved(cpus));
             instance.binding_is_lost |= self.saved.containers.get(id).is_none_or(|saved| saved.bound_mems.is_none());
         }
         for pod in self.pods.values_mut() {
@@ -431,8 +452,11 @@ impl World {
     pub fn tell_systemd(&mut self) {
         for (path, change) in std::mem::take(&mut self.cgroups.for_systemd) {
             if let Some(cgroup) = self.cgroups.files.get_mut(&path) {
-                cgroup.apply(&change);
+                cgroup.apply(&Change { cpus: None, ..change.clone() });
                 self.sights.insert(Sight::LateWriteBySystemd);
+            }
+            if let Some(cpus) = change.cpus {
+                self.cgroups.set_by_systemd(&path, cpus);
             }
         }
     }
@@ -502,6 +526,7 @@ impl World {
             (Step::ReserveInKubelet, _) => self.reserve_in_kubelet(),
             (Step::Tamper, Some(id)) if self.connected => self.tamper(&id),
             (Step::BreakOrMendWrites, Some(id)) if self.connected => self.break_or_mend_writes(&id),
+            (Step::ChangeTheHost, _) if self.has(Area::Fences) => self.change_the_host(),
             (Step::Hotplug, _) => self.hotplug(),
             (Step::TurnBusyOrIdle, Some(id)) => self.turn_busy_or_idle(&id),
             (Step::Calm, _) if self.has(Area::MorePools) => self.calm(),

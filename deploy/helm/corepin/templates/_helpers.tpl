@@ -39,6 +39,10 @@ with --reuse-values lacks every value that the installed chart did not have.
 {{- if dig "enabled" true (.Values.cpuMap | default dict) }}true{{ end -}}
 {{- end }}
 
+{{- define "corepin.restoresOnUninstall" -}}
+{{- if dig "enabled" true (.Values.restoreOnUninstall | default dict) }}true{{ end -}}
+{{- end }}
+
 {{/* The taint's key. */}}
 {{- define "corepin.startupTaint" -}}
 {{- $taint := .Values.startupTaint | default dict -}}
@@ -68,7 +72,7 @@ with --reuse-values lacks every value that the installed chart did not have.
 
 {{- define "corepin.usesApi" -}}
 {{- $used := or .Values.events.enabled .Values.nodeResourceTopology.enabled -}}
-{{- range list "kubeletUrl" "cpuMap" "startupTaint" "nodeCondition" "reschedules" -}}
+{{- range list "kubeletUrl" "cpuMap" "startupTaint" "nodeCondition" "reschedules" "restoresOnUninstall" -}}
 {{- if include (print "corepin." .) $ }}{{ $used = true }}{{ end -}}
 {{- end -}}
 {{- if $used }}true{{ end -}}

@@ -1,4 +1,7 @@
 {{- $strategy := .Values.updateStrategy | default dict }}
+{{- $nodesAtATime := dig "rollingUpdate" "maxUnavailable" "10%" $strategy }}
+{{- $surge := dig "rollingUpdate" "maxSurge" $nodesAtATime $strategy }}
+{{- $bootPlugin := .Values.bootPlugin | default dict }}
 {{- range $group := include "corepin.groups" . | fromJsonArray }}
 {{- $paths := $group.paths }}
 ---
@@ -16,9 +19,8 @@ spec:
   updateStrategy:
     type: {{ $strategy.type | default "RollingUpdate" }}
     rollingUpdate:
-      # Two instances on one node would fail every container's creation.
-      maxSurge: 0
-      maxUnavailable: {{ dig "rollingUpdate" "maxUnavailable" "10%" $strategy }}
+      maxSurge: {{ $surge }}
+      maxUnavailable: {{ ternary $nodesAtATime 0 (eq (toString $surge) "0") }}
   template:
     metadata:
       labels:
@@ -37,10 +39,11 @@ spec:
       priorityClassName: {{ $.Values.priorityClassName | quote }}
       # With required_plugins the network plugin's pod waits for corepin, so corepin cannot wait for it.
       hostNetwork: true
-      # For `corepin verify` and `corepin doctor`.
+      # To see the host's processes, and to reach the runtime's plugin directory.
       hostPID: true
       enableServiceLinks: false
-      terminationGracePeriodSeconds: 10
+      # Only an uninstall takes more than a moment.
+      terminationGracePeriodSeconds: 60
       {{- include "corepin.scheduling" (list $ $group) | trim | nindent 6 }}
       containers:
         - name: corepin
@@ -65,12 +68,17 @@ spec:
           env:
             - name: POD_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
+            - name: COREPIN_POD_NAME
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
             - {name: COREPIN_HTTP_LISTEN, value: "[$(POD_IP)]:{{ $.Values.http.port }}"}
             - {name: COREPIN_CONFIG, value: /etc/corepin/config.yaml}
             - {name: COREPIN_SOCKET, value: {{ $paths.nriSocket | quote }}}
             - {name: COREPIN_STATE_DIR, value: {{ $paths.stateDir | quote }}}
             - {name: COREPIN_CGROUP_ROOT, value: /host/cgroup}
             - {name: COREPIN_KUBELET_DIR, value: {{ $paths.kubeletDir | quote }}}
+            - {name: COREPIN_NRI_PLUGIN_DIR, value: {{ $paths.nriPluginDir | default "/opt/nri/plugins" | quote }}}
+            - {name: COREPIN_BOOT_PLUGIN, value: {{ dig "enabled" true $bootPlugin | quote }}}
+            - {name: COREPIN_BOOT_WAIT, value: {{ dig "waitSeconds" 180 $bootPlugin | quote }}}
             - {name: COREPIN_LOG_FORMAT, value: {{ $.Values.log.format }}}
             - {name: COREPIN_LOG_LEVEL, value: {{ $.Values.log.level }}}
             {{- with $paths.kubeletConfig }}
@@ -95,13 +103,20 @@ spec:
             - {name: COREPIN_NO_EVENTS, value: {{ not $.Values.events.enabled | quote }}}
             - {name: COREPIN_PUBLISH_TOPOLOGY, value: {{ $.Values.nodeResourceTopology.enabled | quote }}}
             {{- end }}
+            {{- if include "corepin.restoresOnUninstall" $ }}
+            - {name: COREPIN_DAEMONSET, value: {{ printf "%s/%s" $.Release.Namespace $group.fullname | quote }}}
+            {{- end }}
             {{- if ($.Values.podResources | default dict).enabled }}
             - {name: COREPIN_PODRESOURCES_SOCKET, value: {{ printf "%s/pod-resources/kubelet.sock" $paths.stateDir | quote }}}
             {{- end }}
             {{- with $.Values.extraEnv }}{{ toYaml . | nindent 12 }}{{ end }}
-          ports:
-            - {name: http, containerPort: {{ $.Values.http.port }}}
-          # The probes do not use that port, since another program may have it.
+          {{- if include "corepin.restoresOnUninstall" $ }}
+          lifecycle:
+            preStop:
+              exec: {command: [corepin, pre-stop]}
+          {{- end }}
+          # The HTTP port is not declared. It would be a host port, and keep a second pod off the node in an upgrade.
+          # The probes do not use it, since another program may have it.
           # Liveness does not depend on the runtime: restarting corepin would not bring it back.
           livenessProbe:
             exec: {command: [corepin, probe, live]}

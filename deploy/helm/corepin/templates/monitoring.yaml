@@ -16,11 +16,13 @@ spec:
           - {{ get .selector "app.kubernetes.io/instance" | quote }}
           {{- end }}
   podMetricsEndpoints:
-    - port: http
-      interval: {{ .Values.podMonitor.interval }}
+    - interval: {{ .Values.podMonitor.interval }}
       # The series for each container have namespace, pod and container labels of their own.
       honorLabels: true
       relabelings:
+        # The pods declare no port. A node has two of them during an upgrade, and both have its address.
+        - {sourceLabels: [__meta_kubernetes_pod_ip], regex: "([^:]+)", targetLabel: __address__, replacement: "$1:{{ .Values.http.port }}"}
+        - {sourceLabels: [__meta_kubernetes_pod_ip], regex: "(.*:.*)", targetLabel: __address__, replacement: "[$1]:{{ .Values.http.port }}"}
         - {sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: node}
         - {targetLabel: job, replacement: corepin}
 {{- end }}

@@ -6,6 +6,7 @@ metadata:
 {{- $cpuMap := include "corepin.cpuMap" . }}
 {{- $taint := include "corepin.startupTaint" . }}
 {{- $condition := include "corepin.nodeCondition" . }}
+{{- $restores := include "corepin.restoresOnUninstall" . }}
 {{- $name := printf "%s:%s" .Release.Namespace (include "corepin.name" .) }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -20,7 +21,7 @@ rules:
     resources: [nodes/configz]
     verbs: [get]
   {{- end }}
-  {{- if or (include "corepin.kubeletUrl" .) .Values.nodeResourceTopology.enabled $cpuMap $taint $condition }}
+  {{- if or (include "corepin.kubeletUrl" .) .Values.nodeResourceTopology.enabled $cpuMap $taint $condition $restores }}
   - apiGroups: [""]
     resources: [nodes]
     verbs: [get]
@@ -38,7 +39,7 @@ rules:
   {{- if $cpuMap }}
   - apiGroups: [corepin.nri]
     resources: [cpumaps]
-    verbs: [get, create, update]
+    verbs: [get, create, update, delete]
   {{- end }}
   {{- if $taint }}
   - apiGroups: [""]
@@ -79,4 +80,35 @@ subjects:
   - kind: ServiceAccount
     name: {{ include "corepin.name" . }}
     namespace: {{ .Release.Namespace }}
+{{- if $restores }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  {{- include "corepin.metadata" (list .) | nindent 2 }}
+rules:
+  - apiGroups: [apps]
+    resources: [daemonsets]
+    verbs: [list]
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames:
+      {{- range include "corepin.groups" . | fromJsonArray }}
+      - {{ .fullname }}
+      {{- end }}
+    verbs: [watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  {{- include "corepin.metadata" (list .) | nindent 2 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: {{ include "corepin.name" . }}
+subjects:
+  - kind: ServiceAccount
+    name: {{ include "corepin.name" . }}
+    namespace: {{ .Release.Namespace }}
+{{- end }}
 {{- end }}

@@ -4,7 +4,7 @@ once, and there lookup finds nothing.
 */}}
 {{- if or ($.Values.test | default dict).alwaysRender (lookup "v1" "Namespace" "" "kube-system") }}
 {{- range $group := include "corepin.groups" . | fromJsonArray }}
-{{- $wholeCores := eq (toString ($group.config.placement | default dict).smt) "whole-cores" }}
+{{- $wholeCores := has (toString ($group.config.placement | default dict).smt) (list "whole-cores" "one-thread") }}
 ---
 # For `helm test`. It has none of corepin's labels or rights: it is an ordinary pod that should be pinned.
 apiVersion: v1

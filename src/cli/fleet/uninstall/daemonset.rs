@@ -86,7 +86,7 @@ impl DaemonSet {
         cleaner["name"] = CLEANER.into();
         cleaner["args"][0] = "uninstall".into();
         cleaner["terminationMessagePolicy"] = "FallbackToLogsOnError".into();
-        cleaner.as_object_mut()?.retain(|key, _| !key.ends_with("Probe") && key != "ports");
+        cleaner.as_object_mut()?.retain(|key, _| !key.ends_with("Probe") && key != "ports" && key != "lifecycle");
         // A DaemonSet's pod has to keep running.
         let idler = json!({
             "name": "corepin",

@@ -58,12 +58,14 @@ pub fn remove(kubectl: &Kubectl, release: &Release, its_nodes: &BTreeSet<&str>) 
 
 /// For a release that was applied without Helm: deletes the chart's objects by their labels.
 pub fn remove_manifest(kubectl: &Kubectl, release: &Release) -> Result<()> {
-    const KINDS: [&str; 9] = [
+    const KINDS: [&str; 11] = [
         "daemonsets.apps",
         "configmaps",
         "serviceaccounts",
         "podmonitors.monitoring.coreos.com",
         "prometheusrules.monitoring.coreos.com",
+        "rolebindings.rbac.authorization.k8s.io",
+        "roles.rbac.authorization.k8s.io",
         "clusterrolebindings.rbac.authorization.k8s.io",
         "clusterroles.rbac.authorization.k8s.io",
         "validatingadmissionpolicybindings.admissionregistration.k8s.io",

@@ -15,7 +15,7 @@ pub(super) use publish::keep_current;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::engine::model::policy::{Partitions, SharedLocality};
+use crate::engine::model::policy::{Fences, Partitions, SharedLocality};
 use crate::engine::model::{CpuSet, Kind, TroubleKind};
 use crate::engine::report::{Item, KubeletReport, MapNode, Method, Pools, Report, State, WaitingReport};
 use crate::util::text;
@@ -41,6 +41,11 @@ pub struct CpuMap {
     kubelet: Option<KubeletReport>,
     enforcement: Method,
     partitions: Partitions,
+    fences: Fences,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    fences_limited_by: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    unguarded_at_boot: Option<String>,
     locality: SharedLocality,
     capabilities: Vec<String>,
     /// `lent` is empty here, and is in `loans`.
@@ -124,6 +129,9 @@ impl CpuMap {
             kubelet: report.kubelet,
             enforcement: report.enforcement,
             partitions: report.partitions,
+            fences: report.fences,
+            fences_limited_by: report.fences_limited_by,
+            unguarded_at_boot: report.unguarded_at_boot,
             locality: report.locality,
             capabilities: report.capabilities,
             pinned: containers::list(pinned, &report.pools.shared),
@@ -175,6 +183,9 @@ impl CpuMap {
             kubelet: self.kubelet,
             enforcement: self.enforcement,
             partitions: self.partitions,
+            fences: self.fences,
+            fences_limited_by: self.fences_limited_by,
+            unguarded_at_boot: self.unguarded_at_boot,
             locality: self.locality,
             capabilities: self.capabilities,
             pools: Pools { lent: self.loans.lent, ..self.pools },

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use kube::Client;
-use kube::api::{GetParams, PostParams};
+use kube::api::{DeleteParams, GetParams, PostParams};
 use kube::core::Request;
 use serde_json::{Value, json};
 use tokio::sync::watch;
@@ -69,6 +69,11 @@ struct Writer<'a> {
 impl Writer<'_> {
     /// Returns the time until a change is due that it has held back.
     async fn write_if_due(&mut self, status: &Value) -> Result<Option<Duration>> {
+        if status.is_null() {
+            api::send_if_exists(self.client, Request::new(CPUMAPS).delete(self.node, &DeleteParams::default())?)
+                .await?;
+            return Ok(None);
+        }
         // After a failure it is `None`, so that the next attempt reads it afresh.
         let mut object = match self.object.take() {
             Some(object) => object,
@@ -117,7 +122,8 @@ impl Writer<'_> {
     }
 }
 
-/// `latest` is the object's `status`. Returns once corepin has stopped and the CpuMap says so.
+/// `latest` is the object's `status`, or null if it is to be deleted. Returns once corepin has stopped and the CpuMap
+/// says so.
 pub async fn keep_current(
     client: &Client,
     node: &str,
@@ -151,5 +157,5 @@ pub async fn keep_current(
 }
 
 fn is_stopped(status: &Value) -> bool {
-    status["state"] == json!(State::Stopped)
+    status.is_null() || status["state"] == json!(State::Stopped)
 }

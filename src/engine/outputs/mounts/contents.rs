@@ -33,12 +33,12 @@ impl CpuLists {
             // kubelet decides, and corepin does not know what.
             return Self::default();
         }
-        let granted = ledger.containers.granted(entry);
+        let granted = ledger.cpus_in_use(entry);
         let shared = sharing.cpus(ledger, entry, shared_pool);
         // A thread cannot be pinned to a CPU outside its cgroup. So during a resize a CPU leaves the list before it
         // leaves the cgroup, and joins the list only after the runtime has confirmed it.
-        let kept =
-            ledger.containers.confirmed_grant(entry).and_then(|confirmed| (&confirmed.cpus & &granted).non_empty());
+        let confirmed = ledger.containers.confirmed_grant(entry).map(|grant| grant.in_use(ledger.pools.topology()));
+        let kept = confirmed.and_then(|confirmed| (&confirmed & &granted).non_empty());
         let exclusive = kept.unwrap_or(granted);
         let numa_nodes = ledger.pools.topology().nodes_of(if exclusive.is_empty() { &shared } else { &exclusive });
         Self { exclusive, shared, numa_nodes }

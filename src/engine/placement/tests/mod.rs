@@ -1,6 +1,7 @@
 mod devices;
 
 use super::*;
+use crate::engine::model::policy::Smt;
 use crate::engine::model::policy::{CoreKind, NodeOrder};
 use crate::engine::model::{ORDINARY, Shape, Topology, node_set, set};
 

@@ -59,7 +59,8 @@ impl Lending {
     /// What the container lends when it is idle.
     pub fn offer(ledger: &Ledger, entry: &Entry) -> Lend {
         // The use of a grant that several containers share is in no one cgroup.
-        let can_lend = entry.is_pinned() && !ledger.containers.shares_grant(entry);
+        let uses_its_grant = ledger.cpus_in_use(entry) == ledger.containers.granted(entry);
+        let can_lend = entry.is_pinned() && uses_its_grant && !ledger.containers.shares_grant(entry);
         if can_lend && ledger.policy().partitions == Partitions::None { entry.rules.lend } else { Lend::None }
     }
 
