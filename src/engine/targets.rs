@@ -68,13 +68,13 @@ fn pause_targets(ledger: &Ledger) -> BTreeMap<PodUid, (CgroupPath, CpuSet)> {
 
 fn pod_target(ledger: &Ledger, pod: &Pod) -> Option<PodTarget> {
     let members: Vec<&Entry> = ledger.containers.of_pod(&pod.uid).collect();
+    let least_limit = least_pod_limit(&members);
+    let has_kubelets_weight = pod.has_size(pod.request).or(pod.has_size(least_limit)).is_some();
     // kubelet gives a Guaranteed pod a quota if it gives its containers one. If that is gone, corepin has removed it,
     // perhaps for a container that has exited since. A cgroup without a weight is not kubelet's.
-    let shows_pod_quota = |entry: &&Entry| {
-        entry.container.resources.quota.is_some() && (entry.quota_was_removed || pod.has_size(pod.request).is_some())
-    };
+    let shows_pod_quota =
+        |entry: &&Entry| entry.container.resources.quota.is_some() && (entry.quota_was_removed || has_kubelets_weight);
     let had_a_quota = members.iter().any(shows_pod_quota);
-    let least_limit = least_pod_limit(&members);
     // A Guaranteed pod's limit equals its request. The containers' total is exact, so it is used if it fits the pod's weight.
     let limit = if pod.has_size(least_limit) == Some(true) { least_limit } else { pod.present_request() };
     let limit_is_known = pod.qos == Some(Qos::Guaranteed) && limit > Millicores::ZERO;

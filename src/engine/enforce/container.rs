@@ -154,13 +154,15 @@ impl ContainerState {
         }
         self.cgroup.write_error = None;
         let Drift { found, cause } = self.cgroup.drift.take()?;
+        // If the target has become what was found, nothing had to be repaired.
+        let wanted = &self.target.as_ref().filter(|target| target.cpus != found)?.cpus;
         let found = if found.is_empty() { "all CPUs".to_owned() } else { format!("CPUs {found}") };
         let cause = match cause {
             DriftCause::LostUpdate => ": the runtime lost an update",
             DriftCause::SomethingElse => ": something else changed it",
             DriftCause::DiffersFromReport => "",
         };
-        let message = format!("its cgroup had {found} instead of {}{cause}", self.target.as_ref()?.cpus);
+        let message = format!("its cgroup had {found} instead of {wanted}{cause}");
         Some(Notice::about(self.subject.clone(), Kind::Repaired, message))
     }
 

@@ -74,6 +74,7 @@ impl Enforcer {
     /// When this returns, every container is at its target or has an update in `Actions`, if either is possible.
     pub fn enforce(&mut self, pass: &Pass<'_>, cgroups: &mut dyn Cgroups) -> Actions {
         let mut actions = Actions::default();
+        self.possible_cpus = pass.targets.fences.possible.clone();
         self.take_in(pass, cgroups);
         let has_found_exits =
             pass.must_check_neighbours && !pass.seen.has_read_all && self.check_neighbours(pass.now, cgroups);

@@ -47,6 +47,8 @@ const MOST_GAPS_REPORTED: usize = 8;
 pub struct Enforcer {
     quirks: Quirks,
     machine: CpuSet,
+    /// The offline CPUs too.
+    possible_cpus: CpuSet,
     containers: BTreeMap<ContainerId, ContainerState>,
     /// For each creation or resize in progress, the containers whose updates were in the reply to it.
     /// If it fails, the runtime has discarded them.
@@ -74,6 +76,7 @@ impl Enforcer {
     pub fn new(machine: CpuSet, had_partitions: bool) -> Self {
         Self {
             quirks: Quirks::CONTAINERD,
+            possible_cpus: machine.clone(),
             machine,
             containers: BTreeMap::new(),
             updates_in_reply: BTreeMap::new(),

@@ -31,6 +31,8 @@ impl Enforcer {
 
     /// A failure is harmless: the cgroup is missing, or its parent confines it.
     pub(super) fn give_all_cpus(&self, cgroup: &CgroupPath, cgroups: &mut dyn Cgroups) {
-        let _ = cgroups.write(cgroup, &Change::of_cpus(ContainerId::default(), self.machine.clone()));
+        // On cgroup v2 nothing widens it when a CPU comes online, but it may list those that are offline.
+        let cpus = if cgroups.can_fence() { &self.possible_cpus } else { &self.machine };
+        let _ = cgroups.write(cgroup, &Change::of_cpus(ContainerId::default(), cpus.clone()));
     }
 }

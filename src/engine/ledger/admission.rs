@@ -86,7 +86,8 @@ impl Ledger {
             && self.containers.grant_of(&entry.holder()).is_none();
         let outcome = if can_keep_them {
             let decision = allocator.decision_for(&entry, has.clone()).because(Reason::Adopted);
-            Outcome::Pinned(if cores.is_some() { decision.by_the_rules_of(&entry) } else { decision })
+            let was_given_every_thread = cores.is_none() && entry.container.cpus_variable.is_some();
+            Outcome::Pinned(if was_given_every_thread { decision } else { decision.by_the_rules_of(&entry) })
         } else {
             allocator.choose(&entry)
         };

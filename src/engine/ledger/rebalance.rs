@@ -30,7 +30,11 @@ impl Ledger {
     }
 
     pub(super) fn reserve(&mut self, displace: Displace) {
-        if let Some(cpu) = self.pools.reserve(self.containers.exclusive(), &self.allocator().parked(), displace) {
+        self.reserve_beside(&self.allocator().parked(), displace);
+    }
+
+    pub(super) fn reserve_beside(&mut self, parked: &CpuSet, displace: Displace) {
+        if let Some(cpu) = self.pools.reserve(self.containers.exclusive(), parked, displace) {
             self.revoke(&CpuSet::from_iter([cpu]));
         }
     }

@@ -104,6 +104,7 @@ impl Ledger {
                 }
             }
         }
-        self.reserve(Displace::Nobody);
+        // So far corepin knew of no parked CPUs, so it may have reserved one.
+        self.reserve_beside(&self.parking.cpus(), Displace::Nobody);
     }
 }

@@ -39,7 +39,7 @@ pub(super) fn mark_listed(
 ) -> Vec<Container> {
     let mut outside: BTreeMap<PodUid, &str> = BTreeMap::new();
     let mut ordinary_handlers = BTreeSet::new();
-    for ListedContainer { container, .. } in containers.iter().filter(|listed| listed.phase == Phase::Running) {
+    for ListedContainer { container, .. } in containers.iter().filter(|listed| listed.phase >= Phase::Starting) {
         let handler = container.pod.handler.as_str();
         if container.is_sandboxed() || ordinary_handlers.contains(handler) {
             continue;

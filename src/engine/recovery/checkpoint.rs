@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use crate::engine::enforce::{Enforcer, Presence};
 use crate::engine::ledger::{Entry, Ledger, Mode, Park, Reason};
 use crate::engine::model::policy::SharedLocality;
-use crate::engine::model::{ContainerId, CpuSet, NodeSet, PodUid, Qos, Quota, Requester, Time};
+use crate::engine::model::{ContainerId, CpuSet, NodeSet, Phase, PodUid, Qos, Quota, Requester, Time};
 use crate::engine::sharing::Sharing;
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -84,7 +84,9 @@ impl Checkpoint {
             cgroup_seen: false,
         };
         self.containers.insert(entry.container.id.clone(), saved);
-        if let Some(grant) = grant {
+        // A first creation may yet fail, and its next attempt is no restart.
+        let may_restart = entry.container.restarts > 0 || entry.phase > Phase::Creating;
+        if let Some(grant) = grant.filter(|_| may_restart) {
             // It has not stopped, so there is no time to give. Recovery counts from when it finds the container gone.
             self.parks.push(Park::new(&entry.container, grant.cpus.clone(), Time::ZERO));
         }

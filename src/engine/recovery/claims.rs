@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Checkpoint, SavedContainer, Survey, mixed};
 use crate::engine::ledger::{Claim, Entry, Holder, Ledger, Mode, Reason};
-use crate::engine::model::policy::Pool;
+use crate::engine::model::policy::{Pool, Smt};
 use crate::engine::model::rules::exclusive_cpus;
 use crate::engine::model::{ContainerId, CpuSet, Phase};
 use crate::engine::sharing;
@@ -117,7 +117,13 @@ fn claims_of(
         None if saved.is_some_and(|saved| saved.cpus == *cpuset) => None,
         _ => entry.grant_behind(cpuset, topology),
     };
-    let is_one_thread = cores_behind(evidence.cpuset(entry).unwrap_or(&entry.container.resources.cpus)).is_some();
+    // Only kubelet's static policy, or corepin under another setting, can have given it every thread.
+    let container = &entry.container;
+    let was_created_unpinned =
+        saved.is_none() && container.noted_requester.is_some() && container.cpus_variable.is_none();
+    let is_one_thread = saved_cores.is_some()
+        || cores_behind(evidence.cpuset(entry).unwrap_or(&container.resources.cpus)).is_some()
+        || (was_created_unpinned && !entry.quota_was_removed && entry.rules.placement.smt == Smt::OneThread);
     let grant_in = |cpuset: &CpuSet| {
         let part =
             entry.container.asks_to_be_mixed().then(|| mixed::exclusive_part(cpuset, count, entry, ledger, evidence));
@@ -142,14 +148,14 @@ fn claims_of(
             continue;
         }
         let has_quota = !is_saved && !entry.quota_was_removed;
-        if !is_saved && only_seems_to_have_parked_cpus(entry, said, ledger) {
+        if !is_saved && only_seems_to_have_parked_cpus(entry, said, ledger, evidence) {
             continue;
         }
         let is_forbidden = ledger.policy().reserved.cpus.as_ref().is_some_and(|reserved| cpus.intersects(reserved));
         let objections = Objections {
             does_not_fit: !has_size_of_grant(&cpus, count, entry, ledger) || is_forbidden,
             not_in_cgroup: in_cgroup != Some(said),
-            phase: Reverse(entry.phase),
+            phase: Reverse(entry.phase.min(Phase::Starting)),
             has_quota,
             on_reserved: !is_saved && cpus.intersects(ledger.pools.reserved()),
             agreeing_sources: Reverse(sources.iter().filter(|(_, other)| *other == Some(said)).count()),
@@ -175,18 +181,15 @@ fn claims_of(
 }
 
 /// Parked CPUs are in the shared pool, so a container that waits there or is mixed runs on them too. They are its own
-/// only if the parking has ended since the state file was saved, and the container was created or resized onto them.
-fn only_seems_to_have_parked_cpus(entry: &Entry, cpus: &CpuSet, ledger: &Ledger) -> bool {
+/// only if the parking has ended since the state file was saved, and the container was then created on them.
+fn only_seems_to_have_parked_cpus(entry: &Entry, cpus: &CpuSet, ledger: &Ledger, evidence: &Evidence<'_>) -> bool {
     let container = &entry.container;
-    if !ledger.parking.keeps_for_other_pods(&container.pod.uid, cpus) {
-        return false;
-    }
-    let topology = ledger.pools.topology();
-    let at_creation = container.cpus_variable.as_ref();
-    let at_creation = at_creation.map(|had| entry.grant_behind(had, topology).unwrap_or_else(|| had.clone()));
-    let was_resized = at_creation.as_ref().is_none_or(|had| had.len() != cpus.len());
-    let was_resized_onto_them = was_resized && entry.quota_was_removed && !container.asks_to_be_mixed();
-    at_creation.as_ref() != Some(cpus) && !was_resized_onto_them
+    let is_newer = !evidence.saved.containers.contains_key(&container.id);
+    let was_created_on_them = container
+        .cpus_variable
+        .as_ref()
+        .is_some_and(|had| had == cpus || entry.grant_behind(had, ledger.pools.topology()).as_ref() == Some(cpus));
+    ledger.parking.keeps_for_other_pods(&container.pod.uid, cpus) && !(is_newer && was_created_on_them)
 }
 
 /// `count` is the most that the container can have. A pod-level grant is less by what the pod's others have taken.

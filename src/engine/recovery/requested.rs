@@ -3,7 +3,7 @@
 use super::{SavedContainer, requesters};
 use crate::engine::enforce::CgroupValues;
 use crate::engine::ledger::{Existing, Ledger};
-use crate::engine::model::{Container, CpuSet, Phase, Requester, Resources, Rules, Weight, shares_of};
+use crate::engine::model::{Container, CpuSet, MAX_SHARES, Phase, Requester, Resources, Rules, Weight, shares_of};
 
 /// What is known of a container besides the runtime's report.
 #[derive(Default)]
@@ -121,7 +121,10 @@ fn actual_shares(reported: &Resources, sources: &Sources<'_>) -> u64 {
     let from_state_file = sources.saved.map(|saved| saved.shares);
     let from_quota = cgroup.quota.and_then(|quota| quota.limit()).map(shares_of);
     let from_cpuset = Some(cgroup.cpus.len() as u64 * 1024);
-    let mut candidates = [from_state_file, from_quota, from_cpuset].into_iter().flatten();
+    // Without a quota it has been pinned, so its request is whole.
+    let has_no_quota = cgroup.quota.is_some_and(|quota| quota.micros.is_none());
+    let whole = (1024..=MAX_SHARES).step_by(1024).filter(|_| has_no_quota && reported.quota.is_some());
+    let mut candidates = [from_state_file, from_quota, from_cpuset].into_iter().flatten().chain(whole);
     candidates.find(|shares| weight.fits_container(*shares)).unwrap_or(reported.shares)
 }
 

@@ -61,9 +61,12 @@ impl World {
         }
     }
 
-    /// What the kernel lets the cgroup use: its own CPUs within its parent's, or else all of its parent's.
+    /// What the kernel lets the cgroup use. On v2 that is its own CPUs within its parent's, or else all of its parent's.
     pub fn effective_cpus(&self, cgroup: &CgroupPath) -> CpuSet {
-        let of_parent = cgroup.parent().map_or_else(|| self.online(), |parent| self.effective_cpus(&parent));
+        let of_parent = cgroup
+            .parent()
+            .filter(|_| self.cgroups.can_fence)
+            .map_or_else(|| self.online(), |parent| self.effective_cpus(&parent));
         let own = self.cgroups.files.get(cgroup).map(|files| &files.cpus & &of_parent);
         own.and_then(CpuSet::non_empty).unwrap_or(of_parent)
     }

@@ -37,6 +37,7 @@ pub struct ModelPod {
     /// Neither the state file nor the runtime has corepin's note of a container that has only a request. With the
     /// quota removed, there may be nothing left to show that its limit is the pod's.
     pub limit_is_lost: bool,
+    pub was_resized: bool,
 }
 
 impl ModelPod {
@@ -135,6 +136,7 @@ impl World {
             quota: 0,
             quota_is_lost: false,
             limit_is_lost: false,
+            was_resized: false,
         };
         self.pods.insert(slot, pod);
         self.write_pod_quota(slot, 0);
@@ -191,19 +193,23 @@ impl World {
         let Checkpoint { requesters: saved, containers, .. } = self.engine.as_ref().unwrap().checkpoint();
         let has_unknown_size = |one: &Instance| {
             let shares = one.spec.resources.shares;
-            let was_resized = shares != shares_of(one.spec.pod.request) || shares != one.record_at_creation.shares;
+            let was_resized = self.pods[&self.slot_of(&one.spec.id)].was_resized;
             let is_saved = containers.get(&one.spec.id).is_some_and(|saved| saved.shares == shares);
             is_virtual_machine(&one.spec) && was_resized && !is_saved
         };
         let is_unexplained_in_resize = |one: &Instance| {
-            let is_saved = saved.get(&one.spec.pod.uid).is_some_and(|names| names.contains_key(&one.spec.name));
-            one.spec.noted_requester.is_none() && !is_saved && self.is_growing(&one.spec.pod.uid)
+            let uid = &one.spec.pod.uid;
+            let is_saved = saved.get(uid).is_some_and(|names| names.contains_key(&one.spec.name));
+            let is_between_sizes = self.is_growing(uid) || self.outdated_pods.contains(uid);
+            one.spec.noted_requester.is_none() && !is_saved && is_between_sizes
         };
         let looks_like_a_sharer = |one: &Instance| {
             let has_same_cpus = |other: &Instance| {
                 let is_sibling =
                     other.spec.pod.uid == one.spec.pod.uid && self.pod_level_request(&other.spec).is_some();
-                is_sibling && other.stage < Stage::Running && other.record.cpus == one.record.cpus
+                is_sibling
+                    && other.stage.min(one.stage) < Stage::Running
+                    && other.record.cpus.intersects(&one.record.cpus)
             };
             let is_pinned_alone = one.spec.cpus_variable.is_some() && self.pod_level_request(&one.spec).is_none();
             is_pinned_alone && one.spec.noted_requester.is_none() && self.instances.values().any(has_same_cpus)
@@ -264,6 +270,7 @@ impl World {
             return;
         }
         let resources = self.random_resources(qos, name);
+        self.pods.get_mut(&slot).unwrap().was_resized = true;
         self.pods.get_mut(&slot).unwrap().specs.get_mut(name).unwrap().resources = resources;
         let is_remembered = self.connected && self.remembered.contains(&(uid.clone(), name.to_owned()));
         if is_remembered && self.chance(50) {
@@ -320,6 +327,7 @@ impl World {
             return;
         }
         let slot = self.slot_of(id);
+        self.pods.get_mut(&slot).unwrap().was_resized = true;
         if let Some(millis) = self.pods[&slot].pod_level {
             if millis < 6000 && !self.is_growing(&spec.pod.uid) && self.chance(30) {
                 self.grow_pod(slot);

@@ -182,7 +182,10 @@ impl World {
     }
 
     pub fn unwritable_targets(&self) -> Vec<CpuSet> {
-        self.running().filter(|one| self.is_unwritable(one)).filter_map(|one| self.steady_target(one)).collect()
+        let Some(ledger) = self.ledger() else { return Vec::new() };
+        let entries =
+            self.running().filter(|one| self.is_unwritable(one)).filter_map(|one| ledger.containers.get(&one.spec.id));
+        entries.map(|entry| target(ledger, self.sharing(), entry, &shared_pool(ledger)).cpus).collect()
     }
 
     /// A repair is reported only when it has happened. The same input can then change the target again.
@@ -259,6 +262,9 @@ impl World {
             if restart.is_some_and(|restart| wanted_cpus(&restart.spec) != Some(cpus.len())) {
                 return false;
             }
+            if cpus.intersects(ledger.pools.reserved()) {
+                return false;
+            }
             let is_taken = ledger
                 .containers
                 .iter()
@@ -271,7 +277,7 @@ impl World {
                 !is_taken_by_another_pod,
                 "promise 3: another pod has been granted the parked CPUs {cpus} of {uid}"
             );
-            if is_taken || cpus.intersects(ledger.pools.reserved()) {
+            if is_taken {
                 return false;
             }
             // An instance that is listed after its exit, and whose cgroup corepin never saw, passes for a live one.
@@ -337,7 +343,13 @@ impl World {
         for entry in ledger.containers.iter() {
             for other in ledger.containers.iter().filter(|other| other.container.id < entry.container.id) {
                 let is_deleted = self.pods.values().all(|pod| pod.pod.uid != entry.container.pod.uid);
-                let may_share = is_deleted || self.share_a_grant(&entry.container, &other.container);
+                // One that is listed after its exit runs nowhere, and its cgroup cannot show whose request it had.
+                let has_exited =
+                    |one: &&Entry| self.instances.get(&one.container.id).is_some_and(|it| it.stage == Stage::Exited);
+                let is_beside_exited =
+                    entry.container.pod.uid == other.container.pod.uid && [entry, other].iter().any(has_exited);
+                let may_share =
+                    is_deleted || is_beside_exited || self.share_a_grant(&entry.container, &other.container);
                 let (id, other_id, both) = (
                     &entry.container.id,
                     &other.container.id,

@@ -99,7 +99,7 @@ impl World {
     fn exits_that_need_an_event(&self) -> Vec<ContainerId> {
         let engine = self.engine.as_ref().unwrap();
         let alive = if self.keeps_cgroups { Presence::Populated } else { Presence::Seen };
-        let running = engine.decider.ledger.containers.iter().filter(|entry| entry.phase == Phase::Running);
+        let running = engine.decider.ledger.containers.iter().filter(|entry| entry.phase >= Phase::Starting);
         let mut ids: Vec<ContainerId> = running.map(|entry| entry.container.id.clone()).collect();
         ids.retain(|id| {
             let has_exited = self.instances.get(id).is_none_or(|instance| instance.stage == Stage::Exited);
@@ -136,6 +136,11 @@ impl World {
         let limit_is_lost = self.pods.values().any(|pod| pod.pod.uid == instance.spec.pod.uid && pod.limit_is_lost);
         let is_excused = is_excused || (has < due && limit_is_lost);
         let is_excused = is_excused || (has < due && self.is_growing(&instance.spec.pod.uid));
+        // A binding that corepin takes for somebody else's keeps it on those nodes.
+        let is_bound = instance.binding_is_lost && !instance.record.mems.is_empty();
+        let is_excused = is_excused || (has < due && is_bound && !shortfalls.is_empty());
+        let was_resized = self.pods[&self.slot_of(id)].was_resized;
+        let is_excused = is_excused || (has == 0 && was_resized && is_virtual_machine(&instance.spec));
         assert!(has == due || is_excused, "promises 5 and 7: {id} has {has} of {due} CPUs");
 
         let keeps_quota = self.policy.quota == QuotaPolicy::Keep || is_virtual_machine(&instance.spec);

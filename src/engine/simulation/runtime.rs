@@ -5,7 +5,7 @@ use super::world::World;
 use crate::engine::model::{CgroupPath, Change, Container, ContainerId, CpuSet, Phase, Resources, Time};
 use crate::engine::{Event, Input, ListedContainer, Listing, Reply};
 
-#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Stage {
     /// Answered, but not stored: updates to it are dropped as successes.
     Hooked,

@@ -180,10 +180,16 @@ impl World {
         if world.has(Area::Isolcpus) {
             world.isolate_cpus();
         }
+        // No release had one thread without the notes.
+        world.keeps_notes |= world.has(Area::OneThread);
         world.make_host_cgroups();
         world.policy = world.random_policy();
         world.trace(|| {
-            format!("{:?} {:?} on {} with {:?}", world.areas, world.quirks, world.machine.online, world.policy)
+            let (areas, notes, weights) = (&world.areas, world.keeps_notes, world.cgroups.weights);
+            format!(
+                "{areas:?} notes {notes} {weights:?} {:?} on {} with {:?}",
+                world.quirks, world.machine.online, world.policy
+            )
         });
         world
     }
