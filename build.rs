@@ -1,4 +1,4 @@
-//! Generates the message types of NRI and podresources with a parser written in Rust, so that no protoc is needed.
+//! Generates the message types of NRI and of kubelet's APIs with a parser written in Rust, so that no protoc is needed.
 
 use std::error::Error;
 use std::path::PathBuf;
@@ -8,7 +8,7 @@ use protobuf_codegen::{Codegen, Customize};
 
 fn main() -> Result<(), Box<dyn Error>> {
     let out = PathBuf::from(env::var("OUT_DIR")?);
-    for name in ["nri", "podresources"] {
+    for name in ["nri", "podresources", "dra"] {
         let proto = format!("proto/{name}.proto");
         println!("cargo::rerun-if-changed={proto}");
         Codegen::new()

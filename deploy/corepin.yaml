@@ -6,8 +6,8 @@ metadata:
   name: corepin
   namespace: kube-system
   labels:
-    app.kubernetes.io/name: corepin
     app.kubernetes.io/instance: corepin
+    app.kubernetes.io/name: corepin
 ---
 apiVersion: v1
 kind: ConfigMap
@@ -15,8 +15,11 @@ metadata:
   name: corepin
   namespace: kube-system
   labels:
-    app.kubernetes.io/name: corepin
     app.kubernetes.io/instance: corepin
+    app.kubernetes.io/name: corepin
+  annotations:
+    # When a rollback takes this away, corepin takes its fences and its boot plugin with it.
+    corepin.nri/knows-fences: "true"
 data:
   config.yaml: |
     version: 1
@@ -26,8 +29,8 @@ kind: CustomResourceDefinition
 metadata:
   name: cpumaps.corepin.nri
   labels:
-    app.kubernetes.io/name: corepin
     app.kubernetes.io/instance: corepin
+    app.kubernetes.io/name: corepin
 spec:
   group: corepin.nri
   scope: Cluster
@@ -79,8 +82,8 @@ kind: ClusterRole
 metadata:
   name: kube-system:corepin-viewer
   labels:
-    app.kubernetes.io/name: corepin
     app.kubernetes.io/instance: corepin
+    app.kubernetes.io/name: corepin
 rules:
   - apiGroups: [corepin.nri]
     resources: [cpumaps]
@@ -91,8 +94,8 @@ kind: ClusterRole
 metadata:
   name: kube-system:corepin
   labels:
-    app.kubernetes.io/name: corepin
     app.kubernetes.io/instance: corepin
+    app.kubernetes.io/name: corepin
 rules:
   - apiGroups: [""]
     resources: [nodes/configz]
@@ -105,19 +108,54 @@ rules:
     verbs: [create]
   - apiGroups: [corepin.nri]
     resources: [cpumaps]
-    verbs: [get, create, update]
+    verbs: [get, create, update, delete]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
   name: kube-system:corepin
   labels:
-    app.kubernetes.io/name: corepin
     app.kubernetes.io/instance: corepin
+    app.kubernetes.io/name: corepin
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
   name: kube-system:corepin
+subjects:
+  - kind: ServiceAccount
+    name: corepin
+    namespace: kube-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: corepin
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/instance: corepin
+    app.kubernetes.io/name: corepin
+rules:
+  - apiGroups: [apps]
+    resources: [daemonsets]
+    verbs: [list]
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames:
+      - corepin
+    verbs: [watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: corepin
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/instance: corepin
+    app.kubernetes.io/name: corepin
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: corepin
 subjects:
   - kind: ServiceAccount
     name: corepin
@@ -129,8 +167,8 @@ metadata:
   name: corepin
   namespace: kube-system
   labels:
-    app.kubernetes.io/name: corepin
     app.kubernetes.io/instance: corepin
+    app.kubernetes.io/name: corepin
 spec:
   selector:
     matchLabels:
@@ -139,9 +177,8 @@ spec:
   updateStrategy:
     type: RollingUpdate
     rollingUpdate:
-      # Two instances on one node would fail every container's creation.
-      maxSurge: 0
-      maxUnavailable: 10%
+      maxSurge: 10%
+      maxUnavailable: 0
   template:
     metadata:
       labels:
@@ -156,10 +193,11 @@ spec:
       priorityClassName: "system-node-critical"
       # With required_plugins the network plugin's pod waits for corepin, so corepin cannot wait for it.
       hostNetwork: true
-      # For `corepin verify` and `corepin doctor`.
+      # To see the host's processes, and to reach the runtime's plugin directory.
       hostPID: true
       enableServiceLinks: false
-      terminationGracePeriodSeconds: 10
+      # Only an uninstall takes more than a moment.
+      terminationGracePeriodSeconds: 60
       nodeSelector:
         kubernetes.io/os: linux
       tolerations:
@@ -175,12 +213,17 @@ spec:
           env:
             - name: POD_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
+            - name: COREPIN_POD_NAME
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
             - {name: COREPIN_HTTP_LISTEN, value: "[$(POD_IP)]:9742"}
             - {name: COREPIN_CONFIG, value: /etc/corepin/config.yaml}
             - {name: COREPIN_SOCKET, value: "/var/run/nri/nri.sock"}
             - {name: COREPIN_STATE_DIR, value: "/var/lib/corepin"}
             - {name: COREPIN_CGROUP_ROOT, value: /host/cgroup}
             - {name: COREPIN_KUBELET_DIR, value: "/var/lib/kubelet"}
+            - {name: COREPIN_NRI_PLUGIN_DIR, value: "/opt/nri/plugins"}
+            - {name: COREPIN_BOOT_PLUGIN, value: "true"}
+            - {name: COREPIN_BOOT_WAIT, value: "180"}
             - {name: COREPIN_LOG_FORMAT, value: text}
             - {name: COREPIN_LOG_LEVEL, value: info}
             - {name: COREPIN_KUBELET_URL, value: "https://127.0.0.1:10250"}
@@ -188,9 +231,12 @@ spec:
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - {name: COREPIN_NO_EVENTS, value: "false"}
             - {name: COREPIN_PUBLISH_TOPOLOGY, value: "false"}
-          ports:
-            - {name: http, containerPort: 9742}
-          # The probes do not use that port, since another program may have it.
+            - {name: COREPIN_DAEMONSET, value: "kube-system/corepin"}
+          lifecycle:
+            preStop:
+              exec: {command: [corepin, pre-stop]}
+          # The HTTP port is not declared. It would be a host port, and keep a second pod off the node in an upgrade.
+          # The probes do not use it, since another program may have it.
           # Liveness does not depend on the runtime: restarting corepin would not bring it back.
           livenessProbe:
             exec: {command: [corepin, probe, live]}
@@ -219,6 +265,10 @@ spec:
             - {name: systemd, mountPath: /run/systemd, readOnly: true}
             # Without propagation this mount would keep other pods' volumes busy.
             - {name: kubelet, mountPath: "/var/lib/kubelet", readOnly: true, mountPropagation: HostToContainer}
+            # Empty directories cover other pods' secrets and volumes, and kubelet's keys.
+            - {name: cover, mountPath: "/var/lib/kubelet/pods", readOnly: true}
+            - {name: cover, mountPath: "/var/lib/kubelet/plugins"}
+            - {name: cover-pki, mountPath: "/var/lib/kubelet/pki", readOnly: true}
       volumes:
         - {name: nri, hostPath: {path: "/var/run/nri", type: DirectoryOrCreate}}
         - {name: config, configMap: {name: corepin}}
@@ -226,14 +276,17 @@ spec:
         - {name: cgroup, hostPath: {path: /sys/fs/cgroup, type: Directory}}
         - {name: systemd, hostPath: {path: /run/systemd, type: DirectoryOrCreate}}
         - {name: kubelet, hostPath: {path: "/var/lib/kubelet", type: Directory}}
+        - {name: cover, emptyDir: {}}
+        # Not every node has pki, and a mount point cannot be made in a read-only mount. This makes both.
+        - {name: cover-pki, hostPath: {path: "/var/lib/kubelet/pki/corepin-empty", type: DirectoryOrCreate}}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
   name: corepin.kube-system
   labels:
-    app.kubernetes.io/name: corepin
     app.kubernetes.io/instance: corepin
+    app.kubernetes.io/name: corepin
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -259,15 +312,15 @@ spec:
   validations:
     - message: corepin may change only what belongs to the node that its token was made for
       reason: Forbidden
-      expression: variables.resource == "events" || variables.objectsNode in variables.ownNodes
+      expression: variables.resource in ["events", "resourceslices"] || variables.objectsNode in variables.ownNodes
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
   name: corepin.kube-system
   labels:
-    app.kubernetes.io/name: corepin
     app.kubernetes.io/instance: corepin
+    app.kubernetes.io/name: corepin
 spec:
   policyName: corepin.kube-system
   validationActions: [Deny]

@@ -16,7 +16,7 @@ pub fn main() -> std::process::ExitCode {
     cli::main()
 }
 
-/// For this repository's benchmarks and fuzz targets only. It changes without notice.
+/// For this repository's benchmarks, fuzz targets and end-to-end tests only. It changes without notice.
 #[cfg(feature = "internals")]
 #[doc(hidden)]
 pub mod internals {
@@ -30,4 +30,5 @@ pub mod internals {
     pub use crate::engine::report::span;
     pub use crate::engine::sharing::shared_pool;
     pub use crate::engine::{Checkpoint, Decider, Event, Input, Observed};
+    pub use crate::util::grpc;
 }

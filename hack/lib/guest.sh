@@ -22,6 +22,10 @@ find_qemu() {
   fi
 }
 
+# Flags for the API server, and feature gates for all of the control plane.
+api_server_flags=()
+feature_gates=
+
 control_plane_up() {
   local token
   token=$(openssl rand -hex 16)
@@ -32,7 +36,7 @@ control_plane_up() {
     --endpoint-reconciler-type=none --cert-dir="$work/certs" --token-auth-file="$work/tokens" --authorization-mode=RBAC \
     --service-account-issuer=https://corepin.test --service-account-key-file="$work/accounts.key" \
     --service-account-signing-key-file="$work/accounts.key" --service-cluster-ip-range=10.96.0.0/16 \
-    --allow-privileged &>"$work/apiserver.log" &
+    --allow-privileged --feature-gates="$feature_gates" "${api_server_flags[@]}" &>"$work/apiserver.log" &
   export KUBECONFIG=$work/kubeconfig
   echo "{apiVersion: v1, kind: Config, current-context: c, contexts: [{name: c, context: {cluster: c, user: c}}],
     clusters: [{name: c, cluster: {server: 'https://127.0.0.1:6443', insecure-skip-tls-verify: true}}],
@@ -40,8 +44,9 @@ control_plane_up() {
   chmod 600 "$KUBECONFIG"
   retry_pause=1 retry 120 kubectl get --raw /readyz &>/dev/null || die "the API server did not start: $(tail -n 5 "$work/apiserver.log")"
   kube-controller-manager --kubeconfig "$KUBECONFIG" --leader-elect=false --secure-port=0 --node-monitor-grace-period=10m \
-    --root-ca-file="$work/certs/apiserver.crt" &>"$work/controllers.log" &
-  kube-scheduler --kubeconfig "$KUBECONFIG" --leader-elect=false --secure-port=0 &>"$work/scheduler.log" &
+    --root-ca-file="$work/certs/apiserver.crt" --feature-gates="$feature_gates" --kube-api-qps=500 --kube-api-burst=500 &>"$work/controllers.log" &
+  kube-scheduler --kubeconfig "$KUBECONFIG" --leader-elect=false --secure-port=0 --feature-gates="$feature_gates" \
+    --kube-api-qps=500 --kube-api-burst=500 &>"$work/scheduler.log" &
 }
 
 guest_down() {

@@ -82,6 +82,7 @@ cluster_config() {
   cat <<YAML
 kind: Cluster
 apiVersion: kind.x-k8s.io/v1alpha4
+${cluster_fields-}
 nodes:
   - role: control-plane
 $(for _ in $(seq "$workers"); do echo '  - role: worker'; done)

@@ -41,6 +41,7 @@ pub fn for_unpinning(mut options: Options) -> Options {
     options.log_level = tracing::Level::ERROR.into();
     options.no_events = true;
     options.publish_topology = false;
+    options.dra = false;
     options.fleet.publish_cpumap = false;
     options.fleet.node_condition = false;
     options.fleet.startup_taint = None;

@@ -2,6 +2,7 @@
 
 mod boot;
 mod departure;
+mod dra;
 mod fleet;
 mod host;
 mod instance;
@@ -21,6 +22,7 @@ use std::time::{Duration, Instant};
 
 use boot::Boot;
 pub use boot::{is_boot_plugin, run_boot_plugin};
+use dra::Dra;
 use fleet::Fleet;
 use kubelet::KubeletSources;
 use mounts::Mounts;
@@ -102,6 +104,7 @@ struct Daemon {
     quiet: Quiet,
     mounts: Mounts,
     boot: Boot,
+    dra: Option<Dra>,
     /// To the task that calls the runtime's UpdateContainers.
     unsolicited: mpsc::Sender<Vec<Change>>,
     peer: Option<Peer>,
@@ -118,6 +121,7 @@ impl Daemon {
         &mut self,
         mut messages: mpsc::Receiver<Message>,
         mut queries: mpsc::Receiver<Query>,
+        mut claims: mpsc::Receiver<dra::Message>,
         signals: SignalStream,
     ) -> std::io::Result<Exit> {
         self.settings.start_watching()?;
@@ -139,6 +143,7 @@ impl Daemon {
                 Some(message) = messages.recv() => self.on_message(message),
                 () = self.settings.changed() => self.reload(),
                 () = tokio::time::sleep_until(self.clock.instant_of(wake_at).into()) => self.on_timer(),
+                Some(message) = claims.recv() => self.on_claim(message),
                 Some(query) = queries.recv() => self.on_query(query),
             }
             if let Some(exit) = self.exit.take() {
@@ -178,6 +183,7 @@ impl Daemon {
             self.reload();
             self.review_troubles();
             self.publish_to_cluster();
+            self.verify_claims(now);
         }
         if self.engine.next_audit().is_some_and(|due| now >= due) {
             // A write that names an offline CPU fails.

@@ -39,6 +39,9 @@ pub struct Options {
     /// Publish a NodeResourceTopology object for topology-aware scheduling
     #[arg(long, env = "COREPIN_PUBLISH_TOPOLOGY", requires = "node_name")]
     pub publish_topology: bool,
+    /// Be the DRA driver cpu.corepin.nri: publish the CPUs of each NUMA node, and serve claims
+    #[arg(long, env = "COREPIN_DRA", requires = "node_name")]
+    pub dra: bool,
     #[command(flatten)]
     pub fleet: FleetOptions,
     #[command(flatten)]

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::Daemon;
+use super::{Daemon, Dra};
 use crate::edge::host::journal;
 use crate::edge::store::State;
 use crate::engine::Input;
@@ -20,6 +20,7 @@ impl Daemon {
             (TroubleKind::MetricsUnavailable, self.http.trouble()),
             (TroubleKind::StateUnavailable, self.store.trouble()),
             (TroubleKind::ClusterUnavailable, self.cluster_trouble()),
+            (TroubleKind::DraUnavailable, self.dra.as_ref().and_then(Dra::trouble)),
             (TroubleKind::SystemdUnavailable, self.cgroups.systemd_trouble()),
         ];
         let mut troubles = self.engine.troubles(&self.cgroups);
@@ -36,6 +37,7 @@ impl Daemon {
         self.save();
         self.publish_quiet();
         self.mounts.publish(&self.engine);
+        self.publish_capacity();
         self.boot.follow(self.engine.state());
         self.reporters.save();
         if let Some(kube) = &self.reporters.kube
@@ -63,7 +65,7 @@ impl Daemon {
         })
     }
 
-    fn save(&mut self) {
+    pub(super) fn save(&mut self) {
         self.store.save(State {
             checkpoint: self.engine.checkpoint(),
             last_good_config: self.settings.good.clone(),
@@ -73,6 +75,9 @@ impl Daemon {
 
     /// Waits briefly for the slow work that must not be lost.
     pub(super) fn finish(&mut self) {
+        if let Some(dra) = &self.dra {
+            dra.finish();
+        }
         self.save();
         self.publish_quiet();
         self.mounts.publish(&self.engine);

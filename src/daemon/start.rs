@@ -14,7 +14,7 @@ use super::kubelet::KubeletSources;
 use super::reporters::Reporters;
 use super::settings::Settings;
 use super::signals::{Signals, UNPIN_INTERRUPTED};
-use super::{Boot, Clock, Daemon, Exit, Fleet, Goal, Mounts, OnStandby, Options, Quiet};
+use super::{Boot, Clock, Daemon, Dra, Exit, Fleet, Goal, Mounts, OnStandby, Options, Quiet};
 use crate::edge::cgroup::CgroupFs;
 use crate::edge::host::privileges::{Needs, Privileges};
 use crate::edge::http::{self, Listen};
@@ -77,8 +77,14 @@ pub fn run(options: Options, goal: Goal) -> Result<usize> {
     let (unsolicited, to_send) = mpsc::channel(1);
     let (mounts, mount_setup) = Mounts::start(&options)?;
     let reschedule_after = kube.is_some().then_some(options.fleet.reschedule_after);
-    let engine_options =
-        engine::Options { audit_interval: options.audit_interval, reschedule_after, mounts: mount_setup };
+    let engine_options = engine::Options {
+        audit_interval: options.audit_interval,
+        reschedule_after,
+        mounts: mount_setup,
+        serves_claims: options.dra,
+    };
+    let (to_daemon, claims) = mpsc::channel(1);
+    let dra = Dra::new(&options, kube.as_ref(), to_daemon)?;
     let mut daemon = Daemon {
         engine: Engine::new(topology, policy, loaded.state.checkpoint.clone(), engine_options),
         devices: DeviceFiles::new(&sysfs, &paths.proc.proc_root),
@@ -96,6 +102,7 @@ pub fn run(options: Options, goal: Goal) -> Result<usize> {
         quiet: Quiet::default(),
         mounts,
         boot: Boot::start(plugin_dir, &options),
+        dra,
         publish_at: None,
         exit: None,
         http,
@@ -118,7 +125,7 @@ pub fn run(options: Options, goal: Goal) -> Result<usize> {
         tokio::spawn(admin::serve(admin_listeners, Asker(asker)));
         daemon.kubelet.wait_for_first_answer().await;
         tokio::spawn(nri::serve(endpoint, Identity::from_environment(), to_daemon, to_send));
-        daemon.serve(messages, queries, signals.into_stream()?).await
+        daemon.serve(messages, queries, claims, signals.into_stream()?).await
     });
     // Disconnect first: the runtime must not wait for the disk.
     drop(runtime);

@@ -3,6 +3,7 @@
 pub mod admin;
 pub mod cgroup;
 pub mod config;
+pub mod dra;
 pub mod host;
 pub mod http;
 pub mod kube;

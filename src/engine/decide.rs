@@ -55,9 +55,14 @@ impl Decided {
 }
 
 impl Decider {
-    pub fn new(topology: Topology, policy: Policy, saved: Checkpoint) -> Self {
+    pub fn new(topology: Topology, policy: Policy, mut saved: Checkpoint) -> Self {
+        let mut ledger = Ledger::new(topology, policy);
+        // After a reboot the runtime lists no container, and the claims still hold.
+        for prepared in std::mem::take(&mut saved.claims) {
+            ledger.restore_claim(prepared);
+        }
         Self {
-            ledger: Ledger::new(topology, policy),
+            ledger,
             sharing: Sharing::default(),
             kubelet: Kubelet::new(saved.kubelet_static),
             usable_cpus: UsableCpus::new(&saved),
@@ -144,6 +149,8 @@ impl Decider {
                 self.kubelet.update(settings);
                 decided.took_over = self.follow_kubelet();
             }
+            Input::Prepare(claim) => self.ledger.prepare(claim.clone()),
+            Input::Unprepare(uid) => self.ledger.unprepare(uid),
             Input::UnpinAll if self.ledger.mode() == Mode::Standby => return Err(Refused::UnpinOnStandby),
             Input::UnpinAll => {
                 self.is_unpinned = true;
@@ -257,7 +264,10 @@ impl Decider {
         saved.add_decisions(&self.ledger, &self.sharing);
 
         self.ledger.restore(recovery::contents(survey, &self.ledger, &saved, now));
-        self.ledger.adopt(recovery::claims(survey, &self.ledger, &saved));
+        self.ledger.adopt(recovery::candidates(survey, &self.ledger, &saved));
+        for claim in survey.containers().flat_map(|container| &container.noted_claims) {
+            self.ledger.prepare(claim.clone());
+        }
         self.sharing.lending.recall_all();
         if saved.homes.is_empty() || saved.locality == self.ledger.policy().shared.locality {
             self.sharing.homes.restore(&self.ledger, &saved.homes, &survey.cpusets());

@@ -3,8 +3,8 @@
 use super::Refused;
 use super::model::policy::Policy;
 use super::model::{
-    Change, Container, ContainerId, CpuSet, Millicores, NodeSet, Notice, Phase, Pod, PodUid, Quirks, Requester,
-    Resources, SandboxId, Topology,
+    Change, Claim, ClaimUid, Container, ContainerId, CpuSet, Millicores, NodeSet, Notice, Phase, Pod, PodUid, Quirks,
+    Requester, Resources, SandboxId, Topology,
 };
 use super::outputs::mounts::{PlannedMount, Source};
 use super::outputs::reschedule::{Outcome, Task};
@@ -34,6 +34,10 @@ pub enum Input {
     /// CPUs went offline or came online.
     Hotplug(Topology),
     Kubelet(KubeletSettings),
+    /// kubelet is about to start the pod of a DRA claim.
+    Prepare(Claim),
+    /// That pod has ended.
+    Unprepare(ClaimUid),
     /// Give every container all CPUs and its quota back, and pin nothing from here on.
     UnpinAll,
     /// The API server has done `Output::task`.
@@ -167,6 +171,7 @@ pub struct Adjustment {
     pub environment: Option<Environment>,
     /// To be noted on the container, where it outlives the state file.
     pub requester: Option<Requester>,
+    pub claims: Vec<Claim>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -55,6 +55,8 @@ pub struct Options {
     /// How long a refused pod waits before it is deleted. `None` where there is no API server to ask.
     pub reschedule_after: Option<Duration>,
     pub mounts: outputs::mounts::Setup,
+    /// Whether corepin is a DRA driver. If not, nothing would end the claims of an earlier run, so they are dropped.
+    pub serves_claims: bool,
 }
 
 pub struct Engine {
@@ -62,6 +64,7 @@ pub struct Engine {
     outputs: Outputs,
     enforcer: Enforcer,
     schedule: Schedule,
+    serves_claims: bool,
     /// Whether the runtime is connected and has listed its containers.
     is_synchronized: bool,
     /// The cgroup that holds all pods, once a container has shown where it is.
@@ -69,12 +72,14 @@ pub struct Engine {
 }
 
 impl Engine {
-    pub fn new(topology: Topology, policy: Policy, saved: Checkpoint, options: Options) -> Self {
+    pub fn new(topology: Topology, policy: Policy, mut saved: Checkpoint, options: Options) -> Self {
+        saved.claims.retain(|_| options.serves_claims);
         Self {
             enforcer: Enforcer::new(topology.online.clone(), saved.partitioned),
             decider: Decider::new(topology, policy, saved),
             outputs: Outputs::new(options.mounts, options.reschedule_after),
             schedule: Schedule::new(options.audit_interval),
+            serves_claims: options.serves_claims,
             is_synchronized: false,
             pods_root: None,
         }

@@ -2,7 +2,8 @@
 
 use super::ledger::Mode;
 use super::model::policy::Policy;
-use super::model::{CgroupPath, CpuSet, Time, Trouble};
+use super::model::{CgroupPath, Claim, CpuSet, Time, Trouble};
+use super::outputs::capacity::{self, Capacity};
 use super::outputs::mounts::Contents;
 use super::outputs::podresources::{self, CpuIds};
 use super::outputs::quiet::{self, QuietTarget};
@@ -83,6 +84,16 @@ impl Engine {
 
     pub fn zones(&self) -> Option<Zones> {
         self.is_synchronized.then(|| zones::zones(&self.decider.ledger))
+    }
+
+    pub fn capacity(&self) -> Option<Capacity> {
+        self.is_synchronized.then(|| capacity::capacity(&self.decider.ledger))
+    }
+
+    /// If the API server says that one of these has ended, send `Input::Unprepare`.
+    pub fn claims_to_verify(&self, now: Time) -> Vec<Claim> {
+        let ledger = &self.decider.ledger;
+        if self.is_synchronized { ledger.claims.to_verify(&ledger.containers, now) } else { Vec::new() }
     }
 
     /// Why a refused pod could not be deleted.

@@ -2,7 +2,9 @@
 
 pub mod background;
 pub mod clients;
+pub mod fault;
 pub mod files;
+pub mod grpc;
 pub mod quantity;
 pub mod query;
 pub mod text;

@@ -17,6 +17,7 @@ pub trait Job<T>: Send + 'static {
     }
 }
 
+#[derive(Clone)]
 pub struct Worker<T>(Arc<Shared<T>>);
 
 struct Shared<T> {

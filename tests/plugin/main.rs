@@ -7,6 +7,7 @@ mod commands;
 mod cpu_files;
 mod departure;
 mod devices;
+mod dra;
 mod enforcement;
 mod faults;
 mod fences;

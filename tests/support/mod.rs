@@ -3,6 +3,7 @@
 
 pub mod corepin;
 pub mod cri;
+pub mod dra;
 pub mod grpc;
 pub mod host;
 pub mod kubelet;

@@ -115,7 +115,18 @@ admissionPolicy:
 podResources:
   enabled: false
 
+# Lets the scheduler place pinned pods by NUMA node, by Dynamic Resource Allocation (docs/dra.md).
+dra:
+  # Publishes each NUMA node's CPUs, and serves claims.
+  enabled: false
+  # The pinned pods of these namespaces get a claim, with no change to their manifests. The namespaces must exist.
+  namespaces: []
+  # A larger pod gets no claim. Keep this within what one NUMA node can grant, or such a pod stays Pending.
+  maxCpus: 8
+
 metrics:
+  # If false, corepin opens no port.
+  enabled: true
   # Adds series for each pinned container: CPUs held and used, waiting and throttling.
   containers: false
 
@@ -147,6 +158,22 @@ test:
   # How many CPUs that pod asks for. 0 means 1, or 2 in a group with smt: whole-cores or one-thread.
   cpus: 0
 
+serviceAccount:
+  # If false, the chart binds its roles to an existing account of that name.
+  create: true
+  # The release's name if empty.
+  name: ""
+  annotations: {}
+
+# Of corepin's container. SECURITY.md says why it is privileged.
+securityContext:
+  privileged: true
+  readOnlyRootFilesystem: true
+  runAsUser: 0
+podSecurityContext: {}
+
+# For every object of the chart, and for corepin's pods.
+commonLabels: {}
 podAnnotations: {}
 podLabels: {}
 extraEnv: []

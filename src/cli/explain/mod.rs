@@ -9,7 +9,7 @@ use serde::Serialize;
 use super::screen::{self, BOLD, DIM, WARN, paint, wrap};
 use super::{Output, status};
 use crate::engine::model::{CpuSet, Subject};
-use crate::engine::report::{ContainerReport, Item, Report, State, WaitingReport};
+use crate::engine::report::{ClaimReport, ContainerReport, Item, Report, State, WaitingReport};
 use crate::paths::StateDir;
 use crate::util::text;
 
@@ -39,6 +39,7 @@ struct Explanation {
     standby: Option<String>,
     containers: Vec<ContainerReport>,
     waiting: Vec<Waiting>,
+    claims: Vec<ClaimReport>,
     /// The containers on the node that may use the CPUs that this pod has lent.
     borrowers: Vec<String>,
     /// The containers whose CPUs this pod may use.
@@ -73,9 +74,10 @@ pub(super) fn show(mut report: Report, name: &str, output: &Output) -> Result<()
     let lenders = names_of(&report, |other| other.lent.intersects(&borrowed));
     report.containers.retain(|container| is_ours(&container.subject));
     report.history.retain(|item| item.subject.as_ref().is_some_and(is_ours));
+    report.claims.retain(|claim| claim.namespace == namespace && claim.pod == pod);
     let queue = report.waiting.iter().enumerate().map(|(ahead, report)| Waiting { report: report.clone(), ahead });
     let waiting: Vec<Waiting> = queue.filter(|waiting| is_ours(&waiting.report.subject)).collect();
-    if report.containers.is_empty() && waiting.is_empty() && report.history.is_empty() {
+    if report.containers.is_empty() && waiting.is_empty() && report.claims.is_empty() && report.history.is_empty() {
         let elsewhere = known.iter().find(|name| name.ends_with(&format!("/{pod}"))).map(String::as_str);
         let guess =
             elsewhere.or_else(|| text::nearest(&format!("{namespace}/{pod}"), known.iter().map(String::as_str)));
@@ -93,6 +95,7 @@ pub(super) fn show(mut report: Report, name: &str, output: &Output) -> Result<()
         standby,
         containers: report.containers,
         waiting,
+        claims: report.claims,
         borrowers,
         lenders,
         reclaimed_cpu_seconds: report.reclaimed_cpu_seconds,
@@ -120,6 +123,13 @@ fn draw(pod: &Explanation, width: usize) -> String {
         wrap("", &format!("{} on {}", paint(BOLD, format!("{}/{}", pod.namespace, pod.pod)), pod.node), width);
     if let Some(why) = &pod.standby {
         text += &format!("\n{}", wrap(&paint(WARN, "! "), why, width));
+    }
+    for claim in &pod.claims {
+        let mut line = format!("It has the claim {claim}.");
+        if !claim.unused.is_empty() {
+            line += &format!(" No container of it is pinned to {}.", claim.unused);
+        }
+        text += &format!("\n{}", wrap("", &line, width));
     }
     if pod.containers.is_empty() {
         text += "\nIt has no running container.\n";

@@ -1,4 +1,4 @@
-//! The pools in `status`, and the homes within the shared one.
+//! The pools in `status`, with the claims and the homes.
 
 use crate::cli::screen::{self, BOLD, DIM, paint, wrap};
 use crate::engine::model::CpuSet;
@@ -7,6 +7,7 @@ use crate::engine::report::load::{self, Group};
 use crate::util::text;
 
 const HOMES_LISTED: usize = 8;
+const CLAIMS_LISTED: usize = 8;
 const BORROWERS_LISTED: usize = 3;
 
 pub fn draw(report: &Report, all: bool, width: usize) -> String {
@@ -23,6 +24,13 @@ pub fn draw(report: &Report, all: bool, width: usize) -> String {
         ("grantable", sized(&pools.free)),
     ];
     lines.extend(loans(report).map(|line| ("lent", line)));
+    let listed = if all { report.claims.len() } else { report.claims.len().min(CLAIMS_LISTED) };
+    for claim in &report.claims[..listed] {
+        lines.push(("claim", format!("{}/{} has {claim}", claim.namespace, claim.pod)));
+    }
+    if listed < report.claims.len() {
+        lines.push(("", format!("and {}; --all lists them", text::count(report.claims.len() - listed, "more claim"))));
+    }
     let homes = load::homes(report);
     let listed = if all { homes.len() } else { homes.len().min(HOMES_LISTED) };
     for home in &homes[..listed] {

@@ -5,10 +5,11 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use futures::Stream;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1 as meta;
 use k8s_openapi::jiff::Timestamp;
 use kube::Client;
-use kube::api::GetParams;
+use kube::api::{GetParams, WatchEvent};
 use kube::core::Request;
 use serde_json::{Value, json};
 use xxhash_rust::xxh64::xxh64;
@@ -17,9 +18,11 @@ use crate::engine::model::Time;
 use crate::util::text;
 
 pub const NODES: &str = "/api/v1/nodes";
-/// corepin uses no watches, so it reads its objects again this often, to find changes that others made.
+/// An object that corepin does not watch is read again this often, to find changes that others made.
 pub const RECHECK_INTERVAL: Duration = Duration::from_secs(900);
 pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
+/// The API server sends a watch a bookmark every minute. One that stays silent for this long is dead.
+pub const LONGEST_SILENCE: Duration = Duration::from_secs(280);
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 const LONGEST_RETRY: Duration = Duration::from_secs(60);
 
@@ -43,6 +46,18 @@ pub async fn send_if_exists(client: &Client, request: hyper::Request<Vec<u8>>) -
         Err(error) if matches!(error.downcast_ref(), Some(kube::Error::Api(status)) if status.code == 404) => Ok(None),
         outcome => outcome.map(Some),
     }
+}
+
+/// `selector` is a field selector, escaped for a URL. From the version `0`, the watch begins with all that exists.
+pub async fn watch(
+    client: &Client,
+    objects: &str,
+    selector: &str,
+    version: &str,
+) -> Result<impl Stream<Item = kube::Result<WatchEvent<Value>>> + use<>> {
+    let url =
+        format!("{objects}?watch=true&allowWatchBookmarks=true&resourceVersion={version}&fieldSelector={selector}");
+    with_timeout(client.request_events(hyper::Request::get(url).body(Vec::new())?)).await
 }
 
 /// Makes an object go when its Node does.

@@ -65,7 +65,12 @@ fn event(node: &str, Queued { time, notice }: &Queued) -> Event {
         Some(subject) if api::is_name(&subject.namespace) && !subject.pod.is_empty() => {
             let mut pod = reference("Pod", &subject.pod, &subject.uid);
             pod.namespace = Some(subject.namespace.clone());
-            (pod, format!("Container {}: {}", subject.container, notice.message))
+            let who = if subject.container.is_empty() {
+                "The pod".into()
+            } else {
+                format!("Container {}:", subject.container)
+            };
+            (pod, format!("{who} {}", notice.message))
         }
         Some(subject) => (the_node, format!("{subject}: {}", notice.message)),
         None => (the_node, notice.message.clone()),

@@ -14,7 +14,7 @@ use kube::core::Request;
 use serde_json::Value;
 use tokio::sync::{mpsc, oneshot, watch};
 
-use super::api::{self, NODES, Troubles};
+use super::api::{self, LONGEST_SILENCE, NODES, Troubles};
 use super::selection::selects;
 
 /// The chart of each release that has fences and the boot plugin puts this annotation on the ConfigMap.
@@ -24,8 +24,6 @@ const LOOKS: usize = 3;
 const PAUSE_BETWEEN_LOOKS: Duration = Duration::from_secs(1);
 /// It delays a shutdown of the node, when the API server may be gone.
 const TIME_FOR_A_LOOK: Duration = Duration::from_secs(3);
-/// The API server sends a bookmark every minute. A connection that stays silent for this long is dead.
-const LONGEST_SILENCE: Duration = Duration::from_secs(280);
 
 #[derive(Clone, Copy, Debug, PartialEq, strum::Display, strum::EnumString)]
 pub enum Fate {
@@ -86,11 +84,9 @@ impl<'a> FateFinder<'a> {
     /// Returns when the API server ends the watch, which it does after 30 to 60 minutes.
     async fn watch_config_map(&self, opened: impl FnOnce()) -> Result<()> {
         let DaemonSetName { namespace, name } = self.own;
-        let query =
-            format!("watch=true&allowWatchBookmarks=true&resourceVersion=0&fieldSelector=metadata.name%3D{name}");
-        let request =
-            hyper::Request::get(format!("/api/v1/namespaces/{namespace}/configmaps?{query}")).body(Vec::new())?;
-        let mut events = std::pin::pin!(api::with_timeout(self.client.request_events::<Value>(request)).await?);
+        let (objects, selector) =
+            (format!("/api/v1/namespaces/{namespace}/configmaps"), format!("metadata.name%3D{name}"));
+        let mut events = std::pin::pin!(api::watch(self.client, &objects, &selector, "0").await?);
         let mut opened = Some(opened);
         while let Ok(Some(event)) = tokio::time::timeout(LONGEST_SILENCE, events.next()).await {
             match event? {

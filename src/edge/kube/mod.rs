@@ -1,6 +1,7 @@
 //! The edge that talks to the API server and to kubelet, from a thread of its own.
 
 mod api;
+mod claims;
 mod configz;
 pub mod cpumap;
 mod events;
@@ -8,6 +9,7 @@ mod fate;
 mod node;
 mod pods;
 mod selection;
+mod slices;
 mod topology;
 
 use std::path::{Path, PathBuf};
@@ -17,6 +19,7 @@ use std::time::Duration;
 
 use api::Troubles;
 pub use api::is_name;
+pub use claims::ClaimReader;
 pub use configz::{Configz, KubeletUrl, Poller};
 use cpumap::CpuMap;
 use fate::FateFinder;
@@ -31,6 +34,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use topology::Wanted;
 
 use crate::engine::model::{Notice, Time};
+use crate::engine::outputs::capacity::Capacity;
 use crate::engine::outputs::reschedule::{Outcome, Task};
 use crate::engine::outputs::zones::Zones;
 
@@ -59,6 +63,8 @@ pub struct Kube {
     tasks: mpsc::Sender<Task>,
     outcomes: mpsc::Receiver<Outcome>,
     fate_questions: mpsc::Sender<oneshot::Sender<Fate>>,
+    capacity: watch::Sender<Option<Capacity>>,
+    claim_questions: mpsc::Sender<claims::Question>,
     troubles: Troubles,
     sets_condition: bool,
 }
@@ -73,6 +79,8 @@ struct Inbox {
     tasks: mpsc::Receiver<Task>,
     outcomes: mpsc::Sender<Outcome>,
     fate_questions: mpsc::Receiver<oneshot::Sender<Fate>>,
+    capacity: watch::Receiver<Option<Capacity>>,
+    claim_questions: mpsc::Receiver<claims::Question>,
     troubles: Troubles,
 }
 
@@ -90,6 +98,8 @@ impl Inbox {
         };
         tokio::join!(
             find_fate,
+            slices::keep_current(client, node, self.capacity, &self.troubles),
+            claims::serve(client, self.claim_questions),
             events::send_all(client, node, self.events, &self.dropped),
             topology::publish(client, node, self.topology),
             node_writer.keep_current(self.readiness, &self.troubles),
@@ -105,6 +115,7 @@ impl Kube {
         let (tasks, queued_tasks) = mpsc::channel(1);
         let (task_finished, outcomes) = mpsc::channel(1);
         let (fate_questions, queued_questions) = mpsc::channel(1);
+        let (claim_questions, queued_claims) = mpsc::channel(1);
         let kube = Self {
             node: settings.node.clone(),
             events,
@@ -116,6 +127,8 @@ impl Kube {
             tasks,
             outcomes,
             fate_questions,
+            capacity: watch::Sender::new(None),
+            claim_questions,
             troubles: Troubles::default(),
             sets_condition: settings.sets_condition,
         };
@@ -128,6 +141,8 @@ impl Kube {
             tasks: queued_tasks,
             outcomes: task_finished,
             fate_questions: queued_questions,
+            capacity: kube.capacity.subscribe(),
+            claim_questions: queued_claims,
             troubles: kube.troubles.clone(),
         };
         let work = async move {
@@ -158,6 +173,14 @@ impl Kube {
     /// Has it deleted, so that no scheduler goes by figures that nobody keeps current.
     pub fn withdraw_topology(&self) {
         send_if_changed(&self.topology, Wanted::Deleted);
+    }
+
+    pub fn publish_capacity(&self, capacity: Capacity) {
+        send_if_changed(&self.capacity, Some(capacity));
+    }
+
+    pub fn claim_reader(&self) -> ClaimReader {
+        ClaimReader { node: self.node.clone(), questions: self.claim_questions.clone() }
     }
 
     pub fn publish_cpumap(&self, cpumap: &CpuMap) {

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use super::{CPUS_VARIABLE, devices, requester, wire};
+use super::{CPUS_VARIABLE, devices, notes, wire};
 use crate::engine::ListedContainer;
 use crate::engine::model::{
     Annotations, CgroupPath, Container, KubeVirt, MemoryNeed, Mount, ORDINARY, Phase, Pod, Resources, SandboxId,
@@ -81,7 +81,8 @@ impl UnmatchedContainer {
             has_hook_devices: has_hook_devices(container),
             devices: devices::of(container),
             cpus_variable: variable(container, CPUS_VARIABLE).and_then(|list| list.parse().ok()),
-            noted_requester: requester::noted_on(container),
+            noted_requester: notes::requester(container),
+            noted_claims: notes::claims(container),
             mounts: mounts(container),
             ..Container::default()
         };

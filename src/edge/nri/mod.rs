@@ -3,9 +3,9 @@
 mod convert;
 mod devices;
 pub mod frames;
+mod notes;
 mod peer;
 mod reply;
-mod requester;
 mod service;
 mod session;
 include!(concat!(env!("OUT_DIR"), "/nri_wire.rs"));

@@ -2,7 +2,7 @@
 
 use protobuf::{Message, MessageField};
 
-use super::{CPUS_VARIABLE, NODES_VARIABLE, SHARED_CPUS_VARIABLE, requester, wire};
+use super::{CPUS_VARIABLE, NODES_VARIABLE, SHARED_CPUS_VARIABLE, notes, wire};
 use crate::engine::model::{Change, Mount};
 use crate::engine::{Adjustment, Environment, Reply};
 
@@ -60,7 +60,7 @@ fn adjustment(adjustment: &Adjustment) -> wire::ContainerAdjustment {
         converted.env = vec![variable(CPUS_VARIABLE, exclusive), variable(NODES_VARIABLE, nodes)];
         converted.env.extend(shared.as_ref().map(|shared| variable(SHARED_CPUS_VARIABLE, shared)));
     }
-    converted.annotations.extend(adjustment.requester.map(|noted| requester::annotation(&adjustment.change.id, noted)));
+    converted.annotations = notes::annotations(adjustment);
     converted
 }
 

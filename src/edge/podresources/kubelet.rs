@@ -14,9 +14,9 @@ use tonic::client::Grpc;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Request, Status};
 
-use super::Trouble;
 use super::answers::Method;
-use super::codec::Raw;
+use crate::util::fault::Fault;
+use crate::util::grpc::Raw;
 
 /// kubelet allows all of its clients together 100 calls a second. This takes at most 25 of them.
 const GAP: Duration = Duration::from_millis(40);
@@ -31,7 +31,7 @@ pub struct Kubelet {
     socket: PathBuf,
     /// The lock is fair, and is held for the whole of a call.
     line: Mutex<Connection>,
-    trouble: Trouble,
+    trouble: Fault,
 }
 
 struct Connection {
@@ -43,7 +43,7 @@ struct Connection {
 }
 
 impl Kubelet {
-    pub fn new(socket: PathBuf, trouble: Trouble) -> anyhow::Result<Self> {
+    pub fn new(socket: PathBuf, trouble: Fault) -> anyhow::Result<Self> {
         let path = socket.to_str().context("the path of --kubelet-dir is not valid UTF-8")?;
         let channel = Endpoint::from_shared(format!("unix://{path}"))?.connect_lazy();
         let client = Grpc::new(channel).max_decoding_message_size(MAX_ANSWER_BYTES);

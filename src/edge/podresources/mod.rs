@@ -4,15 +4,12 @@
 //! a copy of the grants, so that neither a client nor kubelet can hold up a reply to the runtime.
 
 mod answers;
-mod authority;
-mod codec;
 mod kubelet;
 mod service;
-mod socket;
 include!(concat!(env!("OUT_DIR"), "/podresources_wire.rs"));
 
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::{fs, thread};
 
 use anyhow::{Result, ensure};
@@ -21,27 +18,15 @@ use service::Service;
 use tokio::sync::watch;
 
 use crate::engine::outputs::podresources::CpuIds;
+use crate::util::fault::Fault;
+use crate::util::grpc;
 
 /// kubelet's name for its socket, which clients with a fixed path look for.
 pub const SOCKET_NAME: &str = "kubelet.sock";
 
-/// What is wrong with one part of the server, for the daemon to read.
-#[derive(Clone, Default)]
-struct Trouble(Arc<Mutex<Option<String>>>);
-
-impl Trouble {
-    fn set(&self, why: Option<String>) {
-        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = why;
-    }
-
-    fn get(&self) -> Option<String> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).clone()
-    }
-}
-
 pub struct PodResources {
     cpu_ids: watch::Sender<Option<Arc<CpuIds>>>,
-    troubles: Vec<Trouble>,
+    troubles: Vec<Fault>,
 }
 
 impl PodResources {
@@ -58,13 +43,13 @@ impl PodResources {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let entered = runtime.enter();
         let mut troubles = Vec::new();
-        let kubelet_trouble = Trouble::default();
+        let kubelet_trouble = Fault::default();
         let kubelet = Arc::new(Kubelet::new(kubelet_socket, kubelet_trouble.clone())?);
         let (cpu_ids, receiver) = watch::channel(None);
-        let service = Service::new(kubelet.clone(), receiver);
+        let service = Service { kubelet: kubelet.clone(), cpu_ids: receiver };
         for path in sockets {
-            let trouble = Trouble::default();
-            runtime.spawn(socket::serve(path, service.clone(), trouble.clone()));
+            let trouble = Fault::default();
+            runtime.spawn(grpc::serve(path, service.clone(), trouble.clone()));
             troubles.push(trouble);
         }
         troubles.push(kubelet_trouble);
@@ -78,7 +63,7 @@ impl PodResources {
     }
 
     pub fn trouble(&self) -> Option<String> {
-        self.troubles.iter().find_map(Trouble::get)
+        self.troubles.iter().find_map(Fault::get)
     }
 }
 

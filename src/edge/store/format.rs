@@ -7,9 +7,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::State;
-use crate::engine::ledger::{Park, Reason};
+use crate::engine::ledger::{Park, PreparedClaim, Reason};
 use crate::engine::model::policy::SharedLocality;
-use crate::engine::model::{ContainerId, CpuSet, NodeSet, PodUid, Quota, Requester, SandboxId};
+use crate::engine::model::{Claim, ContainerId, CpuSet, NodeSet, PodUid, Quota, Requester, SandboxId};
 use crate::engine::{Checkpoint, SavedContainer};
 
 const VERSION: u64 = 1;
@@ -37,6 +37,16 @@ struct V1 {
     homes: Option<HomesV1>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     requesters: BTreeMap<PodUid, BTreeMap<String, Requester>>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    claims: Vec<ClaimV1>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct ClaimV1 {
+    claim: Claim,
+    cpus: CpuSet,
+    since_unix_seconds: u64,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -95,6 +105,7 @@ pub fn encode(state: &State) -> Vec<u8> {
         ParkV1 { pod_uid, container, instance, sandbox, cpus, since_unix_seconds }
     };
     let quota = |quota: Quota| QuotaV1 { quota_micros: quota.micros, period_micros: quota.period };
+    let claim = |PreparedClaim { claim, cpus, since }| ClaimV1 { claim, cpus, since_unix_seconds: since.as_secs() };
     let file = V1 {
         version: VERSION,
         containers: checkpoint.containers.into_iter().map(|(id, saved)| (id, container(saved))).collect(),
@@ -103,6 +114,7 @@ pub fn encode(state: &State) -> Vec<u8> {
         kubelet_static: checkpoint.kubelet_static,
         partitioned: checkpoint.partitioned,
         requesters: checkpoint.requesters,
+        claims: checkpoint.claims.into_iter().map(claim).collect(),
         last_good_config,
         rejected_config,
         homes: (!checkpoint.homes.is_empty())
@@ -139,6 +151,11 @@ pub fn decode(bytes: &[u8]) -> Result<State, Unreadable> {
         Park { pod_uid, container, instance, sandbox, cpus, since }
     };
     let quota = |saved: QuotaV1| Quota { micros: saved.quota_micros, period: saved.period_micros };
+    let claim = |ClaimV1 { claim, cpus, since_unix_seconds }| PreparedClaim {
+        claim,
+        cpus,
+        since: Duration::from_secs(since_unix_seconds),
+    };
     let homes = file.homes.unwrap_or_default();
     Ok(State {
         checkpoint: Checkpoint {
@@ -150,6 +167,7 @@ pub fn decode(bytes: &[u8]) -> Result<State, Unreadable> {
             kubelet_static: file.kubelet_static,
             partitioned: file.partitioned,
             requesters: file.requesters,
+            claims: file.claims.into_iter().map(claim).collect(),
         },
         last_good_config: file.last_good_config,
         rejected_config: file.rejected_config,

@@ -130,12 +130,25 @@ impl Store {
         }
     }
 
+    pub fn saving(&self) -> Saving {
+        Saving(self.writer.clone())
+    }
+
     pub fn trouble(&self) -> Option<String> {
         self.writer.error()
     }
 
     pub fn finish(&self, timeout: Duration) {
         self.writer.drain(timeout);
+    }
+}
+
+/// Lets a task wait until the latest state has been written, or has failed to be.
+pub struct Saving(Worker<State>);
+
+impl Saving {
+    pub async fn wait(self, timeout: Duration) {
+        let _ = tokio::task::spawn_blocking(move || self.0.drain(timeout)).await;
     }
 }
 

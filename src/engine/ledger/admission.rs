@@ -1,9 +1,10 @@
 //! How a container enters the ledger: by its creation, which may be refused, or by being found later.
 
 use super::allocator::Outcome;
-use super::{Cause, End, Entry, Existing, Ledger, LedgerEvent, MAX_CONTAINERS, Reason, Refusal};
+use super::{Cause, End, Entry, Existing, Ledger, LedgerEvent, MAX_CONTAINERS, PreparedClaim, Reason, Refusal};
 use crate::engine::model::policy::OnShortage;
 use crate::engine::model::{Container, ContainerId, CpuSet, Phase, Requester};
+use crate::engine::placement::Obstacle;
 
 /// The answer to a creation that is not refused.
 #[derive(Debug, PartialEq)]
@@ -35,7 +36,9 @@ impl Ledger {
         if let Outcome::Short(shortage) = &outcome
             && may_refuse
         {
-            self.queue.refused(&entry.container, shortage.wanted, self.now);
+            let has_short_claim = self.claims.of_pod(&entry.container.pod.uid).any(PreparedClaim::is_short);
+            let has_lost_a_race = has_short_claim || matches!(shortage.obstacle, Obstacle::Claimed { .. });
+            self.queue.refused(&entry.container, shortage.wanted, has_lost_a_race, self.now);
             return Err(self.refuse(&entry.container, Refusal::Shortage(shortage.clone())));
         }
         let cause = if entry.is_restart { Cause::Restarted } else { Cause::Created };

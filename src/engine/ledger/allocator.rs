@@ -62,7 +62,7 @@ impl Allocator<'_> {
 
     /// The CPUs that a new pod can be given.
     pub fn free(&self) -> CpuSet {
-        &self.unheld() - &self.ledger.parking.cpus()
+        &(&self.unheld() - &self.ledger.parking.cpus()) - &self.ledger.claims.cpus()
     }
 
     /// The CPUs that are kept for stopped containers.
@@ -70,8 +70,8 @@ impl Allocator<'_> {
         &self.ledger.parking.cpus() & &self.unheld()
     }
 
-    /// The most CPUs that one more container could get on a single NUMA node.
-    pub fn largest_single_node_request(&self) -> usize {
+    /// The free CPUs that the node's placement rules let a container have.
+    pub fn free_by_the_nodes_rules(&self) -> CpuSet {
         let rules = self.ledger.policy.placement;
         let topology = self.ledger.pools.topology();
         let mut free = self.free();
@@ -81,6 +81,12 @@ impl Allocator<'_> {
         if rules.smt.needs_whole_cores() {
             free = topology.cores.iter().filter(|core| core.is_subset(&free)).collect();
         }
+        free
+    }
+
+    /// The most CPUs that one more container could get on a single NUMA node.
+    pub fn largest_single_node_request(&self) -> usize {
+        let (topology, free) = (self.ledger.pools.topology(), self.free_by_the_nodes_rules());
         topology.cpus_by_node().iter().map(|(_, cpus)| (cpus & &free).len()).max().unwrap_or(0)
     }
 
@@ -157,11 +163,11 @@ impl Allocator<'_> {
 
     /// The CPUs that the container could be given: the free ones, and those that are its pod's already.
     fn available_to(&self, entry: &Entry) -> CpuSet {
-        let Ledger { containers, parking, pools, .. } = self.ledger;
+        let Ledger { containers, parking, claims, pools, .. } = self.ledger;
         let uid = &entry.container.pod.uid;
         let parked_for_pod: CpuSet = parking.of_pod(uid).iter().map(|park| &park.cpus).collect();
         let held_by_pod = containers.held_by(containers.of_holder(&Holder::Pod(uid.clone())));
-        let mut available = &self.free() | &(&parked_for_pod & &self.unheld());
+        let mut available = &self.free() | &(&(&parked_for_pod | &claims.cpus_of_pod(uid)) & &self.unheld());
         available |= &(&held_by_pod & &pools.grantable());
         // The container is about to leave the reserved CPUs, and then no other CPU has to stand in for them.
         if !entry.is_resizing() && pools.forbidden(&containers.held(entry)).intersects(pools.machine()) {
@@ -192,7 +198,8 @@ impl Allocator<'_> {
         let Outcome::Pinned(decision) = &outcome else { return outcome };
         // A pod that has had its turn keeps it for its other containers, as after an init container.
         let uid = &entry.container.pod.uid;
-        if !parking.of_pod(uid).is_empty() || containers.of_pod(uid).any(Entry::is_pinned) {
+        let has_claim = self.ledger.claims.of_pod(uid).next().is_some();
+        if has_claim || !parking.of_pod(uid).is_empty() || containers.of_pod(uid).any(Entry::is_pinned) {
             return outcome;
         }
         for waiting in queue.ahead_of(&entry.container, *now) {
@@ -259,27 +266,37 @@ impl Allocator<'_> {
 
     /// Finds `count` CPUs that include `current`, or that are among them if `count` is smaller.
     pub(super) fn place(&self, entry: &Entry, count: usize, current: &CpuSet) -> Result<Decision, Shortage> {
-        self.place_by(entry.rules.placement, entry, count, current)
+        let claimed_nodes = self.ledger.claims.nodes_of_pod(&entry.container.pod.uid);
+        self.place_by(entry.rules.placement, &claimed_nodes, entry, count, current)
     }
 
     /// As `place`, for a container that cannot be refused: if the hard rules cannot be met, they are waived.
     pub(super) fn place_relaxed(&self, entry: &Entry, count: usize, current: &CpuSet) -> Result<Decision, Shortage> {
-        let mut rules = entry.rules.placement;
-        let shortage = match self.place_by(rules, entry, count, current) {
+        let shortage = match self.place(entry, count, current) {
             Ok(decision) => return Ok(decision),
             Err(shortage) => shortage,
         };
-        rules.numa = Numa::BestEffort;
+        let mut rules = Placement { numa: Numa::BestEffort, ..entry.rules.placement };
         if rules.smt.needs_whole_cores() {
             rules.smt = Smt::Pack;
         }
-        match self.place_by(rules, entry, count, current) {
-            Ok(decision) => Ok(decision.because(Reason::RulesWaived)),
-            Err(_) => Err(shortage),
+        let claimed_nodes = self.ledger.claims.nodes_of_pod(&entry.container.pod.uid).non_empty();
+        for nodes in claimed_nodes.into_iter().chain([NodeSet::new()]) {
+            if let Ok(decision) = self.place_by(rules, &nodes, entry, count, current) {
+                return Ok(decision.because(Reason::RulesWaived));
+            }
         }
+        Err(shortage)
     }
 
-    fn place_by(&self, rules: Placement, entry: &Entry, count: usize, current: &CpuSet) -> Result<Decision, Shortage> {
+    fn place_by(
+        &self,
+        rules: Placement,
+        claimed_nodes: &NodeSet,
+        entry: &Entry,
+        count: usize,
+        current: &CpuSet,
+    ) -> Result<Decision, Shortage> {
         let container = &entry.container;
         let uid = &container.pod.uid;
         let no_devices = Locality::default();
@@ -300,6 +317,12 @@ impl Allocator<'_> {
         let of_siblings: CpuSet =
             siblings.filter_map(|other| self.ledger.containers.grant(other)).map(|grant| &grant.cpus).collect();
         let pod_cpus = container.pod.request.whole_cpus();
+        let mems = &container.resources.mems;
+        let bound_nodes = if mems.is_empty() {
+            claimed_nodes.clone()
+        } else {
+            (mems & claimed_nodes).non_empty().unwrap_or_else(|| mems.clone())
+        };
         let mut request = Request {
             count,
             rules,
@@ -313,7 +336,7 @@ impl Allocator<'_> {
             },
             preferred: &CpuSet::new(),
             growth: &self.ledger.growth.of_others(entry),
-            bound_nodes: &container.resources.mems,
+            bound_nodes: &bound_nodes,
             near_nodes,
             devices,
             memory: &container.resources.memory,
@@ -348,9 +371,11 @@ impl Allocator<'_> {
             cpus
         } else if count < current.len() {
             self.shrink(entry, &request)?
+        } else if let Some(cpus) = self.within_claims(entry, &request) {
+            cpus
         } else {
             let best = placement::place(self.ledger.pools.layout(), &request)
-                .map_err(|short| self.explain(short, &request))?;
+                .map_err(|short| self.explain(short, entry, &request))?;
             let costs_nothing = |cpus: &CpuSet| {
                 self.is_as_good(cpus, &best, &request)
                     && (cpus & request.growth).len() <= (&best & request.growth).len()
@@ -380,12 +405,28 @@ impl Allocator<'_> {
             <= placement::Alignment::of(self.ledger.pools.layout(), best, request)
     }
 
-    /// Names the parked CPUs as the cause of a shortage, if the request could be met with them.
-    fn explain(&self, shortage: Shortage, request: &Request<'_>) -> Shortage {
-        let Some(parked) = (&self.unheld() - request.free).non_empty() else { return shortage };
-        match placement::place(self.ledger.pools.layout(), &Request { free: &(request.free | &parked), ..*request }) {
-            Ok(_) => Shortage { obstacle: Obstacle::Parked { kept: parked.len() }, ..shortage },
-            Err(_) => shortage,
+    /// An answer from the pod's claims alone. It leaves the scheduler's count of every NUMA node true.
+    fn within_claims(&self, entry: &Entry, request: &Request<'_>) -> Option<CpuSet> {
+        let claimed = self.ledger.claims.cpus_of_pod(&entry.container.pod.uid).non_empty()?;
+        let free = &(&claimed & request.free) - request.expected;
+        placement::place(self.ledger.pools.layout(), &Request { free: &free, ..*request }).ok()
+    }
+
+    /// Names parked or claimed CPUs as the cause of a shortage, if the request could be met with them.
+    fn explain(&self, shortage: Shortage, entry: &Entry, request: &Request<'_>) -> Shortage {
+        let claims = &self.ledger.claims;
+        let claimed = &claims.cpus() - &claims.cpus_of_pod(&entry.container.pod.uid);
+        let parked = &(&self.unheld() - request.free) - &claimed;
+        let would_fit_with = |more: &CpuSet| {
+            let request = Request { free: &(request.free | more), ..*request };
+            !more.is_empty() && placement::place(self.ledger.pools.layout(), &request).is_ok()
+        };
+        if would_fit_with(&parked) {
+            Shortage { obstacle: Obstacle::Parked { kept: parked.len() }, ..shortage }
+        } else if would_fit_with(&claimed) {
+            Shortage { obstacle: Obstacle::Claimed { kept: claimed.len() }, ..shortage }
+        } else {
+            shortage
         }
     }
 

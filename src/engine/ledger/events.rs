@@ -1,6 +1,6 @@
 //! What the ledger has done, as values. `report` puts them into words.
 
-use crate::engine::model::{ContainerId, CpuSet, Millicores, PodUid, Subject};
+use crate::engine::model::{Claim, ClaimUid, ContainerId, CpuSet, Millicores, PodUid, Subject};
 use crate::engine::placement::Shortage;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -33,6 +33,10 @@ pub enum LedgerEvent {
     PastTheLimit(Subject),
     /// No container of a new pod has come for a while, so the pod probably has them all.
     PodSettled(PodUid),
+    ClaimPrepared(ClaimUid),
+    /// It has lost CPUs, and none were free to replace them.
+    ClaimShrank(ClaimUid),
+    ClaimReleased(Claim),
     MachineChanged {
         before: CpuSet,
     },

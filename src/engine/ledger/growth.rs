@@ -17,6 +17,10 @@ impl Growth {
         self.0.get(&entry.holder()).cloned().unwrap_or_default()
     }
 
+    pub(super) fn cpus(&self) -> CpuSet {
+        self.0.values().collect()
+    }
+
     pub(super) fn of_others(&self, entry: &Entry) -> CpuSet {
         let own = entry.holder();
         self.0.iter().filter(|(holder, _)| **holder != own).map(|(_, cpus)| cpus).collect()

@@ -6,6 +6,7 @@
 
 mod admission;
 mod allocator;
+mod claims;
 mod containers;
 mod entry;
 mod events;
@@ -32,6 +33,8 @@ use std::time::Duration;
 pub use admission::Admission;
 pub use allocator::Allocator;
 use allocator::Decision;
+use claims::Claims;
+pub use claims::PreparedClaim;
 pub use containers::Containers;
 pub use entry::{Assignment, Entry, Existing, Wait};
 pub use events::{Cause, End, LedgerEvent, Refusal};
@@ -43,7 +46,7 @@ use pods::Pods;
 pub use pools::{Pools, Reservation, check_reservation};
 use queue::Queue;
 pub use queue::Waiting;
-pub use restore::{Claim, Contents};
+pub use restore::{Candidate, Contents};
 pub use seniority::Seniority;
 pub use settings::StuckGrant;
 use stopped::Stopped;
@@ -86,6 +89,7 @@ pub struct Ledger {
     pub stopped: Stopped,
     pub queue: Queue,
     pub growth: Growth,
+    pub claims: Claims,
     policy: Policy,
     mode: Mode,
     now: Time,
@@ -104,6 +108,7 @@ impl Ledger {
             stopped: Stopped::default(),
             queue: Queue::default(),
             growth: Growth::default(),
+            claims: Claims::default(),
             policy,
             mode: Mode::Active,
             now: Time::ZERO,

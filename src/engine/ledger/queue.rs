@@ -19,6 +19,8 @@ pub struct Waiting {
     /// When it first asked.
     pub since: Time,
     pub last_asked: Time,
+    /// Another pod was sent to the same CPUs, because the scheduler counts those with and without a claim apart.
+    pub has_lost_a_race: bool,
 }
 
 /// Invariant: a container is here at most once, behind all that first asked before it.
@@ -46,8 +48,8 @@ impl Queue {
     }
 
     /// Notes a refusal. A container that is here already keeps its place.
-    pub(super) fn refused(&mut self, container: &Container, count: usize, now: Time) {
-        let waiting = Waiting { container: container.clone(), count, since: now, last_asked: now };
+    pub(super) fn refused(&mut self, container: &Container, count: usize, has_lost_a_race: bool, now: Time) {
+        let waiting = Waiting { container: container.clone(), count, since: now, last_asked: now, has_lost_a_race };
         if let Some(earlier) = self.0.iter_mut().find(|other| other.is(container)) {
             *earlier = Waiting { since: earlier.since, ..waiting };
         } else if self.0.len() < MAX_WAITING {

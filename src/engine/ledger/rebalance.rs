@@ -13,9 +13,11 @@ impl Ledger {
         if self.mode != Mode::Standby {
             self.reserve_if_needed();
             self.refit_grants();
+            self.refit_claims();
             if self.pin_waiting() {
                 // What they were given may have come out of a pod-level grant, or have made that too large.
                 self.refit_grants();
+                self.refit_claims();
             }
             self.widen_memory_bindings();
         }
@@ -34,7 +36,8 @@ impl Ledger {
     }
 
     pub(super) fn reserve_beside(&mut self, parked: &CpuSet, displace: Displace) {
-        if let Some(cpu) = self.pools.reserve(self.containers.exclusive(), parked, displace) {
+        let promised = parked | &self.claims.cpus();
+        if let Some(cpu) = self.pools.reserve(self.containers.exclusive(), &promised, displace) {
             self.revoke(&CpuSet::from_iter([cpu]));
         }
     }
@@ -137,6 +140,7 @@ impl Ledger {
         self.pools.check_invariant(self.containers.exclusive());
         self.parking.check_invariant(&self.containers);
         self.pods.check_invariant(&self.containers);
+        self.claims.check_invariant(&self.containers);
         self.growth.check_invariant(self.containers.exclusive());
     }
 }

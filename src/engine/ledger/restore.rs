@@ -22,7 +22,7 @@ pub struct Contents {
 }
 
 /// One source's word that a container has these CPUs.
-pub struct Claim {
+pub struct Candidate {
     pub id: ContainerId,
     pub cpus: CpuSet,
     /// The container runs on one thread of each of their cores.
@@ -74,33 +74,34 @@ impl Ledger {
         }
     }
 
-    /// Grants each claim, best first, unless an earlier one has taken its container or its CPUs.
-    pub fn adopt(&mut self, claims: Vec<Claim>) {
-        let certain: CpuSet = claims.iter().filter(|claim| claim.is_certain).map(|claim| &claim.cpus).collect();
-        for claim in claims {
-            let Some(entry) = self.containers.get(&claim.id).filter(|entry| !entry.is_pinned()) else { continue };
+    /// Grants each candidate, best first, unless an earlier one has taken its container or its CPUs.
+    pub fn adopt(&mut self, candidates: Vec<Candidate>) {
+        let certain: CpuSet =
+            candidates.iter().filter(|candidate| candidate.is_certain).map(|candidate| &candidate.cpus).collect();
+        for candidate in candidates {
+            let Some(entry) = self.containers.get(&candidate.id).filter(|entry| !entry.is_pinned()) else { continue };
             let exclusive = self.containers.exclusive();
             let is_available = match self.containers.grant_of(&entry.holder()) {
-                Some(of_its_pod) => of_its_pod.cpus == claim.cpus,
-                None => !claim.cpus.intersects(exclusive),
+                Some(of_its_pod) => of_its_pod.cpus == candidate.cpus,
+                None => !candidate.cpus.intersects(exclusive),
             };
-            // At least one CPU was in no grant, so a claim that would take the last one must be wrong.
-            let takes_the_last_cpu = self.pools.machine().is_subset(&(&(exclusive | &certain) | &claim.cpus));
-            let is_implausible = (takes_the_last_cpu && !claim.is_certain)
-                || (claim.is_weak && self.allocator().cpus_due(entry).is_err());
+            // At least one CPU was in no grant, so a candidate that would take the last one must be wrong.
+            let takes_the_last_cpu = self.pools.machine().is_subset(&(&(exclusive | &certain) | &candidate.cpus));
+            let is_implausible = (takes_the_last_cpu && !candidate.is_certain)
+                || (candidate.is_weak && self.allocator().cpus_due(entry).is_err());
             if !is_available || is_implausible {
                 continue;
             }
-            let mut decision = self.allocator().decision_for(entry, claim.cpus);
-            if claim.is_one_thread {
+            let mut decision = self.allocator().decision_for(entry, candidate.cpus);
+            if candidate.is_one_thread {
                 decision = decision.because(Reason::OneThread);
             }
-            decision.grant.seniority = Seniority::new(&claim.oldest_first, &decision.grant.cpus);
-            match claim.saved_reasons {
-                Some(reasons) => self.pin(&claim.id, decision.with_history(&reasons)),
+            decision.grant.seniority = Seniority::new(&candidate.oldest_first, &decision.grant.cpus);
+            match candidate.saved_reasons {
+                Some(reasons) => self.pin(&candidate.id, decision.with_history(&reasons)),
                 None => {
-                    self.pin(&claim.id, decision.because(Reason::Adopted));
-                    self.announce(&claim.id, Cause::Found);
+                    self.pin(&candidate.id, decision.because(Reason::Adopted));
+                    self.announce(&candidate.id, Cause::Found);
                 }
             }
         }

@@ -1,4 +1,4 @@
-//! The runtime's names for containers and pods. Each has a type of its own, so that one cannot stand for another.
+//! The names of containers, pods and claims. Each has a type of its own, so that one cannot stand for another.
 
 use std::fmt;
 use std::ops::Deref;
@@ -45,4 +45,8 @@ id! {
 id! {
     /// The runtime's sandbox for a pod. kubelet can replace a pod's sandbox.
     SandboxId
+}
+id! {
+    /// A ResourceClaim.
+    ClaimUid
 }

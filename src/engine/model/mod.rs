@@ -3,6 +3,7 @@
 mod annotations;
 mod cgroup_path;
 mod change;
+mod claim;
 mod cpuset;
 mod device;
 mod fence;
@@ -26,12 +27,13 @@ mod workload;
 pub use annotations::Annotations;
 pub use cgroup_path::{CgroupName, CgroupPath};
 pub use change::Change;
+pub use claim::{Claim, ClaimName, DRIVER};
 pub use cpuset::{CpuSet, IdKind, IdSet, MAX_CPUS, NodeSet};
 #[cfg(test)]
 pub use cpuset::{node_set, set};
 pub use device::{Device, DeviceKind, Locality};
 pub use fence::{Fence, FenceTargets, SavedFence, SavedFences};
-pub use ids::{ContainerId, PodUid, SandboxId};
+pub use ids::{ClaimUid, ContainerId, PodUid, SandboxId};
 pub use isolation::{Isolation, SandboxHandlers};
 pub use millicores::Millicores;
 pub use names::Names;

@@ -20,7 +20,7 @@ pub struct Trouble {
     pub message: String,
 }
 
-/// A container, by the names that an operator knows.
+/// A container, by the names that an operator knows. Without a container it is the whole pod.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Subject {
     pub namespace: String,
@@ -51,6 +51,9 @@ pub enum Kind {
     Rescheduled,
     NotRescheduled,
     HomeChanged,
+    ClaimPrepared,
+    ClaimReleased,
+    ClaimRejected,
     /// A trouble has begun, or has affected a container. The notice has the trouble's name.
     Trouble(TroubleKind),
 }
@@ -84,6 +87,7 @@ pub enum TroubleKind {
     LendingUnavailable,
     FencesUnavailable,
     FenceIncomplete,
+    DraUnavailable,
 }
 
 impl Kind {
@@ -93,12 +97,12 @@ impl Kind {
 
     pub fn is_warning(self) -> bool {
         use Kind::*;
-        !matches!(self, Pinned | Shared | Stopped | Resized | ConfigApplied | MachineChanged | TookOver | HomeChanged)
+        !self.is_routine() && !matches!(self, Pinned | Resized | ConfigApplied | MachineChanged | TookOver)
     }
 
     /// Too frequent for an Event, so it goes only to the log and the history.
     pub fn is_routine(self) -> bool {
-        matches!(self, Self::Shared | Self::Stopped | Self::HomeChanged)
+        matches!(self, Self::Shared | Self::Stopped | Self::HomeChanged | Self::ClaimPrepared | Self::ClaimReleased)
     }
 }
 
@@ -130,7 +134,8 @@ impl Trouble {
 
 impl fmt::Display for Subject {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}/{}", self.namespace, self.pod, self.container)
+        write!(f, "{}/{}", self.namespace, self.pod)?;
+        if self.container.is_empty() { Ok(()) } else { write!(f, "/{}", self.container) }
     }
 }
 

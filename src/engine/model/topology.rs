@@ -67,6 +67,15 @@ impl Topology {
         touched.map(|node| node.id).collect()
     }
 
+    /// A machine that shows no NUMA node counts as node 0.
+    pub fn cpus_of_node(&self, id: usize) -> CpuSet {
+        match self.nodes.iter().find(|node| node.id == id) {
+            Some(node) => node.cpus.clone(),
+            None if self.nodes.is_empty() && id == 0 => self.online.clone(),
+            None => CpuSet::new(),
+        }
+    }
+
     pub fn cpus_of(&self, nodes: &NodeSet) -> CpuSet {
         let named = self.nodes.iter().filter(|node| nodes.contains(node.id));
         named.map(|node| &node.cpus).collect()

@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use super::policy::Pool;
 use super::{
-    Annotations, CgroupPath, ContainerId, Device, Isolation, Locality, Millicores, PodUid, Requester, SandboxId,
+    Annotations, CgroupPath, Claim, ContainerId, Device, Isolation, Locality, Millicores, PodUid, Requester, SandboxId,
     Subject, Weight,
 };
 use crate::engine::model::{CpuSet, NodeSet};
@@ -100,6 +100,7 @@ pub struct Container {
     pub cpus_variable: Option<CpuSet>,
     /// What corepin noted on it at its creation.
     pub noted_requester: Option<Requester>,
+    pub noted_claims: Vec<Claim>,
     pub mounts: Vec<Mount>,
 }
 

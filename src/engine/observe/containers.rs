@@ -79,6 +79,7 @@ impl Engine {
             _ if observed.is_audit => return Scope::All,
             Input::Event(event) => event,
             Input::Reload(_) | Input::Hotplug(_) | Input::UnpinAll | Input::CallReturned { .. } => return Scope::All,
+            Input::Prepare(_) | Input::Unprepare(_) => return Scope::ExitsOfPinned,
             _ => return Scope::Nothing,
         };
         let Some(container) = event.container() else { return Scope::Nothing };

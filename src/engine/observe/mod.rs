@@ -132,6 +132,7 @@ impl Engine {
     ) {
         let ledger = &self.decider.ledger;
         container.pod.isolation = ledger.policy().sandbox_handlers.isolation(&container.pod.handler);
+        container.noted_claims.retain(|_| self.serves_claims);
         // A restart is looked at afresh, since an instance that has exited has an empty cgroup too.
         let is_detected = |sibling: &Entry| {
             sibling.container.pod.isolation == Isolation::Detected && sibling.container.name != container.name

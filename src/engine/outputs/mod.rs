@@ -1,6 +1,7 @@
-//! What else follows from the decisions: mounts, the podresources API, quiet CPUs, the NUMA zones for a scheduler, and
+//! What else follows from the decisions: mounts, the podresources API, quiet CPUs, what a scheduler is told, and
 //! deleting a refused pod. Each reads the decisions and changes none. The daemon carries the results to the edges.
 
+pub mod capacity;
 pub mod mounts;
 pub mod podresources;
 pub mod quiet;
@@ -59,7 +60,8 @@ impl Outputs {
                 rescheduler.finish(now, outcome.clone());
             }
             let is_on = decider.ledger.policy().on_shortage == OnShortage::Reschedule;
-            effects.task = rescheduler.next_task(now, decider.ledger.queue.iter().filter(|_| is_on));
+            effects.task =
+                rescheduler.next_task(now, decider.ledger.queue.iter().filter(|one| is_on || one.has_lost_a_race));
             effects.notices.extend(rescheduler.take_notices());
         }
         effects

@@ -15,7 +15,7 @@ pub struct Layout {
     pub(super) cores: Vec<Core>,
     pub(super) cache_count: usize,
     /// Threads in the largest core.
-    pub(super) threads: usize,
+    pub threads: usize,
     /// Whether some cores have fewer threads than others.
     pub(super) uneven: bool,
     distances: Vec<u32>,

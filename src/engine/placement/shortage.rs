@@ -33,6 +33,10 @@ pub enum Obstacle {
     Parked {
         kept: usize,
     },
+    /// It would fit, but the DRA claims of other pods hold this many CPUs.
+    Claimed {
+        kept: usize,
+    },
     /// It would fit, but this many CPUs are kept for containers that asked earlier.
     EarlierRequests {
         kept: usize,
@@ -40,8 +44,15 @@ pub enum Obstacle {
 }
 
 impl Obstacle {
-    pub const LABELS: [&str; 6] =
-        ["insufficient_cpus", "numa_alignment", "whole_cores", "bound_nodes", "earlier_requests", "parked_cpus"];
+    pub const LABELS: [&str; 7] = [
+        "insufficient_cpus",
+        "numa_alignment",
+        "whole_cores",
+        "bound_nodes",
+        "earlier_requests",
+        "parked_cpus",
+        "claimed_cpus",
+    ];
 
     pub fn label(&self) -> &'static str {
         Self::LABELS[match self {
@@ -51,6 +62,7 @@ impl Obstacle {
             Self::Nodes(_) => 3,
             Self::EarlierRequests { .. } => 4,
             Self::Parked { .. } => 5,
+            Self::Claimed { .. } => 6,
         }]
     }
 }
@@ -79,6 +91,10 @@ impl fmt::Display for Shortage {
             Obstacle::Parked { kept } => {
                 write!(f, " beside {kept} that other pods keep for a restart")?;
                 "free some CPUs, or delete a pod whose container keeps stopping"
+            }
+            Obstacle::Claimed { kept } => {
+                write!(f, " beside {kept} that other pods have claimed")?;
+                "free some CPUs, or give this pod a claim that covers it"
             }
             Obstacle::EarlierRequests { kept } => {
                 write!(f, " behind pods that asked earlier for {kept}")?;

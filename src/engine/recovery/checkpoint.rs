@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::engine::enforce::{Enforcer, Presence};
-use crate::engine::ledger::{Entry, Ledger, Mode, Park, Reason};
+use crate::engine::ledger::{Entry, Ledger, Mode, Park, PreparedClaim, Reason};
 use crate::engine::model::policy::SharedLocality;
 use crate::engine::model::{ContainerId, CpuSet, NodeSet, Phase, PodUid, Qos, Quota, Requester, Time};
 use crate::engine::sharing::Sharing;
@@ -25,6 +25,7 @@ pub struct Checkpoint {
     pub kubelet_static: Option<bool>,
     /// Whether corepin may have made partitions.
     pub partitioned: bool,
+    pub claims: Vec<PreparedClaim>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -45,6 +46,7 @@ pub struct SavedContainer {
 impl Checkpoint {
     pub fn add_decisions(&mut self, ledger: &Ledger, sharing: &Sharing) {
         self.parks.extend(ledger.parking.iter().cloned());
+        self.claims.extend(ledger.claims.iter().cloned());
         for (pod, names) in ledger.pods.requesters().filter(|(_, names)| !names.is_empty()) {
             let opts_in = ledger.containers.of_pod(&pod.uid).any(|entry| entry.container.may_be_pinned());
             if pod.qos == Some(Qos::Guaranteed) || opts_in {

@@ -1,6 +1,6 @@
 //! A mixed container's cpuset is its grant and shared CPUs. This finds the grant in it.
 
-use super::claims::Evidence;
+use super::candidates::Evidence;
 use crate::engine::ledger::{Entry, Ledger};
 use crate::engine::model::{CpuSet, Phase};
 

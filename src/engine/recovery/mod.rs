@@ -2,10 +2,10 @@
 //!
 //! The Synchronize says which containers exist. Which CPUs they have is taken from three sources that can disagree:
 //! the cgroup, the state file and the runtime's report. `survey` reads the cgroups, `requested` works out what
-//! kubelet asked for, `requesters` whether that is the container's or its pod's, and `claims` who has which CPUs.
+//! kubelet asked for, `requesters` whether that is the container's or its pod's, and `candidates` who has which CPUs.
 
+mod candidates;
 mod checkpoint;
-mod claims;
 mod mixed;
 mod requested;
 mod requesters;
@@ -13,8 +13,8 @@ mod survey;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+pub use candidates::candidates;
 pub use checkpoint::{Checkpoint, SavedContainer};
-pub use claims::claims;
 pub use requested::found_late;
 use requested::{Found, Sources};
 pub use survey::{Survey, survey};

@@ -1,9 +1,9 @@
 //! Fills in a `Report` from the decisions.
 
-use super::{ContainerReport, ContainerState, HomeReport, Pools, Report, State, WaitingReport};
+use super::{ClaimReport, ContainerReport, ContainerState, HomeReport, Pools, Report, State, WaitingReport};
 use super::{annotations, map, shortfall, span, words};
 use crate::engine::enforce::workload_cgroup;
-use crate::engine::ledger::{Assignment, Entry, Ledger, Mode, Reason, Waiting};
+use crate::engine::ledger::{Assignment, Entry, Ledger, Mode, PreparedClaim, Reason, Waiting};
 use crate::engine::model::policy::{Fences, Lend};
 use crate::engine::model::{CgroupPath, CpuSet, Phase};
 use crate::engine::sharing::{self, Lending};
@@ -39,6 +39,7 @@ pub fn describe(decider: &Decider) -> Report {
             lent: sharing.lending.lent().clone(),
         },
         waiting: ledger.queue.iter().map(waiting).collect(),
+        claims: ledger.claims.iter().map(|prepared| claim(ledger, prepared)).collect(),
         largest_single_node_request: if grants_cpus { allocator.largest_single_node_request() } else { 0 },
         reclaimed_cpu_seconds: sharing.lending.reclaimed().as_secs_f64(),
         locality: ledger.policy().shared.locality,
@@ -47,6 +48,18 @@ pub fn describe(decider: &Decider) -> Report {
     };
     report.sort_containers();
     report
+}
+
+pub(super) fn claim(ledger: &Ledger, PreparedClaim { claim, cpus, .. }: &PreparedClaim) -> ClaimReport {
+    ClaimReport {
+        namespace: claim.id.namespace.clone(),
+        name: claim.id.name.clone(),
+        pod: claim.pod.clone(),
+        size: claim.size(),
+        nodes: claim.nodes(),
+        cpus: cpus.clone(),
+        unused: cpus - ledger.containers.exclusive(),
+    }
 }
 
 /// The fences that this node has while a container is pinned, and why those are fewer than the setting asks for.

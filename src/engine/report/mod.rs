@@ -14,8 +14,8 @@ pub use describe::{describe, fences};
 pub use notices::notices;
 pub use shortfall::span;
 pub use status::{
-    ContainerReport, ContainerState, HomeReport, Item, KubeletReport, KubeletSource, MapNode, Pools, Report, State,
-    WaitingReport, map,
+    ClaimReport, ContainerReport, ContainerState, HomeReport, Item, KubeletReport, KubeletSource, MapNode, Pools,
+    Report, State, WaitingReport, map,
 };
 pub use troubles::troubles;
 pub use words::LIMIT_LABEL;
@@ -60,7 +60,10 @@ fn adjustment(Decider { ledger, sharing, .. }: &Decider, change: Change) -> Adju
         let shared = sharing.cpus(ledger, entry, &sharing::shared_pool(ledger)).non_empty();
         Some(Environment { nodes: ledger.pools.topology().nodes_of(&exclusive), exclusive, shared })
     });
-    Adjustment { change, environment, requester: entry.map(|entry| entry.requester) }
+    let pod = ledger.containers.get(&change.id).map(|entry| &entry.container.pod);
+    let claims =
+        pod.iter().flat_map(|pod| ledger.claims.of_pod(&pod.uid)).map(|prepared| prepared.claim.clone()).collect();
+    Adjustment { change, environment, requester: entry.map(|entry| entry.requester), claims }
 }
 
 /// How it went, if a new container has asked for exclusive CPUs.

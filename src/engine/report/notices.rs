@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{annotations, shortfall, words};
+use super::{annotations, describe, shortfall, words};
 use crate::engine::ledger::{Cause, End, Entry, Grant, Ledger, LedgerEvent, MAX_CONTAINERS, Mode, Reason};
 use crate::engine::model::{ContainerId, Kind, MAX_SHARES, Notice, TroubleKind};
 use crate::engine::sharing::{self, HomeChange, WhyMoved};
@@ -77,6 +77,17 @@ impl Notices<'_> {
                 for message in annotations::for_unknown_containers(ledger, entry) {
                     self.add(&entry.container.id, Kind::AnnotationIgnored, message);
                 }
+            }
+            LedgerEvent::ClaimPrepared(uid) | LedgerEvent::ClaimShrank(uid) => {
+                let Some(prepared) = ledger.claims.get(uid) else { return };
+                let is_degraded = prepared.is_short() && ledger.mode() == Mode::Active;
+                let kind = if is_degraded { Kind::Degraded } else { Kind::ClaimPrepared };
+                let message = format!("has the claim {}", describe::claim(ledger, prepared));
+                self.all.push(Notice::about(prepared.claim.subject(), kind, message));
+            }
+            LedgerEvent::ClaimReleased(claim) => {
+                let message = format!("its claim {} has ended", claim.id.name);
+                self.all.push(Notice::about(claim.subject(), Kind::ClaimReleased, message));
             }
             LedgerEvent::MachineChanged { before } => {
                 let message = format!("pods can now use CPUs {}, where they had {before}", ledger.pools.machine());

@@ -18,6 +18,8 @@ pub enum Shortfall {
         nodes: NodeSet,
         kind: Option<DeviceKind>,
     },
+    /// It has CPUs outside these NUMA nodes of its pod's claims.
+    AwayFromClaim(NodeSet),
     OnIsolcpus(CpuSet),
     MemoryUnbound,
     MemorySpans(NodeSet),
@@ -64,7 +66,9 @@ pub fn shortfalls(ledger: &Ledger, entry: &Entry) -> Vec<Shortfall> {
     let due = ledger.allocator().grant_size(entry).unwrap_or(0);
     let forbidden = ledger.pools.forbidden(&grant.cpus).non_empty();
     let should_be_partition = ledger.policy().partitions != Partitions::None;
+    let claimed_nodes = ledger.claims.nodes_of_pod(&entry.container.pod.uid).non_empty();
     let all = [
+        claimed_nodes.filter(|nodes| !span.nodes.is_subset(nodes)).map(Shortfall::AwayFromClaim),
         (was_waived && breaks_hard_rules(ledger, entry, grant)).then_some(Shortfall::BreaksHardRules),
         away_from_devices(ledger, entry, grant),
         isolated.filter(|_| has > 1 && rules.placement.isolcpus != Isolcpus::Prefer).map(Shortfall::OnIsolcpus),
@@ -154,6 +158,7 @@ impl fmt::Display for Shortfall {
                 };
                 write!(f, "{}: {away} of its {of} CPUs are not on node {nodes}{kind}", Reason::AwayFromDevice)
             }
+            Self::AwayFromClaim(nodes) => write!(f, "its claim is on NUMA node {nodes}, which had no room for it"),
             Self::OnIsolcpus(cpus) => {
                 write!(f, "too few other CPUs were free, and the kernel balances no load onto the isolcpus {cpus}")
             }

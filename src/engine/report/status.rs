@@ -69,6 +69,8 @@ pub struct Report {
     pub containers: Vec<ContainerReport>,
     /// Containers that were refused and will ask again, in the order in which they are served.
     pub waiting: Vec<WaitingReport>,
+    /// The DRA claims that kubelet has had prepared.
+    pub claims: Vec<ClaimReport>,
     /// The most CPUs that one more container could get on a single NUMA node.
     pub largest_single_node_request: usize,
     /// The setting `shared.locality`.
@@ -133,6 +135,21 @@ pub struct WaitingReport {
     pub cpus: usize,
     /// When it first asked, in Unix seconds.
     pub since: u64,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ClaimReport {
+    pub namespace: String,
+    pub name: String,
+    pub pod: String,
+    /// How many CPUs it is for, and on which NUMA nodes.
+    pub size: usize,
+    pub nodes: NodeSet,
+    /// Those that it holds. They are fewer than `size` while it waits for some.
+    pub cpus: CpuSet,
+    /// Those of `cpus` that are in no grant, and so in the shared pool.
+    pub unused: CpuSet,
 }
 
 /// The part of the shared pool that a shared container is kept on.

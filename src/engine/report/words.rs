@@ -2,10 +2,12 @@
 
 use std::fmt::{self, Display};
 
+use super::ClaimReport;
 use crate::engine::Refused;
 use crate::engine::ledger::{Assignment, End, MAX_CONTAINERS, Reason, Refusal, StuckGrant, Wait};
 use crate::engine::model::{Millicores, WhyShared};
 use crate::engine::sharing::WhyReserved;
+use crate::util::text;
 
 /// The metrics' label for a refusal at the limit of containers.
 pub const LIMIT_LABEL: &str = "too_many_containers";
@@ -106,6 +108,19 @@ impl Display for WhyReserved {
             Self::Namespace => "its namespace is in reserved.namespaces",
             Self::Annotation => "it has the annotation pool: reserved",
         })
+    }
+}
+
+impl Display for ClaimReport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} for {} on NUMA node {}", self.name, text::count(self.size, "CPU"), self.nodes)?;
+        if !self.cpus.is_empty() {
+            write!(f, ", holding {}", self.cpus)?;
+        }
+        if self.cpus.len() < self.size {
+            write!(f, ", waiting for {} to come free there", self.size - self.cpus.len())?;
+        }
+        Ok(())
     }
 }
 

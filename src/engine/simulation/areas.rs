@@ -31,6 +31,8 @@ pub enum Area {
     Fences,
     /// The node has `smt: one-thread` all its life.
     OneThread,
+    /// Guaranteed pods come with DRA claims.
+    Claims,
 }
 
 impl Area {
@@ -76,4 +78,6 @@ pub enum Sight {
     Fence,
     GapInAFence,
     IdleThreads,
+    Claim,
+    ShortClaim,
 }

@@ -8,7 +8,8 @@ use super::runtime::{Instance, Stage};
 use super::sandboxes::is_virtual_machine;
 use super::world::World;
 use crate::engine::model::{
-    CgroupPath, Container, ContainerId, DEFAULT_PERIOD, Device, Millicores, Pod, PodUid, Qos, Resources, shares_of,
+    CgroupPath, Claim, Container, ContainerId, DEFAULT_PERIOD, Device, Millicores, Pod, PodUid, Qos, Resources,
+    shares_of,
 };
 use crate::engine::{Checkpoint, Event};
 
@@ -38,6 +39,7 @@ pub struct ModelPod {
     /// quota removed, there may be nothing left to show that its limit is the pod's.
     pub limit_is_lost: bool,
     pub was_resized: bool,
+    pub claim: Option<Claim>,
 }
 
 impl ModelPod {
@@ -127,7 +129,10 @@ impl World {
             self.ask_for_outputs(&mut spec);
             specs.insert(name.to_owned(), spec);
         }
+        let whole_cpus =
+            pod_level.map_or(specs.values().filter_map(wanted_cpus).sum(), |millis| millis as usize / 1000);
         let pod = ModelPod {
+            claim: self.claim_for(&pod.uid, whole_cpus),
             pod,
             specs,
             instances: Vec::new(),
@@ -252,7 +257,9 @@ impl World {
                 .any(|other| other.spec.pod.uid == spec.pod.uid && ledger.containers.get(&other.spec.id).is_some())
         });
         let is_latecomer = self.pod_level_request(&spec).is_some() && pod_is_known;
-        self.create(spec.clone(), is_shared || is_latecomer || spec.restarts > 0);
+        let (has_room, claims) = (self.has_untouched_claim(&spec), self.claim_sizes());
+        self.create(spec.clone(), is_shared || is_latecomer || has_room || spec.restarts > 0);
+        self.check_claims_are_firm(&claims);
         if self.instances.contains_key(&id) {
             if self.connected {
                 self.remembered.insert((uid, name.to_owned()));
@@ -373,7 +380,7 @@ impl World {
     }
 
     pub fn delete_pod(&mut self, slot: usize) {
-        let ModelPod { pod, .. } = self.pods.remove(&slot).unwrap();
+        let ModelPod { pod, claim, .. } = self.pods.remove(&slot).unwrap();
         for id in self.ids(|instance| instance.spec.pod.uid == pod.uid) {
             self.exit(&id);
             self.send_stop(&id);
@@ -384,6 +391,9 @@ impl World {
         // containerd sends nothing for a pod that is older than its last restart, and lists it for a while.
         if self.chance(70) {
             self.hook("stop-pod", &pod.uid, Event::StopPod(pod.uid.clone(), pod.sandbox.clone()));
+        }
+        if let Some(claim) = claim {
+            self.end_claim(claim);
         }
         if self.chance(50) {
             self.stopped_pods.push(pod);

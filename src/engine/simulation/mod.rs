@@ -6,6 +6,7 @@
 //! `COREPIN_SIMULATION_FAILURES` is after how many failed seeds to stop. More than one show if there are other kinds.
 
 mod areas;
+mod claims;
 mod fences;
 mod handover;
 mod kubelet;

@@ -105,7 +105,8 @@ impl World {
 
     /// Only a pod that has waited, and has just been refused again, may go. At most five go in five minutes.
     pub fn take_task(&mut self, task: Task) {
-        assert_eq!(self.engine.as_ref().unwrap().policy().on_shortage, OnShortage::Reschedule, "{task:?}");
+        let is_on = self.engine.as_ref().unwrap().policy().on_shortage == OnShortage::Reschedule;
+        assert!(is_on || self.has(Area::Claims), "{task:?}");
         if let Task::Delete { pod, .. } = &task {
             let (first, last) = self.api.creations[&pod.uid.as_str().into()];
             assert!(self.now - first >= RESCHEDULE_AFTER, "{pod} is deleted before its time");

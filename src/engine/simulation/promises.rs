@@ -123,6 +123,7 @@ impl World {
         let room = &(&ledger.allocator().free() - &ledger.allocator().parked()) & &self.cpus_near_device(spec);
         // Containers that were refused earlier go first.
         !pod_has_cpus
+            && ledger.claims.of_pod(&spec.pod.uid).next().is_none()
             && self.places_anywhere()
             && ledger.queue.iter().next().is_none()
             && room.len() >= self.pod_level_request(spec).map_or(count, |millis| millis as usize / 1000)

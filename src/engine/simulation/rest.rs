@@ -8,7 +8,7 @@ use super::world::{AUDIT, World};
 use crate::engine::enforce::Presence;
 use crate::engine::ledger::Ledger;
 use crate::engine::model::policy::{Partitions, QuotaPolicy};
-use crate::engine::model::{ContainerId, CpuSet, Phase};
+use crate::engine::model::{Container, ContainerId, CpuSet, Phase};
 use crate::engine::report::shortfall::{Shortfall, shortfalls, stale_environment};
 
 impl World {
@@ -33,6 +33,8 @@ impl World {
             self.finish_call();
             self.pass_an_audit();
         }
+        self.finish_call();
+        self.verify_claims();
         self.finish_call();
         // Only a reply can move a virtual machine.
         if self.running().any(|instance| is_virtual_machine(&instance.spec)) {
@@ -61,6 +63,7 @@ impl World {
             assert!(pod_exists, "promise 4: {park:?} has outlived its pod");
         }
         self.check_pod_quotas();
+        self.check_claims_at_rest();
         let partitioned: CpuSet = self.partitions_within_reach().map(|partition| &partition.cpus).collect();
         let expected =
             if self.policy.partitions == Partitions::None { CpuSet::new() } else { &exclusive - &shared_in_pods };
@@ -108,6 +111,13 @@ impl World {
         ids
     }
 
+    /// The free CPUs, as far as they are on the NUMA node of the pod's claim.
+    fn free_for(&self, spec: &Container) -> CpuSet {
+        let ledger = self.ledger().unwrap();
+        let on_node = self.machine.cpus_of(&ledger.claims.nodes_of_pod(&spec.pod.uid)).non_empty();
+        &ledger.allocator().free() & &on_node.unwrap_or_else(|| self.online())
+    }
+
     fn cpus_due(&self, instance: &Instance) -> usize {
         let spec = &instance.spec;
         let Some(millis) = self.pod_level_request(spec) else {
@@ -131,7 +141,7 @@ impl World {
         let has = grant.as_ref().map_or(0, CpuSet::len);
         let usable = grant.as_ref().map_or(0, |grant| (grant - ledger.pools.reserved()).len());
         let shortfalls = shortfalls(ledger, entry);
-        let may_lack_room = || !self.places_anywhere() || ledger.allocator().free().len() < due - usable;
+        let may_lack_room = || !self.places_anywhere() || self.free_for(&instance.spec).len() < due - usable;
         let is_excused = has < due && may_lack_room() && !shortfalls.is_empty();
         let limit_is_lost = self.pods.values().any(|pod| pod.pod.uid == instance.spec.pod.uid && pod.limit_is_lost);
         let is_excused = is_excused || (has < due && limit_is_lost);

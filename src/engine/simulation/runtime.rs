@@ -127,6 +127,7 @@ impl World {
         self.check_created(&spec);
         self.check_near_device(&spec, room_near_device);
         self.check_hard_rules(&spec);
+        self.check_on_claimed_node(&spec);
         spec.mounts = reply.mounts.iter().flat_map(|planned| planned.mounts.clone()).collect();
 
         let mut record = Cgroup { quota: spec.resources.quota, shares: spec.resources.shares, ..Cgroup::default() };
@@ -134,6 +135,7 @@ impl World {
             record.apply(&adjustment.change);
             spec.cpus_variable = adjustment.environment.as_ref().map(|environment| environment.exclusive.clone());
             spec.noted_requester = adjustment.requester.filter(|_| self.keeps_notes);
+            spec.noted_claims = adjustment.claims.clone();
         }
         self.check_bound_at_creation(&spec, &record.mems);
         let instance = Instance {

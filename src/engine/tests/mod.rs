@@ -30,7 +30,12 @@ fn container(id: &str, pod: &str, millis: u64) -> Container {
 }
 
 pub(super) fn options() -> Options {
-    Options { audit_interval: Duration::from_secs(10), reschedule_after: None, mounts: Default::default() }
+    Options {
+        audit_interval: Duration::from_secs(10),
+        reschedule_after: None,
+        mounts: Default::default(),
+        serves_claims: true,
+    }
 }
 
 fn running(container: Container) -> ListedContainer {

@@ -1,6 +1,9 @@
 {{/* What values.schema.json cannot check. hack/check-chart compares the verdicts with `corepin config check`. */}}
 {{- define "corepin.checkValues" -}}
 {{- include "corepin.checkConfig" (list "config" .Values.config) -}}
+{{- if and .Values.podMonitor.enabled (not (include "corepin.servesMetrics" .)) -}}
+  {{- fail "podMonitor.enabled has nothing to scrape while metrics.enabled is false; change one of them" -}}
+{{- end -}}
 {{- $names := list -}}
 {{- range $index, $group := .Values.nodeGroups -}}
   {{- if has $group.name $names -}}

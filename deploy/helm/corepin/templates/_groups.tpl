@@ -82,7 +82,7 @@ alternative, so every earlier group multiplies the terms by the number of its la
 name: {{ $group.fullname }}
 namespace: {{ $root.Release.Namespace }}
 labels:
-  {{- include "corepin.selector" $root | nindent 2 }}
+  {{- include "corepin.labels" $root | nindent 2 }}
   {{- with $group.name }}
   corepin.nri/node-group: {{ quote . }}
   {{- end }}

@@ -2,9 +2,13 @@
 {{- if contains "corepin" .Release.Name }}{{ .Release.Name }}{{ else }}{{ printf "%s-corepin" .Release.Name }}{{ end -}}
 {{- end }}
 
-{{- define "corepin.selector" -}}
-app.kubernetes.io/name: corepin
-app.kubernetes.io/instance: {{ .Release.Name }}
+{{- define "corepin.labels" -}}
+{{- $own := dict "app.kubernetes.io/name" "corepin" "app.kubernetes.io/instance" .Release.Name -}}
+{{- toYaml (merge $own (.Values.commonLabels | default dict)) -}}
+{{- end }}
+
+{{- define "corepin.serviceAccount" -}}
+{{- (.Values.serviceAccount | default dict).name | default (include "corepin.name" .) -}}
 {{- end }}
 
 {{/* Takes the root context and any further labels. */}}
@@ -13,7 +17,7 @@ app.kubernetes.io/instance: {{ .Release.Name }}
 name: {{ include "corepin.name" $root }}
 namespace: {{ $root.Release.Namespace }}
 labels:
-  {{- include "corepin.selector" $root | nindent 2 }}
+  {{- include "corepin.labels" $root | nindent 2 }}
   {{- range rest . }}{{ with . }}{{ toYaml . | nindent 2 }}{{ end }}{{ end }}
 {{- end }}
 
@@ -66,8 +70,17 @@ with --reuse-values lacks every value that the installed chart did not have.
 {{- if $found }}true{{ end -}}
 {{- end }}
 
+{{/* With DRA, a pod that has lost a race for CPUs is handed back under every setting. */}}
 {{- define "corepin.reschedules" -}}
-{{- include "corepin.anyGroupHas" (list . "onShortage" "reschedule") -}}
+{{- include "corepin.dra" . | default (include "corepin.anyGroupHas" (list . "onShortage" "reschedule")) -}}
+{{- end }}
+
+{{- define "corepin.dra" -}}
+{{- if (.Values.dra | default dict).enabled }}true{{ end -}}
+{{- end }}
+
+{{- define "corepin.servesMetrics" -}}
+{{- if dig "enabled" true (.Values.metrics | default dict) }}true{{ end -}}
 {{- end }}
 
 {{- define "corepin.usesApi" -}}

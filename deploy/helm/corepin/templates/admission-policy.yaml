@@ -14,20 +14,23 @@ kind: ValidatingAdmissionPolicy
 metadata:
   name: {{ $name }}
   labels:
-    {{- include "corepin.selector" . | nindent 4 }}
+    {{- include "corepin.labels" . | nindent 4 }}
 spec:
   failurePolicy: Fail
   matchConstraints:
     resourceRules:
       - {apiGroups: [corepin.nri], resources: [cpumaps], apiVersions: ["*"], operations: ["*"]}
       - {apiGroups: [topology.node.k8s.io], resources: [noderesourcetopologies], apiVersions: ["*"], operations: ["*"]}
+      {{- if include "corepin.dra" . }}
+      - {apiGroups: [resource.k8s.io], resources: [resourceslices], apiVersions: ["*"], operations: ["*"]}
+      {{- end }}
       {{- if $changesNodesOrPods }}
       - {apiGroups: [""], resources: [nodes, nodes/status, pods/status, events], apiVersions: [v1], operations: [UPDATE]}
       - {apiGroups: [""], resources: [pods], apiVersions: [v1], operations: [DELETE]}
       {{- end }}
   matchConditions:
     - name: is-corepin
-      expression: request.userInfo.username == "system:serviceaccount:{{ .Release.Namespace }}:{{ include "corepin.name" . }}"
+      expression: request.userInfo.username == "system:serviceaccount:{{ .Release.Namespace }}:{{ include "corepin.serviceAccount" . }}"
   variables:
     - name: ownNodes
       expression: request.userInfo.?extra[?"authentication.kubernetes.io/node-name"].orValue([])
@@ -48,7 +51,16 @@ spec:
   validations:
     - message: corepin may change only what belongs to the node that its token was made for
       reason: Forbidden
-      expression: variables.resource == "events" || variables.objectsNode in variables.ownNodes
+      expression: variables.resource in ["events", "resourceslices"] || variables.objectsNode in variables.ownNodes
+    {{- if include "corepin.dra" . }}
+    - message: corepin may change only its own driver's ResourceSlices, of the node that its token was made for
+      reason: Forbidden
+      expression: >-
+        variables.resource != "resourceslices" || [variables.old, variables.new].all(slice, slice == null ||
+          slice.spec.driver == "cpu.corepin.nri" && slice.spec.?nodeName.orValue("") in variables.ownNodes &&
+          slice.spec.pool.name.startsWith(slice.spec.nodeName + "/") &&
+          slice.metadata.name.startsWith(slice.spec.nodeName + "-corepin-numa-"))
+    {{- end }}
     {{- if $changesNodesOrPods }}
     - message: corepin may change only its own Events
       reason: Forbidden
@@ -88,7 +100,7 @@ kind: ValidatingAdmissionPolicyBinding
 metadata:
   name: {{ $name }}
   labels:
-    {{- include "corepin.selector" . | nindent 4 }}
+    {{- include "corepin.labels" . | nindent 4 }}
 spec:
   policyName: {{ $name }}
   validationActions: [Deny]

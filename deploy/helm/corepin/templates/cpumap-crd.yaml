@@ -12,7 +12,7 @@ kind: CustomResourceDefinition
 metadata:
   name: cpumaps.corepin.nri
   labels:
-    {{- include "corepin.selector" . | nindent 4 }}
+    {{- include "corepin.labels" . | nindent 4 }}
 spec:
   group: corepin.nri
   scope: Cluster

@@ -5,7 +5,7 @@ kind: ClusterRole
 metadata:
   name: {{ .Release.Namespace }}:{{ include "corepin.name" . }}-viewer
   labels:
-    {{- include "corepin.selector" . | nindent 4 }}
+    {{- include "corepin.labels" . | nindent 4 }}
 rules:
   - apiGroups: [corepin.nri]
     resources: [cpumaps]

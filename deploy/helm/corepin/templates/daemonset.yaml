@@ -24,17 +24,16 @@ spec:
   template:
     metadata:
       labels:
-        {{- toYaml $group.selector | nindent 8 }}
+        {{- toYaml (merge (dict) $group.selector ($.Values.podLabels | default dict) ($.Values.commonLabels | default dict)) | nindent 8 }}
         {{- with $group.name }}
         corepin.nri/node-group: {{ quote . }}
         {{- end }}
-        {{- with $.Values.podLabels }}{{ toYaml . | nindent 8 }}{{ end }}
       annotations:
         pool.corepin.nri: shared
         {{ $.Values.tolerateMissingPluginsAnnotation }}: "true"
         {{- with $.Values.podAnnotations }}{{ toYaml . | nindent 8 }}{{ end }}
     spec:
-      serviceAccountName: {{ include "corepin.name" $ }}
+      serviceAccountName: {{ include "corepin.serviceAccount" $ }}
       automountServiceAccountToken: {{ include "corepin.usesApi" $ | default "false" }}
       priorityClassName: {{ $.Values.priorityClassName | quote }}
       # With required_plugins the network plugin's pod waits for corepin, so corepin cannot wait for it.
@@ -42,6 +41,10 @@ spec:
       # To see the host's processes, and to reach the runtime's plugin directory.
       hostPID: true
       enableServiceLinks: false
+      {{- with $.Values.podSecurityContext }}
+      securityContext:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
       # Only an uninstall takes more than a moment.
       terminationGracePeriodSeconds: 60
       {{- include "corepin.scheduling" (list $ $group) | trim | nindent 6 }}
@@ -70,7 +73,11 @@ spec:
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
             - name: COREPIN_POD_NAME
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
+            {{- if include "corepin.servesMetrics" $ }}
             - {name: COREPIN_HTTP_LISTEN, value: "[$(POD_IP)]:{{ $.Values.http.port }}"}
+            {{- else }}
+            - {name: COREPIN_HTTP_LISTEN, value: "off"}
+            {{- end }}
             - {name: COREPIN_CONFIG, value: /etc/corepin/config.yaml}
             - {name: COREPIN_SOCKET, value: {{ $paths.nriSocket | quote }}}
             - {name: COREPIN_STATE_DIR, value: {{ $paths.stateDir | quote }}}
@@ -106,6 +113,9 @@ spec:
             {{- if include "corepin.restoresOnUninstall" $ }}
             - {name: COREPIN_DAEMONSET, value: {{ printf "%s/%s" $.Release.Namespace $group.fullname | quote }}}
             {{- end }}
+            {{- if include "corepin.dra" $ }}
+            - {name: COREPIN_DRA, value: "true"}
+            {{- end }}
             {{- if ($.Values.podResources | default dict).enabled }}
             - {name: COREPIN_PODRESOURCES_SOCKET, value: {{ printf "%s/pod-resources/kubelet.sock" $paths.stateDir | quote }}}
             {{- end }}
@@ -129,9 +139,9 @@ spec:
           resources:
             {{- toYaml $group.resources | nindent 12 }}
           securityContext:
-            privileged: true
-            readOnlyRootFilesystem: true
-            runAsUser: 0
+            {{- $securityContext := dict "privileged" true "readOnlyRootFilesystem" true "runAsUser" 0 }}
+            {{- range $key, $value := $.Values.securityContext }}{{ $_ := set $securityContext $key $value }}{{ end }}
+            {{- toYaml $securityContext | nindent 12 }}
           volumeMounts:
             # The directory, because the runtime makes the socket anew at every start. It is writable and at the
             # node's own path, because corepin keeps files there that the runtime mounts into containers.
@@ -143,6 +153,14 @@ spec:
             - {name: systemd, mountPath: /run/systemd, readOnly: true}
             # Without propagation this mount would keep other pods' volumes busy.
             - {name: kubelet, mountPath: {{ $paths.kubeletDir | quote }}, readOnly: true, mountPropagation: HostToContainer}
+            # Empty directories cover other pods' secrets and volumes, and kubelet's keys.
+            - {name: cover, mountPath: {{ print $paths.kubeletDir "/pods" | quote }}, readOnly: true}
+            - {name: cover, mountPath: {{ print $paths.kubeletDir "/plugins" | quote }}}
+            - {name: cover-pki, mountPath: {{ print $paths.kubeletDir "/pki" | quote }}, readOnly: true}
+            {{- if include "corepin.dra" $ }}
+            - {name: dra-plugin, mountPath: {{ print $paths.kubeletDir "/plugins/cpu.corepin.nri" | quote }}}
+            - {name: dra-registry, mountPath: {{ print $paths.kubeletDir "/plugins_registry" | quote }}}
+            {{- end }}
             {{- if $paths.kubeletConfig }}
             - {name: kubelet-config, mountPath: /host/kubelet-config, readOnly: true}
             {{- end }}
@@ -160,6 +178,13 @@ spec:
         - {name: cgroup, hostPath: {path: /sys/fs/cgroup, type: Directory}}
         - {name: systemd, hostPath: {path: /run/systemd, type: DirectoryOrCreate}}
         - {name: kubelet, hostPath: {path: {{ $paths.kubeletDir | quote }}, type: Directory}}
+        - {name: cover, emptyDir: {}}
+        # Not every node has pki, and a mount point cannot be made in a read-only mount. This makes both.
+        - {name: cover-pki, hostPath: {path: {{ print $paths.kubeletDir "/pki/corepin-empty" | quote }}, type: DirectoryOrCreate}}
+        {{- if include "corepin.dra" $ }}
+        - {name: dra-plugin, hostPath: {path: {{ print $paths.kubeletDir "/plugins/cpu.corepin.nri" | quote }}, type: DirectoryOrCreate}}
+        - {name: dra-registry, hostPath: {path: {{ print $paths.kubeletDir "/plugins_registry" | quote }}, type: Directory}}
+        {{- end }}
         {{- with $paths.kubeletConfig }}
         - {name: kubelet-config, hostPath: {path: {{ dir . | quote }}, type: Directory}}
         {{- end }}

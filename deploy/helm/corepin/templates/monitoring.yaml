@@ -43,7 +43,7 @@ metadata:
   name: {{ include "corepin.name" . }}-dashboard
   namespace: {{ .Release.Namespace }}
   labels:
-    {{- include "corepin.selector" . | nindent 4 }}
+    {{- include "corepin.labels" . | nindent 4 }}
     {{- with .Values.dashboard.labels }}{{ toYaml . | nindent 4 }}{{ end }}
 data:
   corepin.json: |

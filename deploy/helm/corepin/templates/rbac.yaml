@@ -1,7 +1,19 @@
+{{- $serviceAccount := .Values.serviceAccount | default dict }}
+{{- if dig "create" true $serviceAccount }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
-  {{- include "corepin.metadata" (list .) | nindent 2 }}
+  name: {{ include "corepin.serviceAccount" . }}
+  namespace: {{ .Release.Namespace }}
+  labels:
+    {{- include "corepin.labels" . | nindent 4 }}
+  {{- with $serviceAccount.annotations }}
+  annotations:
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
+{{- else if not $serviceAccount.name }}
+{{- fail "serviceAccount.create is false; give the account's name in serviceAccount.name" }}
+{{- end }}
 {{- if include "corepin.usesApi" . }}
 {{- $cpuMap := include "corepin.cpuMap" . }}
 {{- $taint := include "corepin.startupTaint" . }}
@@ -14,14 +26,14 @@ kind: ClusterRole
 metadata:
   name: {{ $name }}
   labels:
-    {{- include "corepin.selector" . | nindent 4 }}
+    {{- include "corepin.labels" . | nindent 4 }}
 rules:
   {{- if include "corepin.kubeletUrl" . }}
   - apiGroups: [""]
     resources: [nodes/configz]
     verbs: [get]
   {{- end }}
-  {{- if or (include "corepin.kubeletUrl" .) .Values.nodeResourceTopology.enabled $cpuMap $taint $condition $restores }}
+  {{- if or (include "corepin.kubeletUrl" .) .Values.nodeResourceTopology.enabled $cpuMap $taint $condition $restores (include "corepin.dra" .) }}
   - apiGroups: [""]
     resources: [nodes]
     verbs: [get]
@@ -40,6 +52,14 @@ rules:
   - apiGroups: [corepin.nri]
     resources: [cpumaps]
     verbs: [get, create, update, delete]
+  {{- end }}
+  {{- if include "corepin.dra" . }}
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceslices]
+    verbs: [watch, create, patch, delete]
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaims]
+    verbs: [get]
   {{- end }}
   {{- if $taint }}
   - apiGroups: [""]
@@ -71,14 +91,14 @@ kind: ClusterRoleBinding
 metadata:
   name: {{ $name }}
   labels:
-    {{- include "corepin.selector" . | nindent 4 }}
+    {{- include "corepin.labels" . | nindent 4 }}
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
   name: {{ $name }}
 subjects:
   - kind: ServiceAccount
-    name: {{ include "corepin.name" . }}
+    name: {{ include "corepin.serviceAccount" . }}
     namespace: {{ .Release.Namespace }}
 {{- if $restores }}
 ---
@@ -108,7 +128,7 @@ roleRef:
   name: {{ include "corepin.name" . }}
 subjects:
   - kind: ServiceAccount
-    name: {{ include "corepin.name" . }}
+    name: {{ include "corepin.serviceAccount" . }}
     namespace: {{ .Release.Namespace }}
 {{- end }}
 {{- end }}

@@ -17,7 +17,7 @@ use serde_json::Value;
 
 use crate::engine::model::policy::{Fences, Partitions, SharedLocality};
 use crate::engine::model::{CpuSet, Kind, TroubleKind};
-use crate::engine::report::{Item, KubeletReport, MapNode, Method, Pools, Report, State, WaitingReport};
+use crate::engine::report::{ClaimReport, Item, KubeletReport, MapNode, Method, Pools, Report, State, WaitingReport};
 use crate::util::text;
 
 pub const CPUMAPS: &str = "/apis/corepin.nri/v1alpha1/cpumaps";
@@ -54,6 +54,8 @@ pub struct CpuMap {
     pinned: Vec<Listed>,
     shared: Vec<Listed>,
     loans: Loans,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    claims: Vec<ClaimReport>,
     /// About the containers that wait.
     warnings: Vec<Warning>,
 }
@@ -139,6 +141,7 @@ impl CpuMap {
             pools: report.pools,
             map: report.map,
             loans,
+            claims: report.claims,
             warnings,
         }
     }
@@ -149,11 +152,15 @@ impl CpuMap {
         serde_json::from_value(object.get_mut("status").map(Value::take).unwrap_or_default())
     }
 
-    /// Whether a container of this pod runs or waits on the node.
+    /// Whether this pod has a claim on the node, or a container that runs or waits there.
     pub fn has_pod(&self, namespace: &str, pod: &str) -> bool {
         let prefix = format!("{namespace}/{pod}/");
         let live = self.pinned.iter().chain(&self.shared).filter_map(containers::name);
-        live.chain(self.waiting.iter().map(|waiting| waiting.name.as_str())).any(|name| name.starts_with(&prefix))
+        let has_claim = self.claims.iter().any(|claim| claim.namespace == namespace && claim.pod == pod);
+        has_claim
+            || live
+                .chain(self.waiting.iter().map(|waiting| waiting.name.as_str()))
+                .any(|name| name.starts_with(&prefix))
     }
 
     /// What the object does not hold is left empty, and its times are 0.
@@ -191,6 +198,7 @@ impl CpuMap {
             pools: Pools { lent: self.loans.lent, ..self.pools },
             map: self.map,
             containers,
+            claims: self.claims,
             history: self.warnings.into_iter().map(Warning::into_item).collect(),
             ..Report::default()
         };

@@ -34,7 +34,7 @@ impl FullNode {
         let pod = Pod { name: name.into(), uid: name.into(), ..Pod::default() };
         let now = Duration::from_secs(self.second);
         let container = Container { pod, ..Container::default() };
-        self.pods.push((Waiting { container, count: 2, since: now, last_asked: now }, kind));
+        self.pods.push((Waiting { container, count: 2, since: now, last_asked: now, has_lost_a_race: false }, kind));
     }
 
     fn pass(&mut self, seconds: u64) {

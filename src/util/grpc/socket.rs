@@ -10,15 +10,15 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::task::JoinSet;
 use tokio::time::{interval, sleep};
 
-use super::Trouble;
-use super::service::Service;
+use super::{Service, connection};
 use crate::util::clients::PAUSE_AFTER_ACCEPT_ERROR;
+use crate::util::fault::Fault;
 
 /// Clients keep their connections for good, so none is ended to make room for another.
 const MAX_CLIENTS: usize = 64;
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
-pub async fn serve(path: PathBuf, service: Service, trouble: Trouble) {
+pub async fn serve<S: Service>(path: PathBuf, service: S, trouble: Fault) {
     let mut clients = JoinSet::new();
     let mut checks = interval(CHECK_INTERVAL);
     loop {
@@ -26,7 +26,7 @@ pub async fn serve(path: PathBuf, service: Service, trouble: Trouble) {
         let (listener, inode) = match bind(&path).await {
             Ok(bound) => bound,
             Err(error) => {
-                trouble.set(Some(format!("cannot serve podresources at {}: {error}", path.display())));
+                trouble.set(Some(format!("cannot serve {} at {}: {error}", S::NAME, path.display())));
                 continue;
             }
         };
@@ -34,7 +34,9 @@ pub async fn serve(path: PathBuf, service: Service, trouble: Trouble) {
         loop {
             tokio::select! {
                 accepted = listener.accept() => match accepted {
-                    Ok((client, _)) if clients.len() < MAX_CLIENTS => drop(clients.spawn(service.clone().serve(client))),
+                    Ok((client, _)) if clients.len() < MAX_CLIENTS => {
+                        clients.spawn(connection::serve(service.clone(), client));
+                    }
                     Ok(_) => trouble.set(Some(format!(
                         "{} has {MAX_CLIENTS} connections, and turns more away; look for a client that leaks them",
                         path.display()

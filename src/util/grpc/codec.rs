@@ -1,4 +1,4 @@
-//! Has tonic carry messages as they are. Only `answers` looks into them.
+//! Has tonic carry messages as they are.
 
 use bytes::{Buf, BufMut, Bytes};
 use tonic::Status;

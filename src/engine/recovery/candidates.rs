@@ -1,13 +1,13 @@
 //! Which CPUs each container keeps, when the sources disagree or two containers seem to have the same ones.
 //!
-//! Each source's word on each container is a claim. The claims are sorted by how much speaks against them, and the
+//! Each source's word on each container is a candidate. The candidates are sorted by how much speaks against them, and the
 //! ledger grants each unless a better one has taken its container or its CPUs.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Checkpoint, SavedContainer, Survey, mixed};
-use crate::engine::ledger::{Claim, Entry, Holder, Ledger, Mode, Reason};
+use crate::engine::ledger::{Candidate, Entry, Holder, Ledger, Mode, Reason};
 use crate::engine::model::policy::{Pool, Smt};
 use crate::engine::model::rules::exclusive_cpus;
 use crate::engine::model::{ContainerId, CpuSet, Phase};
@@ -28,7 +28,7 @@ enum Source {
     Runtime,
 }
 
-/// What speaks against a claim. It is compared field by field, so the first field weighs most.
+/// What speaks against a candidate. It is compared field by field, so the first field weighs most.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Objections {
     /// The CPUs are too many, too few, or reserved by the administrator.
@@ -55,17 +55,17 @@ impl Evidence<'_> {
 }
 
 /// The best come first. Containers that get nothing by these are placed afresh when the ledger is rebalanced.
-pub fn claims(survey: &Survey, ledger: &Ledger, saved: &Checkpoint) -> Vec<Claim> {
+pub fn candidates(survey: &Survey, ledger: &Ledger, saved: &Checkpoint) -> Vec<Candidate> {
     if ledger.mode() != Mode::Active {
         return Vec::new();
     }
     let evidence = Evidence { cpusets: survey.cpusets(), saved };
     let pools = shared_pools(ledger, &evidence);
-    let mut claims: Vec<_> =
-        ledger.containers.iter().flat_map(|entry| claims_of(entry, ledger, &evidence, &pools)).collect();
-    claims.sort_by(|(one, _), (other, _)| one.cmp(other));
-    drop_claims_on_occupied_cpus(&mut claims);
-    claims.into_iter().map(|(_, claim)| claim).collect()
+    let mut candidates: Vec<_> =
+        ledger.containers.iter().flat_map(|entry| candidates_of(entry, ledger, &evidence, &pools)).collect();
+    candidates.sort_by(|(one, _), (other, _)| one.cmp(other));
+    drop_those_on_occupied_cpus(&mut candidates);
+    candidates.into_iter().map(|(_, candidate)| candidate).collect()
 }
 
 /// How many CPUs the container may keep at most. One that lost its right to them in a reload still keeps what it has.
@@ -103,12 +103,12 @@ fn shared_pools(ledger: &Ledger, evidence: &Evidence<'_>) -> BTreeSet<CpuSet> {
 }
 
 /// What each source says of the container, if that could be a grant.
-fn claims_of(
+fn candidates_of(
     entry: &Entry,
     ledger: &Ledger,
     evidence: &Evidence<'_>,
     pools: &BTreeSet<CpuSet>,
-) -> Vec<(Objections, Claim)> {
+) -> Vec<(Objections, Candidate)> {
     let Some(count) = cpus_to_keep(entry, evidence) else { return Vec::new() };
     let (saved, topology) = (evidence.saved_grant(entry), ledger.pools.topology());
     let saved_cores = saved.filter(|saved| saved.reasons.contains(&Reason::OneThread)).map(|saved| &saved.cpus);
@@ -134,7 +134,7 @@ fn claims_of(
     let in_state_file = saved.map(|saved| &saved.cpus);
     let sources = [(Source::Cgroup, in_cgroup), (Source::StateFile, in_state_file), (Source::Runtime, in_report)];
 
-    let mut claims = Vec::new();
+    let mut candidates = Vec::new();
     for (source, said) in sources {
         let Some(said) = said else { continue };
         let Some(cpus) = (said & ledger.pools.machine()).non_empty() else { continue };
@@ -162,7 +162,7 @@ fn claims_of(
             not_in_state_file: !is_saved,
             source,
         };
-        let claim = Claim {
+        let candidate = Candidate {
             id: entry.container.id.clone(),
             cpus,
             is_one_thread,
@@ -175,9 +175,9 @@ fn claims_of(
                 None => entry.container.cpus_variable.iter().cloned().collect(),
             },
         };
-        claims.push((objections, claim));
+        candidates.push((objections, candidate));
     }
-    claims
+    candidates
 }
 
 /// Parked CPUs are in the shared pool, so a container that waits there or is mixed runs on them too. They are its own
@@ -219,13 +219,13 @@ fn looks_like_shared_pool(cpus: &CpuSet, has_size_of_grant: bool, ledger: &Ledge
 }
 
 /// The state file and the report never take CPUs that another container's cgroup shows it to run on.
-fn drop_claims_on_occupied_cpus(claims: &mut Vec<(Objections, Claim)>) {
-    let in_cgroups = claims.iter().filter(|(objections, _)| !objections.not_in_cgroup);
+fn drop_those_on_occupied_cpus(candidates: &mut Vec<(Objections, Candidate)>) {
+    let in_cgroups = candidates.iter().filter(|(objections, _)| !objections.not_in_cgroup);
     let runs_on: BTreeMap<ContainerId, CpuSet> =
-        in_cgroups.map(|(_, claim)| (claim.id.clone(), claim.cpus.clone())).collect();
+        in_cgroups.map(|(_, candidate)| (candidate.id.clone(), candidate.cpus.clone())).collect();
     let occupied: CpuSet = runs_on.values().collect();
-    claims.retain(|(_, claim)| {
-        let own = runs_on.get(&claim.id).cloned().unwrap_or_default();
-        !(&claim.cpus - &own).intersects(&occupied)
+    candidates.retain(|(_, candidate)| {
+        let own = runs_on.get(&candidate.id).cloned().unwrap_or_default();
+        !(&candidate.cpus - &own).intersects(&occupied)
     });
 }
