@@ -1,4 +1,4 @@
-# The worked example of docs/placement.md.
+# The worked example of docs/reference/placement.md.
 kind: Scenario
 shape: sockets=2,caches=2,cores=4,threads=2
 config:

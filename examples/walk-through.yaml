@@ -1,6 +1,6 @@
 # corepin simulate examples/walk-through.yaml
 #
-# Steps: start, apply (a file of manifests), stop, restart, resize, offline, online. See docs/simulate.md.
+# Steps: start, apply (a file of manifests), stop, restart, resize, offline, online. See docs/reference/simulate.md.
 kind: Scenario
 shape: cores=4,threads=2
 config:

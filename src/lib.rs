@@ -1,7 +1,7 @@
 //! corepin gives whole-CPU containers of Guaranteed pods exclusive, NUMA-aligned CPUs.
 //!
 //! This is a program, not a library: its interfaces are the command line, the configuration file,
-//! pod annotations, JSON output and metrics. `docs/architecture.md` describes the modules.
+//! pod annotations, JSON output and metrics. `docs/dev/architecture.md` describes the modules.
 
 mod cli;
 mod daemon;

@@ -12,7 +12,7 @@ jobs:
     runs-on: ubuntu-24.04
     timeout-minutes: 45
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@11bd71901bbe5b1630ceea73d27597364c9af683 # v4.2.2
       - uses: mamba-org/setup-micromamba@v2
         with: {micromamba-binary-path: /usr/local/bin/micromamba}
       - run: rustup toolchain install 1.95 --component clippy,rustfmt && rustup default 1.95
@@ -24,7 +24,7 @@ jobs:
     runs-on: ubuntu-24.04-arm
     timeout-minutes: 45
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@11bd71901bbe5b1630ceea73d27597364c9af683 # v4.2.2
       - run: rustup toolchain install 1.95 && rustup default 1.95
       - run: cargo test --locked --lib --test plugin
       - run: docker build .
@@ -44,6 +44,9 @@ jobs:
           - hack/e2e-numa newest
           - hack/e2e-numa 6.12 partitions
           - hack/e2e-upgrade
+          - hack/e2e-lifecycle
+          - hack/e2e-dra
+          - hack/check-signing
           - hack/e2e-fleet churn
           - hack/e2e-migrate
           - hack/e2e-podresources
@@ -53,7 +56,7 @@ jobs:
           - hack/fuzz
           - hack/check-release --advisories
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@11bd71901bbe5b1630ceea73d27597364c9af683 # v4.2.2
         # hack/e2e-upgrade builds an older commit.
         with: {fetch-depth: 0}
       - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"

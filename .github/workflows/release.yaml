@@ -18,7 +18,7 @@ jobs:
     runs-on: ${{ matrix.runner }}
     timeout-minutes: 45
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@11bd71901bbe5b1630ceea73d27597364c9af683 # v4.2.2
       - run: hack/package check-tag "$GITHUB_REF_NAME"
       - run: rustup toolchain install 1.95 && rustup default 1.95
       - name: Build the image, and take the binary from it
@@ -30,7 +30,7 @@ jobs:
       - name: Test that binary
         run: COREPIN_TEST_BINARY=$PWD/corepin cargo test --locked --lib --test plugin
       - run: hack/package binary corepin dist
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@ea165f8d65b6e75b540449e92b4886f43607fa02 # v4.6.2
         with:
           name: ${{ matrix.arch }}
           path: |
@@ -44,12 +44,17 @@ jobs:
     permissions:
       contents: write
       packages: write
+      # For signatures and attestations.
+      id-token: write
+      attestations: write
     env:
       GH_TOKEN: ${{ github.token }}
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/download-artifact@v4
+      - uses: actions/checkout@11bd71901bbe5b1630ceea73d27597364c9af683 # v4.2.2
+      - uses: actions/download-artifact@d3f86a106a0bac45b974a628896c90dbdf5c8093 # v4.3.0
         with: {merge-multiple: true}
+      - uses: sigstore/cosign-installer@faadad0cce49287aee09b3a48701e75088a2c6ad # v4.0.0
+      - uses: anchore/sbom-action/download-syft@v0
       - name: Sign in to the registry
         run: |
           docker login ghcr.io --username "$GITHUB_ACTOR" --password-stdin <<<"$GH_TOKEN"
@@ -68,8 +73,17 @@ jobs:
         run: |
           hack/package chart "$IMAGE" dist
           helm push "dist/corepin-$VERSION.tgz" "oci://${IMAGE%/*}/charts"
-      - name: Publish the files
+      - name: Sign the image and the files
         run: |
           digest=$(docker buildx imagetools inspect "$IMAGE:$VERSION" --format '{{json .Manifest}}' | jq -r .digest)
-          (cd dist && sha256sum -- *) >SHA256SUMS
-          gh release create "$GITHUB_REF_NAME" dist/* SHA256SUMS --verify-tag --generate-notes --notes "Image: \`$IMAGE@$digest\`"
+          echo "DIGEST=$digest" >>"$GITHUB_ENV"
+          hack/package sbom dist
+          hack/package sign dist
+          cosign sign --yes "$IMAGE@$digest"
+          cosign attest --yes --type spdxjson --predicate "dist/corepin-$VERSION.spdx.json" "$IMAGE@$digest"
+      - uses: actions/attest-build-provenance@e8998f949152b193b063cb0ec769d69d929409be # v2.4.0
+        with: {subject-checksums: dist/SHA256SUMS}
+      - uses: actions/attest-build-provenance@e8998f949152b193b063cb0ec769d69d929409be # v2.4.0
+        with: {subject-name: "${{ env.IMAGE }}", subject-digest: "${{ env.DIGEST }}", push-to-registry: true}
+      - name: Publish the files
+        run: gh release create "$GITHUB_REF_NAME" dist/* --verify-tag --generate-notes --notes "Image: \`$IMAGE@$DIGEST\`"

@@ -146,7 +146,7 @@ use_tools() {
       etcd) dir=$(deb forky etcd-server)/usr/bin ;;
       kubectl) dir=$(conda "kubernetes-client=$kubernetes_version") ;;
       kube-apiserver) dir=$(conda "kubernetes-server=$kubernetes_version") ;;
-      actionlint | cargo-deny | grpcurl) dir=$(conda "$tool") ;;
+      actionlint | cargo-deny | cosign | grpcurl | syft) dir=$(conda "$tool") ;;
       helm) dir=$(conda kubernetes-helm) ;;
       promtool | prometheus) dir=$(deb host prometheus)/usr/bin ;;
       shellcheck)

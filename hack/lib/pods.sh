@@ -92,7 +92,7 @@ bring_corepin_back() {
   kubectl --namespace kube-system delete pods --selector app.kubernetes.io/name=corepin >/dev/null
 }
 
-# set_kubelet_policy static|none: as docs/install.md has it.
+# set_kubelet_policy static|none: as docs/migrate.md has it.
 set_kubelet_policy() {
   on_node sh -c "systemctl stop kubelet && cd /var/lib/kubelet && rm -f cpu_manager_state &&
     sed -i '/^cpuManagerPolicy:/d' config.yaml && echo 'cpuManagerPolicy: $1' >>config.yaml && systemctl start kubelet"

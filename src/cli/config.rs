@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
 
+use super::chart_values;
 use crate::edge::sysfs::Sysfs;
 use crate::edge::{config, kubelet};
 use crate::engine::model::CpuSet;
@@ -16,7 +17,8 @@ use crate::util::{files, text};
 pub enum Command {
     /// Validate a configuration, and check its reservation against a machine
     #[command(
-        after_help = "Examples:\n  corepin config check config.yaml\n  corepin config check --any-machine config.yaml"
+        after_help = "Examples:\n  corepin config check config.yaml\n  corepin config check --any-machine config.yaml\n  \
+                      corepin config check --any-machine --values values.yaml"
     )]
     Check {
         /// A YAML or JSON file, or - for standard input
@@ -26,6 +28,12 @@ pub enum Command {
         /// Skip the check against a machine, for a file that is meant for other nodes
         #[arg(long)]
         any_machine: bool,
+        /// The file has the Helm chart's values: check its config, and that of each node group
+        #[arg(long)]
+        values: bool,
+        /// The node group that the machine is in [default: none]
+        #[arg(long, value_name = "NAME", requires = "values")]
+        group: Option<String>,
     },
     /// Print the configuration's JSON Schema, for editors
     Schema,
@@ -66,9 +74,11 @@ pub fn load(file: &Path, online: Option<&CpuSet>) -> Result<Policy> {
 
 pub fn run(command: Command) -> Result<()> {
     match command {
-        Command::Check { file, sys, any_machine } => {
+        Command::Check { file, sys, any_machine, values, group } => {
             let topology = (!any_machine).then(|| Sysfs::new(&sys.sysfs).topology()).transpose()?;
-            let policy = load(&file, topology.as_ref().map(|topology| &topology.online))?;
+            let online = topology.as_ref().map(|topology| &topology.online);
+            let policy =
+                if values { chart_values::load(&file, group.as_deref(), online)? } else { load(&file, online)? };
             super::print(&format!("# ok: the configuration is valid, and means\n{}", serde_saphyr::to_string(&policy)?))
         }
         Command::Schema => {

@@ -1,6 +1,7 @@
 //! The command line.
 
 mod affinity;
+mod chart_values;
 mod config;
 mod doctor;
 mod explain;

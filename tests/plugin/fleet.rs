@@ -160,7 +160,7 @@ fn the_advice_for_a_failed_write_fits_its_cause() {
     }
 }
 
-/// docs/fleet.md has these sizes. `--nocapture` prints them.
+/// docs/reference/cluster.md has these sizes. `--nocapture` prints them.
 #[test]
 fn the_cpumap_of_a_full_large_node_stays_small() {
     let small = Machine { nodes: 2, cores: 16, threads: 2, split: true, isolated: "" };

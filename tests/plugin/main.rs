@@ -16,6 +16,7 @@ mod from_kubelet;
 mod kernel;
 mod kubelet;
 mod kubevirt;
+mod manual;
 mod metrics_port;
 mod migrate;
 mod mock_http;

@@ -8,7 +8,7 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# corepin's configuration (docs/configuration.md). Changes apply in place, without a rollout.
+# corepin's configuration (docs/reference/configuration.md). Changes apply in place, without a rollout.
 config:
   version: 1
 
@@ -45,7 +45,7 @@ updateStrategy:
 minReadySeconds: 0
 
 # No CPU limit: a throttled reply can miss the runtime's deadline. The request is a share of a busy
-# node, not what corepin uses (docs/performance.md).
+# node, not what corepin uses (docs/dev/benchmarks.md).
 resources:
   requests:
     cpu: 50m
@@ -59,7 +59,7 @@ paths:
   nriPluginDir: /opt/nri/plugins
   # kubelet's root directory.
   kubeletDir: /var/lib/kubelet
-  # The next three matter where kubelet's /configz is closed. docs/install.md has them for each distribution.
+  # The next three matter where kubelet's /configz is closed. docs/reference/kubelet.md has them for each distribution.
   # kubelet's --config, if it is not config.yaml in kubeletDir.
   kubeletConfig: ""
   # Its --config-dir.
@@ -94,7 +94,7 @@ log:
 events:
   enabled: true
 
-# Publishes a CpuMap for each node, for `kubectl get cpumaps` and `kubectl corepin` (docs/fleet.md).
+# Publishes a CpuMap for each node, for `kubectl get cpumaps` and `kubectl corepin` (docs/reference/cluster.md).
 cpuMap:
   enabled: true
 
@@ -111,7 +111,7 @@ nodeCondition:
 admissionPolicy:
   enabled: true
 
-# Serves kubelet's podresources API with corepin's CPUs in it (docs/podresources.md).
+# Serves kubelet's podresources API with corepin's CPUs in it (docs/reference/podresources.md).
 podResources:
   enabled: false
 

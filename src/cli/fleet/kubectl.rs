@@ -6,6 +6,8 @@ use std::process::{Command, Output, Stdio};
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
+use crate::util::text;
+
 #[derive(clap::Args)]
 pub struct Kubectl {
     /// For explain, the pod's namespace; otherwise corepin's [default: the context's; all]
@@ -17,6 +19,9 @@ pub struct Kubectl {
     /// The kubeconfig file to use
     #[arg(long, global = true, value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
+    /// The user to act as
+    #[arg(long = "as", global = true, value_name = "USER")]
+    user: Option<String>,
 }
 
 /// kubectl's flag for one namespace, or for all.
@@ -26,14 +31,14 @@ pub fn scope(namespace: Option<&str>) -> String {
 
 impl Kubectl {
     pub fn command(&self) -> Command {
-        self.program("kubectl", "--context")
+        self.program("kubectl", "--context", "--as")
     }
 
     pub fn helm(&self) -> Command {
-        self.program("helm", "--kube-context")
+        self.program("helm", "--kube-context", "--kube-as-user")
     }
 
-    fn program(&self, name: &str, context_flag: &str) -> Command {
+    fn program(&self, name: &str, context_flag: &str, user_flag: &str) -> Command {
         let mut command = Command::new(name);
         if let Some(context) = &self.context {
             command.arg(context_flag).arg(context);
@@ -41,7 +46,16 @@ impl Kubectl {
         if let Some(file) = &self.kubeconfig {
             command.arg("--kubeconfig").arg(file);
         }
+        if let Some(user) = &self.user {
+            command.arg(user_flag).arg(user);
+        }
         command
+    }
+
+    /// The context and its server's address.
+    pub fn cluster(&self) -> Result<String> {
+        let fields = "--output=jsonpath={.contexts[0].name} ({.clusters[0].cluster.server})";
+        Ok(text::bounded(&self.text(&["config", "view", "--minify", fields])?, 300))
     }
 
     /// kubectl's errors and a login's prompts go straight to the terminal.

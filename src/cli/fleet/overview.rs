@@ -98,6 +98,15 @@ impl Overview {
         Ok(Self { nodes: nodes.into_values().collect() })
     }
 
+    /// Keeps the nodes that have these labels.
+    pub fn select(&mut self, kubectl: &Kubectl, labels: &str) -> Result<()> {
+        let rows = kubectl.rows(&["nodes", &format!("--selector={labels}")], [".metadata.name"])?;
+        let selected: BTreeSet<String> = rows.into_iter().flatten().collect();
+        self.nodes.retain(|node| selected.contains(&node.node));
+        ensure!(!self.nodes.is_empty(), "corepin runs on no node with the labels {}", text::name(labels));
+        Ok(())
+    }
+
     pub fn is_healthy(&self) -> bool {
         self.nodes.iter().all(|node| node.is_active() && node.troubles.is_empty())
     }

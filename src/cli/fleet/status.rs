@@ -19,6 +19,9 @@ pub struct Args {
     /// A line for each node, even if there is only one
     #[arg(short = 'A', long, conflicts_with = "node")]
     all_nodes: bool,
+    /// A line for each node that has these labels, as in kubectl get nodes -l
+    #[arg(short = 'l', long, value_name = "LABELS", conflicts_with = "node")]
+    selector: Option<String>,
     /// Where one node's answer comes from
     #[arg(long, default_value = "auto")]
     source: Source,
@@ -31,9 +34,10 @@ pub struct Args {
 pub fn run(kubectl: &Kubectl, args: &Args) -> Result<bool> {
     let namespace = kubectl.namespace.as_deref();
     let pods = plugin_pods::list_for(args.source, kubectl, namespace, args.node.as_deref())?;
+    let wants_overview = args.all_nodes || args.selector.is_some();
     let is_one_node = match (&args.node, &pods) {
         (Some(_), _) => true,
-        (None, Some(pods)) => !args.all_nodes && pods.len() == 1 && !has_other_nodes(kubectl, &pods[0].node),
+        (None, Some(pods)) => !wants_overview && pods.len() == 1 && !has_other_nodes(kubectl, &pods[0].node),
         (None, None) => false,
     };
     let node = match (pods, &args.node) {
@@ -47,9 +51,12 @@ pub fn run(kubectl: &Kubectl, args: &Args) -> Result<bool> {
         (_, Some(node)) => node.clone(),
         (pods, None) => {
             // The pods of one namespace say nothing about the other nodes.
-            let overview = Overview::fetch(kubectl, pods.as_deref().filter(|_| namespace.is_none()))?;
+            let mut overview = Overview::fetch(kubectl, pods.as_deref().filter(|_| namespace.is_none()))?;
+            if let Some(selector) = &args.selector {
+                overview.select(kubectl, selector)?;
+            }
             match overview.only_node() {
-                Some(node) if !args.all_nodes && pods.is_none() => node.to_owned(),
+                Some(node) if !wants_overview && pods.is_none() => node.to_owned(),
                 _ => return show_overview(&overview, args),
             }
         }

@@ -45,6 +45,12 @@ pub struct Args {
     /// corepin's configuration [default: the scenario's, else built-in settings]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
+    /// Take the configuration from a values file of the Helm chart
+    #[arg(long, value_name = "FILE", conflicts_with = "config")]
+    values: Option<PathBuf>,
+    /// The node group in those values that the machine is in [default: none]
+    #[arg(long, value_name = "NAME", requires = "values")]
+    group: Option<String>,
     /// The NUMA node of each device of a pod, or of all pods of a workload: trainer=0,0,1. Can be repeated
     #[arg(long, value_name = "[NAMESPACE/]NAME=NODES")]
     device_nodes: Vec<DeviceNodes>,
@@ -97,6 +103,9 @@ fn machine(args: &Args, script: &Script) -> Result<Topology> {
 }
 
 fn policy(args: &Args, script: &Script, machine: &Topology) -> Result<Policy> {
+    if let Some(file) = &args.values {
+        return super::chart_values::load(file, args.group.as_deref(), Some(&machine.online));
+    }
     Ok(match (&args.config, &script.config) {
         (Some(file), _) => super::config::load(file, Some(&machine.online))?,
         (None, Some((text, file))) => {

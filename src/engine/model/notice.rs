@@ -146,8 +146,7 @@ mod tests {
     /// Alerts and dashboards match on these names, so a renamed variant has to fail a test.
     #[test]
     fn the_manual_has_every_name() {
-        let manual =
-            [include_str!("../../../docs/metrics.md"), include_str!("../../../docs/troubleshooting.md")].concat();
+        let manual = include_str!("../../../docs/reference/events.md");
         for name in Kind::VARIANTS.iter().chain(TroubleKind::VARIANTS).filter(|name| **name != "Trouble") {
             assert!(manual.contains(&format!("`{name}`")), "{name}");
         }

@@ -7,6 +7,7 @@ mod daemonset;
 mod nodes;
 mod objects;
 
+use std::io::{self, IsTerminal};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -29,6 +30,12 @@ pub struct Args {
     /// Remove the release even if some nodes could not be cleaned
     #[arg(long)]
     force: bool,
+    /// Say what would be removed, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Do not ask first, as it does on a terminal
+    #[arg(short, long)]
+    yes: bool,
 }
 
 struct Release {
@@ -50,6 +57,14 @@ pub fn run(kubectl: &Kubectl, args: &Args) -> Result<bool> {
         ensure!(status.status.success(), "helm status failed: {}", String::from_utf8_lossy(&status.stderr).trim());
     }
     let mut progress = Progress::before(kubectl, &release)?;
+    let (nodes, cluster) = (text::count(progress.nodes().count(), "node"), kubectl.cluster()?);
+    print(&format!("This unpins every container on {nodes} of {cluster}, and removes the release {release}.\n"))?;
+    if args.dry_run {
+        return print("Nothing was changed, because of --dry-run.\n").map(|()| true);
+    }
+    if !args.yes && io::stdin().is_terminal() {
+        confirm()?;
+    }
     note(&format!("Cleaning the nodes of the release {release}."));
     for daemonset in &release.daemonsets {
         daemonset.start_cleaning(kubectl)?;
@@ -76,6 +91,14 @@ pub fn run(kubectl: &Kubectl, args: &Args) -> Result<bool> {
     release.remove(kubectl)?;
     print(&format!("Removed the release {release}.\n"))?;
     Ok(not_cleaned.is_empty())
+}
+
+fn confirm() -> Result<()> {
+    note("Go on? [y/N]");
+    let mut answer = String::new();
+    io::stdin().read_line(&mut answer)?;
+    ensure!(["y", "yes"].contains(&answer.trim().to_lowercase().as_str()), "nothing was changed");
+    Ok(())
 }
 
 impl Release {
