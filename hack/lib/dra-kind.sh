@@ -49,6 +49,12 @@ leaves_alone "a DaemonSet's" "containers: [$(app 1)]" 'ownerReferences: [{apiVer
 leaves_alone "another namespace" "containers: [$(app 1)]" 'namespace: plain'
 at_once "and a claim of the pod's own" mine claimed_size "resourceClaims: [{name: a, resourceClaimTemplateName: mine}], containers: [$(app 1)]"
 
+leaves_alone "a Windows pod" "nodeSelector: {kubernetes.io/os: windows}, containers: [$(app 1)]"
+kubectl delete resourceclaimtemplates --all >/dev/null
+expect "and every pod of a namespace that has lost its templates" none claimed_size "containers: [$(app 1)]"
+install_chart "${with_dra[@]}" --set 'dra.namespaces={default}'
+expect "until helm upgrade" 1 claimed_size "containers: [$(app 1)]"
+
 say "a pod with a claim"
 burstable web && await web
 guaranteed db 1
@@ -101,7 +107,8 @@ say "a claim that kubelet never unprepares"
 on_node sh -c 'systemctl stop kubelet && rm /var/lib/kubelet/dra_manager_state'
 kubectl delete pod db --force &>/dev/null
 on_node systemctl start kubelet
-expect "is held at first, without its pod" "*claim*No container of it is pinned*" corepin explain db
+unused() { corepin status -o json | jq -r '.claims[].unused'; }
+expect "is held at first, without its pod" "$grant" unused
 patience=200 expect "and ends when corepin has asked the API server" "" claims
 
 say "a pod without a claim"

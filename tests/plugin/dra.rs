@@ -250,3 +250,11 @@ fn a_malformed_or_foreign_claim_gets_its_cause_and_changes_nothing() {
     assert_contains(&node.host.corepin.told("ClaimRejected"), "cannot prepare the claim default/db");
     assert_eq!(node.claimed(), "2-3");
 }
+
+#[test]
+fn isolcpus_are_not_on_offer() {
+    let mut node = Node::new();
+    Machine { isolated: "6-7", ..TWO_NODES }.write(&node.host.corepin.path("sys"));
+    node.host.start_corepin();
+    until("3 2", || node.capacity());
+}

@@ -91,17 +91,20 @@ pub async fn keep_current(
 
 impl Publisher<'_> {
     /// Returns when the API server ends the watch, which it does after 30 to 60 minutes.
-    async fn follow(&mut self, latest: &mut watch::Receiver<Option<Capacity>>, mut done: impl FnMut()) -> Result<()> {
+    async fn follow(
+        &mut self,
+        latest: &mut watch::Receiver<Option<Capacity>>,
+        mut is_working: impl FnMut(),
+    ) -> Result<()> {
         let selector = format!("spec.nodeName%3D{},spec.driver%3D{DRIVER}", self.node);
         let mut events = std::pin::pin!(api::watch(self.client, SLICES, &selector, &self.resource_version).await?);
         loop {
             let wanted = describe(self.node, &latest.borrow_and_update().clone().unwrap_or_default());
             self.write(wanted).await?;
-            done();
             tokio::select! {
                 changed = latest.changed() => changed?,
                 event = tokio::time::timeout(LONGEST_SILENCE, events.next()) => match event {
-                    Ok(Some(event)) => self.note(event?)?,
+                    Ok(Some(event)) => self.note(event?).map(|()| is_working())?,
                     Ok(None) | Err(_) => return Ok(()),
                 },
             }

@@ -123,6 +123,8 @@ impl ContainerState {
             && !self.in_flight.may_still_arrive(runtime_is_busy)
             && (was_believed_right || last_update == LastUpdate::MayBeLost);
         if is_surprise {
+            // Whatever has undone its CPUs may have undone its memory nodes, which are not read.
+            self.cgroup.values.mems = None;
             // If the cgroup has what was sent last, that update did arrive, after a newer write.
             if last_update == LastUpdate::Sent && self.record.values.cpus.as_ref() != Some(&found) {
                 self.record.values.cpus = None;

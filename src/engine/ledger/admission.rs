@@ -30,14 +30,21 @@ impl Ledger {
             return self.admit_past_the_limit(&entry);
         }
 
+        self.follow_growth_of_pod(&entry);
         let may_refuse = self.may_refuse(&entry);
         let outcome =
             if may_refuse { self.allocator().choose_in_turn(&entry) } else { self.allocator().choose(&entry) };
         if let Outcome::Short(shortage) = &outcome
             && may_refuse
         {
-            let has_short_claim = self.claims.of_pod(&entry.container.pod.uid).any(PreparedClaim::is_short);
-            let has_lost_a_race = has_short_claim || matches!(shortage.obstacle, Obstacle::Claimed { .. });
+            let has_lost_a_race = match shortage.obstacle {
+                Obstacle::Claimed { .. } => true,
+                // With a whole claim it is the size that is wrong, and would be on any node.
+                Obstacle::WholeCores { .. } => {
+                    self.claims.of_pod(&entry.container.pod.uid).any(PreparedClaim::is_short)
+                }
+                _ => self.claims.of_pod(&entry.container.pod.uid).next().is_some(),
+            };
             self.queue.refused(&entry.container, shortage.wanted, has_lost_a_race, self.now);
             return Err(self.refuse(&entry.container, Refusal::Shortage(shortage.clone())));
         }
@@ -112,6 +119,14 @@ impl Ledger {
         let pod_request = self.pods.resized_to(uid).or(of_a_sibling).unwrap_or(container.pod.request);
         let siblings: Vec<&Container> = self.containers.of_pod(uid).map(|other| &other.container).collect();
         Requester::infer(container, &siblings, pod_request)
+    }
+
+    /// A pod can grow unannounced while its container is stopped. The next instance then shows the new size.
+    fn follow_growth_of_pod(&mut self, entry: &Entry) {
+        let (uid, shown) = (&entry.container.pod.uid, entry.container.effective_request());
+        if entry.requester.is_pod_level() && self.pods.resized_to(uid).is_some_and(|announced| announced < shown) {
+            self.pods.set_resized_to(uid, shown);
+        }
     }
 
     fn may_refuse(&self, entry: &Entry) -> bool {

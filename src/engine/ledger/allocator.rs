@@ -71,7 +71,7 @@ impl Allocator<'_> {
     }
 
     /// The free CPUs that the node's placement rules let a container have.
-    pub fn free_by_the_nodes_rules(&self) -> CpuSet {
+    fn free_by_the_nodes_rules(&self) -> CpuSet {
         let rules = self.ledger.policy.placement;
         let topology = self.ledger.pools.topology();
         let mut free = self.free();
@@ -82,6 +82,13 @@ impl Allocator<'_> {
             free = topology.cores.iter().filter(|core| core.is_subset(&free)).collect();
         }
         free
+    }
+
+    /// The scheduler cannot tell isolcpus from other CPUs, so claims get them only where every grant is meant to.
+    pub fn free_for_claims(&self) -> CpuSet {
+        let free = self.free_by_the_nodes_rules();
+        let isolated = &self.ledger.pools.topology().isolated;
+        if self.ledger.policy.placement.isolcpus == Isolcpus::Prefer { free } else { &free - isolated }
     }
 
     /// The most CPUs that one more container could get on a single NUMA node.
@@ -415,16 +422,17 @@ impl Allocator<'_> {
     /// Names parked or claimed CPUs as the cause of a shortage, if the request could be met with them.
     fn explain(&self, shortage: Shortage, entry: &Entry, request: &Request<'_>) -> Shortage {
         let claims = &self.ledger.claims;
-        let claimed = &claims.cpus() - &claims.cpus_of_pod(&entry.container.pod.uid);
-        let parked = &(&self.unheld() - request.free) - &claimed;
+        let contested =
+            &claims.contested(&self.unheld(), self.ledger.now) - &claims.cpus_of_pod(&entry.container.pod.uid);
+        let parked = &(&self.unheld() - request.free) - &contested;
         let would_fit_with = |more: &CpuSet| {
             let request = Request { free: &(request.free | more), ..*request };
             !more.is_empty() && placement::place(self.ledger.pools.layout(), &request).is_ok()
         };
-        if would_fit_with(&parked) {
+        if would_fit_with(&contested) {
+            Shortage { obstacle: Obstacle::Claimed { kept: contested.len() }, ..shortage }
+        } else if would_fit_with(&parked) {
             Shortage { obstacle: Obstacle::Parked { kept: parked.len() }, ..shortage }
-        } else if would_fit_with(&claimed) {
-            Shortage { obstacle: Obstacle::Claimed { kept: claimed.len() }, ..shortage }
         } else {
             shortage
         }

@@ -10,6 +10,8 @@ use crate::engine::placement::{self, Request, RestOfPod};
 
 /// kubelet says when a claim ends. In case it never does, one without a container is verified after this long.
 const VERIFY_AFTER: Duration = Duration::from_secs(60);
+/// A pod that is refused this soon after a claim has come was probably scheduled without regard to it.
+const RACE_LASTS: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct PreparedClaim {
@@ -54,6 +56,13 @@ impl Claims {
     /// The NUMA nodes that the pod's grants must stay on, unless empty.
     pub fn nodes_of_pod(&self, uid: &PodUid) -> NodeSet {
         self.of_pod(uid).fold(NodeSet::new(), |nodes, prepared| &nodes | &prepared.claim.nodes())
+    }
+
+    /// The claimed CPUs that the scheduler may also have counted for a pod without a claim: those of new claims, and
+    /// those that are `unheld`, for which no pod has a CPU request.
+    pub(super) fn contested(&self, unheld: &CpuSet, now: Time) -> CpuSet {
+        let new_claims = self.iter().filter(|prepared| now.saturating_sub(prepared.since) < RACE_LASTS);
+        &new_claims.map(|prepared| &prepared.cpus).collect::<CpuSet>() | &(&self.cpus() & unheld)
     }
 
     /// The claims that only the API server can show to be still in use.
@@ -120,7 +129,7 @@ impl Allocator<'_> {
         let in_use = &containers.held_by(containers.of_pod(uid)) | &(&parked_for_pod & &self.unheld());
         let in_use = &in_use - &(&claims.cpus() - had);
         let spare = &(had & &self.unheld()) - &parking.cpus();
-        let best_first = [&in_use & had, &in_use - had, spare, self.free_by_the_nodes_rules()];
+        let best_first = [&in_use & had, &in_use - had, spare, self.free_for_claims()];
 
         let mut cpus = CpuSet::new();
         for (node, count) in &prepared.claim.cpus_by_node {

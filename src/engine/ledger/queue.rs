@@ -51,7 +51,8 @@ impl Queue {
     pub(super) fn refused(&mut self, container: &Container, count: usize, has_lost_a_race: bool, now: Time) {
         let waiting = Waiting { container: container.clone(), count, since: now, last_asked: now, has_lost_a_race };
         if let Some(earlier) = self.0.iter_mut().find(|other| other.is(container)) {
-            *earlier = Waiting { since: earlier.since, ..waiting };
+            let has_lost_a_race = earlier.has_lost_a_race || has_lost_a_race;
+            *earlier = Waiting { since: earlier.since, has_lost_a_race, ..waiting };
         } else if self.0.len() < MAX_WAITING {
             self.0.push(waiting);
         }

@@ -27,7 +27,7 @@ pub struct Candidate {
     pub cpus: CpuSet,
     /// The container runs on one thread of each of their cores.
     pub is_one_thread: bool,
-    /// The cgroup and the state file agree on it.
+    /// The state file has it, and so has the cgroup unless that is inside a virtual machine.
     pub is_certain: bool,
     /// So little speaks for it that it counts only if the container is due a grant in any case.
     pub is_weak: bool,

@@ -31,6 +31,10 @@ pub(super) fn starts_in_sandbox(container: &Container, siblings: &[&Container], 
         && !siblings.iter().any(|other| is_outside_its_cgroup(other, cgroups) == Some(false))
 }
 
+fn is_known_to_have_exited(container: &Container, saved: &Checkpoint) -> bool {
+    !saved.containers.contains_key(&container.id) && saved.parks.iter().any(|park| park.instance == container.id)
+}
+
 /// At a Synchronize: marks the containers of each such pod, and returns them.
 pub(super) fn mark_listed(
     containers: &mut [ListedContainer],
@@ -44,7 +48,8 @@ pub(super) fn mark_listed(
         if container.is_sandboxed() || ordinary_handlers.contains(handler) {
             continue;
         }
-        let was_in_its_cgroup = has_plain_handler(container) && saved.containers.contains_key(&container.id);
+        let was_in_its_cgroup = (has_plain_handler(container) && saved.containers.contains_key(&container.id))
+            || is_known_to_have_exited(container, saved);
         match is_outside_its_cgroup(container, cgroups) {
             Some(true) if !was_in_its_cgroup => drop(outside.insert(container.pod.uid.clone(), handler)),
             Some(_) => drop(ordinary_handlers.insert(handler)),

@@ -19,7 +19,7 @@ pub(crate) fn capacity(ledger: &Ledger) -> Capacity {
     }
     let topology = ledger.pools.topology();
     let step = if ledger.policy().placement.smt.needs_whole_cores() { ledger.pools.layout().threads } else { 1 };
-    let on_offer = &ledger.allocator().free_by_the_nodes_rules() | &ledger.claims.cpus();
+    let on_offer = &ledger.allocator().free_for_claims() | &ledger.claims.cpus();
     let nodes = topology.nodes_of(&topology.online).non_empty().unwrap_or_else(|| [0].into_iter().collect());
     let counts = nodes.iter().map(|node| (node, (&topology.cpus_of_node(node) & &on_offer).len()));
     Capacity { cpus_by_node: counts.filter(|(_, count)| *count >= step).collect(), step }

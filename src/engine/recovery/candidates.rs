@@ -166,7 +166,7 @@ fn candidates_of(
             id: entry.container.id.clone(),
             cpus,
             is_one_thread,
-            is_certain: is_saved && !objections.not_in_cgroup,
+            is_certain: is_saved && (!objections.not_in_cgroup || container.is_sandboxed()),
             is_weak: saved.is_none() && (objections.does_not_fit || objections.not_in_cgroup),
             saved_reasons: saved.filter(|_| is_saved).map(|saved| saved.reasons.clone()),
             oldest_first: match saved {
@@ -181,15 +181,19 @@ fn candidates_of(
 }
 
 /// Parked CPUs are in the shared pool, so a container that waits there or is mixed runs on them too. They are its own
-/// only if the parking has ended since the state file was saved, and the container was then created on them.
+/// only if the parking has ended since the state file was saved, and the container was then pinned to them.
 fn only_seems_to_have_parked_cpus(entry: &Entry, cpus: &CpuSet, ledger: &Ledger, evidence: &Evidence<'_>) -> bool {
     let container = &entry.container;
-    let is_newer = !evidence.saved.containers.contains_key(&container.id);
-    let was_created_on_them = container
-        .cpus_variable
-        .as_ref()
-        .is_some_and(|had| had == cpus || entry.grant_behind(had, ledger.pools.topology()).as_ref() == Some(cpus));
-    ledger.parking.keeps_for_other_pods(&container.pod.uid, cpus) && !(is_newer && was_created_on_them)
+    let is_saved = evidence.saved.containers.contains_key(&container.id);
+    let is_on_them =
+        |had: &CpuSet| had == cpus || entry.grant_behind(had, ledger.pools.topology()).as_ref() == Some(cpus);
+    let was_created_on_them = container.cpus_variable.as_ref().is_some_and(is_on_them);
+    let was_pinned_later = entry.quota_was_removed
+        && entry.requested_cpus() == Ok(cpus.len())
+        && !container.asks_to_be_mixed()
+        && evidence.cpuset(entry).is_some_and(is_on_them);
+    ledger.parking.keeps_for_other_pods(&container.pod.uid, cpus)
+        && (is_saved || !(was_created_on_them || was_pinned_later))
 }
 
 /// `count` is the most that the container can have. A pod-level grant is less by what the pod's others have taken.

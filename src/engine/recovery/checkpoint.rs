@@ -75,6 +75,9 @@ impl Checkpoint {
             return;
         }
         let groups = grant.map(|grant| grant.seniority.updated_for(&grant.cpus).groups().to_vec());
+        // If a resize changes only the limit, nothing will show whether it was applied. It nearly always is.
+        let latest = &entry.container.resources;
+        let quota = if latest.shares == resources.shares { latest.quota } else { resources.quota };
         let saved = SavedContainer {
             cpus: grant.map(|grant| grant.cpus.clone()).unwrap_or_default(),
             oldest_first: groups.filter(|groups| groups.len() > 1).unwrap_or_default(),
@@ -82,7 +85,7 @@ impl Checkpoint {
             bound_mems: entry.bound_mems.clone(),
             shares: resources.shares,
             created_shares: entry.created_shares,
-            quota: resources.quota.filter(|_| entry.quota_was_removed),
+            quota: quota.filter(|_| entry.quota_was_removed),
             cgroup_seen: false,
         };
         self.containers.insert(entry.container.id.clone(), saved);

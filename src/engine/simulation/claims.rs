@@ -38,7 +38,11 @@ impl World {
             ..Claim::default()
         };
         self.trace(|| format!("{uid} claims {count} of {left} on node {node}"));
+        let exclusive = |world: &Self| world.ledger().unwrap().containers.exclusive().clone();
+        let before = exclusive(self);
         self.send(Input::Prepare(claim.clone()));
+        // corepin may only now have found that a container has left a CPU which is to be reserved.
+        let left = if exclusive(self) == before { left } else { 0 };
         let is_short = self.prepared(&claim.id.uid).unwrap().is_short();
         assert!(!is_short || left < count, "the capacity had room for the claim of {uid}, and the node has none");
         self.sights.insert(if is_short { Sight::ShortClaim } else { Sight::Claim });
@@ -113,7 +117,7 @@ impl World {
         for prepared in ledger.claims.iter() {
             let claim = &prepared.claim;
             assert!(self.pods.values().any(|pod| pod.claim.as_ref() == Some(claim)), "promise 4: {claim:?} has leaked");
-            let could_have = &ledger.allocator().free_by_the_nodes_rules() & &self.machine.cpus_of(&claim.nodes());
+            let could_have = &ledger.allocator().free_for_claims() & &self.machine.cpus_of(&claim.nodes());
             assert!(!prepared.is_short() || could_have.is_empty(), "{claim:?} is short beside {could_have}");
         }
         for instance in self.running().filter(|one| !one.was_unlisted) {

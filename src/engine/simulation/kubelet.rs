@@ -189,7 +189,7 @@ impl World {
     }
 
     /// Without corepin's notes, two states of a pod with pod-level resources cannot be told from others:
-    /// - The pod is half-way through a resize, so no size says which containers have the pod's.
+    /// - The pod has been resized, or one of its containers has exited, so no size says which containers have the pod's.
     /// - A container with a request of its own has taken a whole pod-level grant from a sibling that has not started,
     ///   and whose record still shows that grant.
     ///
@@ -205,7 +205,10 @@ impl World {
         let is_unexplained_in_resize = |one: &Instance| {
             let uid = &one.spec.pod.uid;
             let is_saved = saved.get(uid).is_some_and(|names| names.contains_key(&one.spec.name));
-            let is_between_sizes = self.is_growing(uid) || self.outdated_pods.contains(uid);
+            let pod = &self.pods[&self.slot_of(&one.spec.id)];
+            let has_exited = |other: &Instance| other.spec.pod.uid == *uid && other.stage == Stage::Exited;
+            let is_in_flux = pod.was_resized || self.instances.values().any(has_exited);
+            let is_between_sizes = self.outdated_pods.contains(uid) || (pod.pod_level.is_some() && is_in_flux);
             one.spec.noted_requester.is_none() && !is_saved && is_between_sizes
         };
         let looks_like_a_sharer = |one: &Instance| {

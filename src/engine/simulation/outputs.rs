@@ -62,6 +62,8 @@ impl World {
             }
             let cpus = &self.runs_on(instance) - &self.may_borrow(instance);
             let may_lag = self.disturbed || self.is_unwritable(instance) || instance.resize.is_some();
+            // A resize that fails sends no event, so for corepin it lasts until it expires.
+            let may_lag = may_lag || self.ledger().unwrap().containers.get(id).is_some_and(|entry| entry.is_resizing());
             // A container that is resized out of the shared pool has no earlier grant to be shown meanwhile.
             let awaits_first_grant = self.grant_of(id).is_none() && !lists.exclusive.is_empty();
             let may_lag = may_lag || awaits_first_grant;

@@ -97,7 +97,8 @@ impl World {
         let instance = &self.instances[id];
         let cpus = self.runs_on(instance);
         // A start event has no reply that could move a virtual machine which was granted CPUs after its creation.
-        if is_virtual_machine(&instance.spec) && instance.spec.cpus_variable.as_ref() != Some(&grant) {
+        let was_moved = instance.spec.cpus_variable.as_ref() != Some(&grant) || instance.uncertain;
+        if is_virtual_machine(&instance.spec) && was_moved {
             return;
         }
         assert!(
@@ -241,7 +242,9 @@ impl World {
             // Nothing need show which of a mixed container's CPUs are its own, unless they are its first.
             let is_untold =
                 |cpus: &CpuSet| instance.spec.asks_to_be_mixed() && instance.spec.cpus_variable.as_ref() != Some(cpus);
-            instance.owns.take_if(|cpus| (contested(cpus) || is_untold(cpus)) && saved != Some(cpus));
+            let has_lost_limit = instance.spec.noted_requester.is_none()
+                && instance.spec.resources.limit() > Some(instance.spec.resources.request());
+            instance.owns.take_if(|cpus| (contested(cpus) || is_untold(cpus) || has_lost_limit) && saved != Some(cpus));
         }
     }
 

@@ -88,7 +88,10 @@ impl World {
             content.map(|instance| world.sharing().homes.of(&instance.spec).cloned()).collect()
         };
         let pools = |world: &Self| {
-            world.ledger().map(|ledger| (ledger.containers.exclusive().clone(), ledger.containers.count()))
+            world.ledger().map(|ledger| {
+                let resizing = ledger.containers.iter().filter(|entry| entry.is_resizing());
+                (ledger.containers.exclusive().clone(), ledger.containers.count(), resizing.count())
+            })
         };
         let anyone_waits = self.running().any(|instance| instance.busy_since.is_some() && waits_when_busy(instance));
         let (homes_before, pools_before) = (homes(self), pools(self));
@@ -192,7 +195,10 @@ impl World {
                     pinned.len() as u64 * 100_000 + shared.filter_map(|one| one.spec.resources.quota).sum::<u64>();
                 assert!(quota.is_some() || could_use <= pod.quota, "promise 8: {uid} can exceed its limit");
             } else if has_pinned && self.policy.quota == QuotaPolicy::Remove {
-                assert_eq!(quota, None, "the quota of {uid} throttles a pinned container");
+                // A quota that was worked out from the weight can be a little too low to cover a tiny sidecar.
+                let is_estimate = pod.quota_is_lost
+                    && quota.is_some_and(|quota| (1..=2600).contains(&(pod.quota.saturating_sub(quota))));
+                assert_eq!(quota.filter(|_| !is_estimate), None, "the quota of {uid} throttles a pinned container");
             } else if pod.quota_is_lost && !members.is_empty() && pod.quota > 0 {
                 // On cgroup v2 a weight stands for any of some 26 thousandths of a CPU.
                 let is_close = quota.is_some_and(|quota| quota.abs_diff(pod.quota) <= 2600);

@@ -5,6 +5,9 @@ use super::world::World;
 use crate::engine::model::{CgroupPath, Change, Container, ContainerId, CpuSet, Phase, Resources, Time};
 use crate::engine::{Event, Input, ListedContainer, Listing, Reply};
 
+/// containerd sends the stop event before it marks the container as exited.
+const STATUS_LAGS_FOR: Time = Time::from_secs(1);
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Stage {
     /// Answered, but not stored: updates to it are dropped as successes.
@@ -37,6 +40,8 @@ pub struct Instance {
     pub was_unlisted: bool,
     /// corepin restarted without a note that it had bound the container's memory, which anybody could have done.
     pub binding_is_lost: bool,
+    /// When the runtime first showed that it had exited, by a stop event or by not listing it.
+    pub exit_shown_at: Option<Time>,
     /// Since when it has used every CPU that it may run on.
     pub busy_since: Option<Time>,
 }
@@ -150,6 +155,7 @@ impl World {
             unhooked: false,
             was_unlisted: false,
             binding_is_lost: false,
+            exit_shown_at: None,
             busy_since: None,
         };
         self.instances.insert(id, instance);
@@ -230,6 +236,9 @@ impl World {
     }
 
     pub fn send_stop(&mut self, id: &ContainerId) {
+        if let Some(instance) = self.instances.get_mut(id) {
+            instance.exit_shown_at.get_or_insert(self.now);
+        }
         let reply = self.hook("stop", id, Event::Stop(id.clone())).unwrap_or_default();
         self.apply(&reply.updates);
     }
@@ -304,7 +313,17 @@ impl World {
         self.drop_pods_that_nothing_explains();
         self.forgive_contested_grants();
         self.instances.values_mut().for_each(|instance| instance.was_unlisted |= instance.stage == Stage::Hooked);
-        let stale = self.pick(|instance| instance.stage == Stage::Exited).filter(|_| self.chance(20));
+        let now = self.now;
+        let may_be_listed = |one: &Instance| one.exit_shown_at.is_none_or(|shown| now - shown < STATUS_LAGS_FOR);
+        let stale = self.pick(|one| one.stage == Stage::Exited && may_be_listed(one));
+        // A real node always has a running container of the default handler: corepin's own.
+        let has_plain_container = self.running().any(|one| one.spec.pod.handler.is_empty());
+        let stale = stale.filter(|_| has_plain_container && self.chance(50));
+        for (_, one) in
+            self.instances.iter_mut().filter(|(id, one)| one.stage == Stage::Exited && stale.as_ref() != Some(id))
+        {
+            one.exit_shown_at = Some(Time::ZERO);
+        }
         if let Some(id) = &stale {
             // It passes for live, and so takes its share of a pod-level grant.
             self.pod_changes(&self.instances[id].spec.pod.uid.clone());

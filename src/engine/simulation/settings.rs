@@ -83,7 +83,10 @@ impl World {
         assert!(instance.record_at_creation.mems.is_subset(mems), "the memory of {id} has narrowed to {mems}");
         let grant = self.grant_of(id).unwrap_or_default();
         let is_covered = self.machine.nodes_of(&grant).is_subset(mems);
-        assert!(is_covered || instance.binding_is_lost, "{id} has {grant}, and memory on {mems}");
+        assert!(
+            is_covered || instance.binding_is_lost || instance.was_unlisted,
+            "{id} has {grant}, and memory on {mems}"
+        );
     }
 
     /// The kernel balances no load onto isolcpus, so a shared container would be stuck on one.

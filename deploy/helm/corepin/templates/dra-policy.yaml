@@ -39,6 +39,7 @@ metadata:
 spec:
   failurePolicy: Ignore
   reinvocationPolicy: Never
+  paramKind: {apiVersion: resource.k8s.io/v1, kind: ResourceClaimTemplate}
   matchConstraints:
     namespaceSelector:
       matchExpressions:
@@ -56,7 +57,8 @@ spec:
     - name: is-an-ordinary-pod
       expression: >-
         !has(object.spec.resourceClaims) && !has(object.spec.resources) && !has(object.spec.runtimeClassName) &&
-        object.spec.?os.?name.orValue("linux") == "linux"
+        object.spec.?os.?name.orValue("linux") == "linux" &&
+        object.spec.?nodeSelector[?"kubernetes.io/os"].orValue("linux") == "linux"
     - name: has-no-placement-of-its-own
       expression: >-
         object.metadata.?annotations.orValue({}).all(key,
@@ -83,9 +85,8 @@ spec:
     # An init container ends before the next one starts, and only sidecars run beside it.
     - name: size
       expression: >-
-        ([variables.mainCpus.sum()] + lists.range(size(variables.init)).map(last,
-          lists.range(last + 1).filter(index, index == last || has(variables.init[index].restartPolicy))
-            .map(index, variables.initCpus[index]).sum())).max()
+        ([variables.mainCpus.sum()] + variables.init.transformList(last, _, variables.init.transformList(index, container,
+          index == last || index < last && has(container.restartPolicy) ? variables.initCpus[index] : 0).sum())).max()
   mutations:
     - patchType: JSONPatch
       jsonPatch:
@@ -102,4 +103,6 @@ metadata:
     {{- include "corepin.labels" . | nindent 4 }}
 spec:
   policyName: {{ $name }}
+  # A namespace that was deleted and made again has no templates until the next helm upgrade.
+  paramRef: {name: {{ $prefix }}1, parameterNotFoundAction: Allow}
 {{- end }}
