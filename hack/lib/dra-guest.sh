@@ -33,6 +33,7 @@ at_once "the pod has the GPU" "*GPU=on-node-1*" on_node sh -c "tr '\\0' ' ' </pr
 at_once "and CPUs on its NUMA node, though 2-3 would fit better" "4-5 0-3,6-7" echo "$(cpus trainer) $(cpus web)"
 
 say "the scheduler sees NUMA nodes"
+delete web
 guaranteed db 2
 at_once "an unchanged pod gets a claim, and starts on it" "2-3 db=2-3 trainer=4-5" echo "$(first_cpus db) $(claims)"
 pod_of three "containers: [$(container app 3)]"

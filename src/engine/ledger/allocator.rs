@@ -424,6 +424,7 @@ impl Allocator<'_> {
         let claims = &self.ledger.claims;
         let contested =
             &claims.contested(&self.unheld(), self.ledger.now) - &claims.cpus_of_pod(&entry.container.pod.uid);
+        let contested = &contested & request.grantable;
         let parked = &(&self.unheld() - request.free) - &contested;
         let would_fit_with = |more: &CpuSet| {
             let request = Request { free: &(request.free | more), ..*request };

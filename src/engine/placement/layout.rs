@@ -184,8 +184,8 @@ impl Layout {
     /// How many of `cpus` each domain and each cache holds.
     pub(super) fn counts(&self, cpus: &CpuSet) -> (Vec<usize>, Vec<usize>) {
         let (mut by_node, mut by_cache) = (vec![0; self.domains.len()], vec![0; self.cache_count]);
-        for cpu in cpus.iter() {
-            let cell = &self.cells[self.cores[self.core_of[cpu]].cell];
+        for core in cpus.iter().filter_map(|cpu| self.core_of.get(cpu)) {
+            let cell = &self.cells[self.cores[*core].cell];
             by_node[cell.domain] += 1;
             by_cache[cell.cache] += 1;
         }

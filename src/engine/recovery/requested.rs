@@ -111,6 +111,12 @@ fn actual_shares(reported: &Resources, sources: &Sources<'_>) -> u64 {
             _ => reported.shares,
         };
     };
+    // Runtimes have two formulas for the weight, so both sizes can fit it. But a resize would have brought a quota back.
+    let has_no_quota = cgroup.quota.is_some_and(|quota| quota.micros.is_none());
+    let is_unchanged = |saved: &&SavedContainer| saved.quota.is_some() && weight.fits_container(saved.shares);
+    if let Some(saved) = sources.saved.filter(is_unchanged).filter(|_| has_no_quota) {
+        return saved.shares;
+    }
     if reported.shares == 0 || weight.fits_container(reported.shares) {
         return reported.shares;
     }
@@ -122,7 +128,6 @@ fn actual_shares(reported: &Resources, sources: &Sources<'_>) -> u64 {
     let from_quota = cgroup.quota.and_then(|quota| quota.limit()).map(shares_of);
     let from_cpuset = Some(cgroup.cpus.len() as u64 * 1024);
     // Without a quota it has been pinned, so its request is whole.
-    let has_no_quota = cgroup.quota.is_some_and(|quota| quota.micros.is_none());
     let whole = (1024..=MAX_SHARES).step_by(1024).filter(|_| has_no_quota && reported.quota.is_some());
     let mut candidates = [from_state_file, from_quota, from_cpuset].into_iter().flatten().chain(whole);
     candidates.find(|shares| weight.fits_container(*shares)).unwrap_or(reported.shares)

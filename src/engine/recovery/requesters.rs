@@ -11,12 +11,20 @@ use crate::engine::model::{Container, CpuSet, MAX_SHARES, Millicores, Quota, Req
 pub(super) fn settle(pod: &mut [Found], machine: &CpuSet) -> Vec<Requester> {
     let requesters: Vec<Requester> =
         pod.iter().map(|found| found.requester.unwrap_or_else(|| infer(found, pod))).collect();
+    let pinned: CpuSet = pod.iter().filter_map(|found| found.pinned_to.as_ref()).collect();
     for (found, requester) in pod.iter_mut().zip(&requesters) {
-        if found.limit_is_lost {
+        if found.limit_is_lost || (*requester == Requester::PodLimit && has_outgrown_its_limit(found, &pinned)) {
             assume_limit(&mut found.existing.container, *requester, machine);
         }
     }
     requesters
+}
+
+/// CRI-O can report the limit from before the pod grew, and a pinned container's cgroup has no quota to correct that.
+fn has_outgrown_its_limit(found: &Found, pinned_in_pod: &CpuSet) -> bool {
+    let (container, held) = (&found.existing.container, Millicores::of_cpus(pinned_in_pod.len()));
+    let is_unlimited = found.existing.quota_was_removed && found.pinned_to.is_some();
+    is_unlimited && container.effective_request() < held && held <= container.pod.present_request()
 }
 
 fn infer(found: &Found, pod: &[Found]) -> Requester {

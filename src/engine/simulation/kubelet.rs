@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::areas::{Area, Sight};
+use super::node::Weights;
 use super::pools::wanted_cpus;
 use super::runtime::{Instance, Stage};
 use super::sandboxes::is_virtual_machine;
@@ -188,10 +189,9 @@ impl World {
         }
     }
 
-    /// Without corepin's notes, two states of a pod with pod-level resources cannot be told from others:
-    /// - The pod has been resized, or one of its containers has exited, so no size says which containers have the pod's.
-    /// - A container with a request of its own has taken a whole pod-level grant from a sibling that has not started,
-    ///   and whose record still shows that grant.
+    /// The exceptions that the manual lists for a lost state file. Then nothing shows whose request a container has:
+    /// - in a pod with pod-level resources and without corepin's notes, that was resized or is not all running;
+    /// - on cgroup v2, in a resized pod with a sidecar that is too small to show in its weight.
     ///
     /// Nor can corepin read a virtual machine's size. After a resize only its state file can tell the size.
     pub fn drop_pods_that_nothing_explains(&mut self) {
@@ -206,24 +206,20 @@ impl World {
             let uid = &one.spec.pod.uid;
             let is_saved = saved.get(uid).is_some_and(|names| names.contains_key(&one.spec.name));
             let pod = &self.pods[&self.slot_of(&one.spec.id)];
-            let has_exited = |other: &Instance| other.spec.pod.uid == *uid && other.stage == Stage::Exited;
-            let is_in_flux = pod.was_resized || self.instances.values().any(has_exited);
+            let does_not_run = |other: &Instance| other.spec.pod.uid == *uid && other.stage != Stage::Running;
+            let is_in_flux = pod.was_resized || self.instances.values().any(does_not_run);
             let is_between_sizes = self.outdated_pods.contains(uid) || (pod.pod_level.is_some() && is_in_flux);
             one.spec.noted_requester.is_none() && !is_saved && is_between_sizes
         };
-        let looks_like_a_sharer = |one: &Instance| {
-            let has_same_cpus = |other: &Instance| {
-                let is_sibling =
-                    other.spec.pod.uid == one.spec.pod.uid && self.pod_level_request(&other.spec).is_some();
-                is_sibling
-                    && other.stage.min(one.stage) < Stage::Running
-                    && other.record.cpus.intersects(&one.record.cpus)
-            };
-            let is_pinned_alone = one.spec.cpus_variable.is_some() && self.pod_level_request(&one.spec).is_none();
-            is_pinned_alone && one.spec.noted_requester.is_none() && self.instances.values().any(has_same_cpus)
+        let hides_a_tiny_sidecar = |one: &Instance| {
+            let pod = &self.pods[&self.slot_of(&one.spec.id)];
+            let is_tiny = pod.specs.values().any(|spec| spec.resources.request() < Millicores(26));
+            let is_known =
+                pod.specs.keys().all(|name| saved.get(&pod.pod.uid).is_some_and(|names| names.contains_key(name)));
+            is_tiny && pod.was_resized && !is_known && !matches!(self.cgroups.weights, Weights::V1)
         };
         let slots: BTreeSet<usize> = self
-            .ids(|one| looks_like_a_sharer(one) || is_unexplained_in_resize(one) || has_unknown_size(one))
+            .ids(|one| hides_a_tiny_sidecar(one) || is_unexplained_in_resize(one) || has_unknown_size(one))
             .iter()
             .map(|id| self.slot_of(id))
             .collect();

@@ -6,7 +6,7 @@ use super::areas::{Area, Sight};
 use super::runtime::{Instance, Stage};
 use super::sandboxes::{is_virtual_machine, runs_in_pod_cgroup};
 use super::world::World;
-use crate::engine::ledger::{Entry, Ledger};
+use crate::engine::ledger::{Entry, Ledger, Reason};
 use crate::engine::model::policy::{Choice, Lend, Lending, Partitions, Policy, Pool, SharedLocality};
 use crate::engine::model::{Annotations, Container, ContainerId, CpuSet, Names, Pod, Qos, Topology};
 use crate::engine::sharing::{pool, shared_pool};
@@ -37,6 +37,11 @@ fn in_use(spec: &Container, grant: &CpuSet, one_thread: Option<&Topology>) -> Cp
 /// Whether a container on `cpuset` is on `grant`.
 pub fn shows_grant(spec: &Container, cpuset: &CpuSet, grant: &CpuSet, one_thread: Option<&Topology>) -> bool {
     if spec.asks_to_be_mixed() { grant.is_subset(cpuset) } else { *cpuset == in_use(spec, grant, one_thread) }
+}
+
+fn was_adopted(ledger: &Ledger, id: &ContainerId) -> bool {
+    let grant = ledger.containers.get(id).and_then(|entry| ledger.containers.grant(entry));
+    grant.is_some_and(|grant| grant.reasons.contains(&Reason::Adopted))
 }
 
 /// The others have no more threads than CPUs.
@@ -177,6 +182,8 @@ impl World {
             Some(grant) if spec.asks_to_be_mixed() => {
                 &grant | if self.cgroups.is_old_kernel { &reserved } else { &shared }
             }
+            // Without the state file, a container that is found on every thread of its cores keeps them.
+            Some(grant) if cpus == grant && self.one_thread().is_some() && was_adopted(ledger, id) => grant,
             Some(grant) => self.in_use(spec, &grant),
             None if waits => shared,
             None if is_system_pod => reserved,

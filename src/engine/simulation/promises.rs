@@ -81,6 +81,10 @@ impl World {
             if other.resize.is_some() && self.has(Area::Systemd) {
                 continue;
             }
+            // An update that a virtual machine lost during its start cannot be seen to be lost.
+            if is_virtual_machine(&other.spec) && other.uncertain {
+                continue;
+            }
             // Only an update can move this one, and none may name it while its resize is in flight.
             let entry = self.ledger().and_then(|ledger| ledger.containers.get(&other.spec.id));
             if self.is_unwritable(other) && entry.is_some_and(Entry::is_resizing) {
