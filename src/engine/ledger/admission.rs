@@ -117,8 +117,14 @@ impl Ledger {
         let pod_level = self.containers.of_pod(uid).filter(|other| other.requester.is_pod_level());
         let of_a_sibling = pod_level.map(|other| other.container.effective_request()).max();
         let pod_request = self.pods.resized_to(uid).or(of_a_sibling).unwrap_or(container.pod.request);
-        let siblings: Vec<&Container> = self.containers.of_pod(uid).map(|other| &other.container).collect();
-        Requester::infer(container, &siblings, pod_request)
+        // A sibling's growth may fail unheard, and the requests would then seem to add up to more than the pod's.
+        let at_smaller_size = |other: &Entry| {
+            let resources =
+                std::cmp::min_by_key(&other.container.resources, other.confirmed_resources(), |it| it.shares);
+            Container { resources: resources.clone(), ..other.container.clone() }
+        };
+        let siblings: Vec<Container> = self.containers.of_pod(uid).map(at_smaller_size).collect();
+        Requester::infer(container, &Vec::from_iter(&siblings), pod_request)
     }
 
     /// A pod can grow unannounced while its container is stopped. The next instance then shows the new size.

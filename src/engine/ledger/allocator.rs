@@ -174,7 +174,8 @@ impl Allocator<'_> {
         let uid = &entry.container.pod.uid;
         let parked_for_pod: CpuSet = parking.of_pod(uid).iter().map(|park| &park.cpus).collect();
         let held_by_pod = containers.held_by(containers.of_holder(&Holder::Pod(uid.clone())));
-        let mut available = &self.free() | &(&(&parked_for_pod | &claims.cpus_of_pod(uid)) & &self.unheld());
+        let claimed_by_pod = &claims.cpus_of_pod(uid) - &parking.cpus();
+        let mut available = &self.free() | &(&(&parked_for_pod | &claimed_by_pod) & &self.unheld());
         available |= &(&held_by_pod & &pools.grantable());
         // The container is about to leave the reserved CPUs, and then no other CPU has to stand in for them.
         if !entry.is_resizing() && pools.forbidden(&containers.held(entry)).intersects(pools.machine()) {

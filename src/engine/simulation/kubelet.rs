@@ -191,6 +191,7 @@ impl World {
 
     /// The exceptions that the manual lists for a lost state file. Then nothing shows whose request a container has:
     /// - in a pod with pod-level resources and without corepin's notes, that was resized or is not all running;
+    /// - on CRI-O, which forgets resizes, in any resized pod without the notes;
     /// - on cgroup v2, in a resized pod with a sidecar that is too small to show in its weight.
     ///
     /// Nor can corepin read a virtual machine's size. After a resize only its state file can tell the size.
@@ -208,7 +209,9 @@ impl World {
             let pod = &self.pods[&self.slot_of(&one.spec.id)];
             let does_not_run = |other: &Instance| other.spec.pod.uid == *uid && other.stage != Stage::Running;
             let is_in_flux = pod.was_resized || self.instances.values().any(does_not_run);
-            let is_between_sizes = self.outdated_pods.contains(uid) || (pod.pod_level.is_some() && is_in_flux);
+            let is_between_sizes = self.outdated_pods.contains(uid)
+                || (pod.pod_level.is_some() && is_in_flux)
+                || (self.is_crio && pod.was_resized);
             one.spec.noted_requester.is_none() && !is_saved && is_between_sizes
         };
         let hides_a_tiny_sidecar = |one: &Instance| {

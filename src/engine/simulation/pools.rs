@@ -39,9 +39,9 @@ pub fn shows_grant(spec: &Container, cpuset: &CpuSet, grant: &CpuSet, one_thread
     if spec.asks_to_be_mixed() { grant.is_subset(cpuset) } else { *cpuset == in_use(spec, grant, one_thread) }
 }
 
-fn was_adopted(ledger: &Ledger, id: &ContainerId) -> bool {
+fn was_adopted_whole(ledger: &Ledger, id: &ContainerId) -> bool {
     let grant = ledger.containers.get(id).and_then(|entry| ledger.containers.grant(entry));
-    grant.is_some_and(|grant| grant.reasons.contains(&Reason::Adopted))
+    grant.is_some_and(|grant| grant.reasons.contains(&Reason::Adopted) && !grant.reasons.contains(&Reason::OneThread))
 }
 
 /// The others have no more threads than CPUs.
@@ -55,7 +55,9 @@ impl World {
     }
 
     pub fn in_use(&self, spec: &Container, grant: &CpuSet) -> CpuSet {
-        in_use(spec, grant, self.one_thread())
+        // Without the state file, a container that is found on every thread of its cores keeps them.
+        let has_every_thread = self.ledger().is_some_and(|ledger| was_adopted_whole(ledger, &spec.id));
+        in_use(spec, grant, self.one_thread().filter(|_| !has_every_thread))
     }
 
     pub fn any<T: Choice>(&mut self) -> T {
@@ -182,8 +184,6 @@ impl World {
             Some(grant) if spec.asks_to_be_mixed() => {
                 &grant | if self.cgroups.is_old_kernel { &reserved } else { &shared }
             }
-            // Without the state file, a container that is found on every thread of its cores keeps them.
-            Some(grant) if cpus == grant && self.one_thread().is_some() && was_adopted(ledger, id) => grant,
             Some(grant) => self.in_use(spec, &grant),
             None if waits => shared,
             None if is_system_pod => reserved,

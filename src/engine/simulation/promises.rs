@@ -128,6 +128,7 @@ impl World {
         let room = &(&ledger.allocator().free() - &ledger.allocator().parked()) & &self.cpus_near_device(spec);
         // Containers that were refused earlier go first.
         !pod_has_cpus
+            && !self.instances.get(&spec.id).is_some_and(|one| one.binding_is_lost && !one.record.mems.is_empty())
             && ledger.claims.of_pod(&spec.pod.uid).next().is_none()
             && self.places_anywhere()
             && ledger.queue.iter().next().is_none()
@@ -273,6 +274,14 @@ impl World {
             if cpus.intersects(ledger.pools.reserved()) {
                 return false;
             }
+            // An instance that is listed after its exit, and whose cgroup corepin never saw, passes for a live one.
+            let passes_for_live = |entry: &Entry| {
+                engine.enforcer.presence(&entry.container.id) == Presence::NotSeen
+                    && self.instances.get(&entry.container.id).is_some_and(|one| one.stage == Stage::Exited)
+            };
+            if ledger.containers.iter().any(|entry| is_same(&entry.container) && passes_for_live(entry)) {
+                return false;
+            }
             let is_taken = ledger
                 .containers
                 .iter()
@@ -286,14 +295,6 @@ impl World {
                 "promise 3: another pod has been granted the parked CPUs {cpus} of {uid}"
             );
             if is_taken {
-                return false;
-            }
-            // An instance that is listed after its exit, and whose cgroup corepin never saw, passes for a live one.
-            let passes_for_live = |entry: &Entry| {
-                engine.enforcer.presence(&entry.container.id) == Presence::NotSeen
-                    && self.instances.get(&entry.container.id).is_some_and(|one| one.stage == Stage::Exited)
-            };
-            if ledger.containers.iter().any(|entry| is_same(&entry.container) && passes_for_live(entry)) {
                 return false;
             }
             let Some(restart) = restart else { return true };
