@@ -1,9 +1,11 @@
 //! Takes a configuration out of a values file of the Helm chart.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use anyhow::Result;
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_json::Value;
 
 use super::config::read_text;
@@ -15,6 +17,7 @@ use crate::util::yaml::{self, Problem};
 
 const MAX_VALUES_BYTES: usize = 4 << 20;
 
+/// The chart checks the other values.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Values {
@@ -23,9 +26,16 @@ struct Values {
 }
 
 #[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
 struct NodeGroup {
     name: String,
     config: Option<Value>,
+    #[serde(rename = "nodeSelector")]
+    _node_selector: IgnoredAny,
+    #[serde(rename = "paths")]
+    _paths: Option<IgnoredAny>,
+    #[serde(rename = "resources")]
+    _resources: Option<IgnoredAny>,
 }
 
 /// Checks every configuration in the file. Returns that of `group`, or of the nodes in no group, which also has to fit
@@ -35,15 +45,13 @@ pub fn load(file: &Path, group: Option<&str>, online: Option<&CpuSet>) -> Result
 }
 
 fn choose(text: &str, group: Option<&str>, online: Option<&CpuSet>) -> Result<Policy, Problem> {
-    let mut documents = yaml::documents::<Values>(text)?;
-    if documents.len() > 1 {
-        return Err(Problem::new(format!("it holds {} YAML documents; merge them into one", documents.len())));
-    }
-    let Values { config, node_groups } = documents.pop().unwrap_or_default();
-    if config.is_none() && node_groups.is_none() {
-        super::note("note: the values have neither config nor nodeGroups, so the defaults apply");
-    }
+    check_keys(text)?;
+    let Values { config, node_groups } = yaml::documents::<Values>(text)?.pop().unwrap_or_default();
     let groups = node_groups.unwrap_or_default();
+    let mut names = BTreeSet::new();
+    if let Some(twice) = groups.iter().find(|group| !names.insert(group.name.as_str())) {
+        return Err(Problem::new(format!("two node groups are named {}; rename one", text::name(&twice.name))));
+    }
     let mut chosen = None;
     let of_groups = groups.iter().map(|group| (Some(group.name.as_str()), &group.config));
     for (name, config) in of_groups.chain([(None, &config)]) {
@@ -57,10 +65,32 @@ fn choose(text: &str, group: Option<&str>, online: Option<&CpuSet>) -> Result<Po
         }
     }
     chosen.ok_or_else(|| {
-        let names: Vec<&str> = groups.iter().map(|group| group.name.as_str()).collect();
-        let (asked, names) = (text::name(group.unwrap_or_default()), text::bounded(&names.join(", "), 500));
-        Problem::new(format!("it has no node group {asked}; leave --group out, or choose from: {names}"))
+        let others: String = names.iter().map(|name| format!(", or choose {name}")).collect();
+        let asked = text::name(group.unwrap_or_default());
+        Problem::new(format!("it has no node group {asked}; leave --group out{}", text::bounded(&others, 500)))
     })
+}
+
+/// A file in which nothing is found must not pass for one that means the defaults.
+fn check_keys(text: &str) -> Result<(), Problem> {
+    const KEYS: [&str; 2] = ["config", "nodeGroups"];
+    let mut documents = yaml::documents::<Value>(text)?;
+    if documents.len() > 1 {
+        return Err(Problem::new(format!("it holds {} YAML documents; merge them into one", documents.len())));
+    }
+    let values = documents.pop().unwrap_or_default();
+    for key in KEYS {
+        if let Some(typed) = yaml::misspelling(&values, key) {
+            return Err(Problem::new(format!("the chart has no value {}; did you mean {key}?", text::name(typed))));
+        }
+    }
+    if KEYS.iter().all(|key| values.get(key).is_none()) {
+        return Err(Problem::new(
+            "it has neither config nor nodeGroups at its top level; leave --values out for a plain configuration, or \
+             write config: {} for the defaults",
+        ));
+    }
+    Ok(())
 }
 
 #[cfg(test)]
@@ -82,12 +112,21 @@ nodeGroups:
         assert!(
             on_eight(Some("big")).unwrap_err().starts_with("in the config of the group big: reserved.cpus names 8-15")
         );
-        assert!(on_eight(Some("bog")).unwrap_err().ends_with("choose from: big, plain"));
+        assert!(on_eight(Some("bog")).unwrap_err().ends_with("or choose big, or choose plain"));
     }
 
     #[test]
-    fn a_fault_in_any_group_is_found() {
-        let problem = choose(&VALUES.replace("config: {}", "config: {quoat: keep}"), None, None).unwrap_err();
-        assert!(problem.message.starts_with("in the config of the group plain: "), "{}", problem.message);
+    fn a_fault_anywhere_is_found() {
+        for (right, wrong, cause) in [
+            ("config: {}", "config: {quoat: keep}", "in the config of the group plain: "),
+            ("config: {}", "confg: {}", "confg"),
+            ("nodeSelector: {size: big}", "nodeselector: {}", "nodeselector"),
+            ("nodeGroups", "nodegroups", "did you mean nodeGroups"),
+            ("name: plain", "name: big", "two node groups are named big"),
+            (VALUES, "placement: {smt: pack}", "leave --values out"),
+        ] {
+            let problem = choose(&VALUES.replace(right, wrong), None, None).unwrap_err();
+            assert!(problem.message.contains(cause), "{}", problem.message);
+        }
     }
 }
