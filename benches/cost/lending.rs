@@ -23,7 +23,7 @@ pub fn recall() {
     let node = Node::new();
     let mut corepin = node.started_corepin("lending: all");
     let owner = node.run_in(&node.pod("owner", &guaranteed(1000)), "while :; do :; done").unwrap();
-    let borrower = node.run_in(&node.pod("batch", &best_effort()), "while :; do :; done").unwrap();
+    let borrower = node.start("batch", best_effort());
     let procs = fs::read_to_string(owner.cgroup("cpuset").join("cgroup.procs")).unwrap();
     let pid = Pid::from_raw(procs.lines().next().unwrap().parse().unwrap());
     let (mut samples, mut rng) = (Samples::default(), fastrand::Rng::with_seed(1));
