@@ -23,7 +23,7 @@ spec:
             limits: {cpu: 4, memory: 8Gi}
         # A sidecar needs limits too, or the pod is not Guaranteed. With a fraction of a CPU it stays shared.
         - name: sidecar
-          image: busybox
+          image: busybox:1.37
           command: [sleep, "1000000"]
           resources:
             limits: {cpu: 100m, memory: 64Mi}

@@ -7,7 +7,7 @@ spec:
   terminationGracePeriodSeconds: 1
   containers:
     - name: app
-      image: busybox
+      image: busybox:1.37
       command: [sleep, "1000000"]
       resources:
         limits: {cpu: 1, memory: 32Mi}

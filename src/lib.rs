@@ -3,7 +3,11 @@
 //! This is a program, not a library: its interfaces are the command line, the configuration file,
 //! pod annotations, JSON output and metrics. `docs/dev/architecture.md` describes the modules.
 
+// Off Linux this is only the client, which leaves the node's share of the engine unused.
+#![cfg_attr(not(target_os = "linux"), allow(dead_code, unused_imports))]
+
 mod cli;
+#[cfg(target_os = "linux")]
 mod daemon;
 mod edge;
 mod engine;

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use clap::Args;
 
 use crate::edge::kubelet::KubeletFiles;
+use crate::util::text;
 
 #[derive(Clone, Debug, Args)]
 pub struct StateDir {
@@ -29,7 +30,7 @@ pub struct OwnPod {
 
 /// It becomes part of a file's name.
 fn pod_name(name: &str) -> Result<String, &'static str> {
-    if crate::edge::kube::is_name(name) { Ok(name.to_owned()) } else { Err("no pod can have that name") }
+    if text::is_object_name(name) { Ok(name.to_owned()) } else { Err("no pod can have that name") }
 }
 
 #[derive(Clone, Debug, Args)]

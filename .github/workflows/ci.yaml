@@ -13,7 +13,7 @@ jobs:
     timeout-minutes: 45
     steps:
       - uses: actions/checkout@11bd71901bbe5b1630ceea73d27597364c9af683 # v4.2.2
-      - uses: mamba-org/setup-micromamba@v2
+      - uses: mamba-org/setup-micromamba@add3a49764cedee8ee24e82dfde87f5bc2914462 # v2.0.7
         with: {micromamba-binary-path: /usr/local/bin/micromamba}
       - run: rustup toolchain install 1.95 --component clippy,rustfmt && rustup default 1.95
       # The runner has Docker, kind, kubectl and Helm.
@@ -28,6 +28,15 @@ jobs:
       - run: rustup toolchain install 1.95 && rustup default 1.95
       - run: cargo test --locked --lib --test plugin
       - run: docker build .
+
+  macos:
+    runs-on: macos-15
+    timeout-minutes: 20
+    steps:
+      - uses: actions/checkout@11bd71901bbe5b1630ceea73d27597364c9af683 # v4.2.2
+      - run: rustup toolchain install 1.95 && rustup default 1.95
+      - run: cargo run --locked -- simulate examples/walk-through.yaml
+      - run: cargo run --locked -- kubectl --help
 
   slow:
     if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
@@ -46,6 +55,8 @@ jobs:
           - hack/e2e-upgrade
           - hack/e2e-lifecycle
           - hack/e2e-dra
+          - hack/e2e-readme
+          - hack/check-client
           - hack/check-signing
           - hack/e2e-fleet churn
           - hack/e2e-migrate
@@ -60,6 +71,6 @@ jobs:
         # hack/e2e-upgrade builds an older commit.
         with: {fetch-depth: 0}
       - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
-      - uses: mamba-org/setup-micromamba@v2
+      - uses: mamba-org/setup-micromamba@add3a49764cedee8ee24e82dfde87f5bc2914462 # v2.0.7
         with: {micromamba-binary-path: /usr/local/bin/micromamba}
       - run: apt-get update && ${{ matrix.command }}

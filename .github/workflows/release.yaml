@@ -37,8 +37,26 @@ jobs:
             dist
             image
 
+  client:
+    strategy:
+      matrix:
+        include:
+          - {arch: amd64, target: x86_64-apple-darwin}
+          - {arch: arm64, target: aarch64-apple-darwin}
+    runs-on: macos-15
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@11bd71901bbe5b1630ceea73d27597364c9af683 # v4.2.2
+      - run: rustup toolchain install 1.95 --target "${{ matrix.target }}" && rustup default 1.95
+      - run: cargo build --locked --release --target "${{ matrix.target }}"
+      - run: mkdir client && cp "target/${{ matrix.target }}/release/corepin" "client/darwin-${{ matrix.arch }}"
+      - uses: actions/upload-artifact@ea165f8d65b6e75b540449e92b4886f43607fa02 # v4.6.2
+        with:
+          name: darwin-${{ matrix.arch }}
+          path: client
+
   publish:
-    needs: build
+    needs: [build, client]
     runs-on: ubuntu-24.04
     timeout-minutes: 15
     permissions:
@@ -54,7 +72,7 @@ jobs:
       - uses: actions/download-artifact@d3f86a106a0bac45b974a628896c90dbdf5c8093 # v4.3.0
         with: {merge-multiple: true}
       - uses: sigstore/cosign-installer@faadad0cce49287aee09b3a48701e75088a2c6ad # v4.0.0
-      - uses: anchore/sbom-action/download-syft@v0
+      - uses: anchore/sbom-action/download-syft@e22c389904149dbc22b58101806040fa8d37a610 # v0.24.0
       - name: Sign in to the registry
         run: |
           docker login ghcr.io --username "$GITHUB_ACTOR" --password-stdin <<<"$GH_TOKEN"
@@ -73,6 +91,10 @@ jobs:
         run: |
           hack/package chart "$IMAGE" dist
           helm push "dist/corepin-$VERSION.tgz" "oci://${IMAGE%/*}/charts"
+      - name: Package the clients
+        run: |
+          for platform in darwin-amd64 darwin-arm64; do hack/package client "$platform" "$platform" dist; done
+          hack/package krew "$GITHUB_SERVER_URL/$GITHUB_REPOSITORY/releases/download/$GITHUB_REF_NAME" dist
       - name: Sign the image and the files
         run: |
           digest=$(docker buildx imagetools inspect "$IMAGE:$VERSION" --format '{{json .Manifest}}' | jq -r .digest)

@@ -36,7 +36,7 @@ control_plane_up() {
     --endpoint-reconciler-type=none --cert-dir="$work/certs" --token-auth-file="$work/tokens" --authorization-mode=RBAC \
     --service-account-issuer=https://corepin.test --service-account-key-file="$work/accounts.key" \
     --service-account-signing-key-file="$work/accounts.key" --service-cluster-ip-range=10.96.0.0/16 \
-    --allow-privileged --feature-gates="$feature_gates" "${api_server_flags[@]}" &>"$work/apiserver.log" &
+    --kubelet-preferred-address-types=InternalIP --allow-privileged --feature-gates="$feature_gates" "${api_server_flags[@]}" &>"$work/apiserver.log" &
   export KUBECONFIG=$work/kubeconfig
   echo "{apiVersion: v1, kind: Config, current-context: c, contexts: [{name: c, context: {cluster: c, user: c}}],
     clusters: [{name: c, cluster: {server: 'https://127.0.0.1:6443', insecure-skip-tls-verify: true}}],

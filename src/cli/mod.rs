@@ -1,25 +1,16 @@
-//! The command line.
+//! The command line. All but `node` also builds for macOS.
 
-mod affinity;
 mod chart_values;
 mod config;
-mod doctor;
 mod explain;
 mod fleet;
 mod map;
-mod migrate;
-mod other_users;
-mod pre_stop;
-mod probe;
-mod processes;
+#[cfg(target_os = "linux")]
+mod node;
 mod screen;
 mod simulate;
 mod status;
-mod top;
 mod topology;
-mod uninstall;
-mod unpin_all;
-mod verify;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -29,12 +20,23 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::daemon::{self, Goal};
-use crate::edge::admin::{self, AdminError};
-use crate::edge::nri;
-use crate::engine::report::Report;
-use crate::util::query::Question;
 use crate::util::text;
+
+const EXAMPLES: &str = if cfg!(target_os = "linux") {
+    "Examples:
+  corepin doctor                    Can this node run corepin?
+  corepin simulate pods.yaml        Which CPUs would these pods get here?
+  corepin status                    Who has which CPU?
+  corepin explain shop/db-0         Why?
+
+Exit codes: 0 success, 1 an error or a finding, 2 wrong usage, 3 corepin is not reachable."
+} else {
+    "Examples:
+  corepin simulate --shape sockets=2,cores=8,threads=2 pods.yaml
+  corepin config check --any-machine config.yaml
+
+The commands for a node, such as status and explain, are in kubectl corepin."
+};
 
 /// A CPU manager for Kubernetes: exclusive, NUMA-aligned CPUs, changed in place.
 #[derive(Parser)]
@@ -42,13 +44,7 @@ use crate::util::text;
     name = "corepin",
     version,
     max_term_width = 100,
-    after_help = "Examples:
-  corepin doctor                    Can this node run corepin?
-  corepin simulate pods.yaml        Which CPUs would these pods get here?
-  corepin status                    Who has which CPU?
-  corepin explain shop/db-0         Why?
-
-Exit codes: 0 success, 1 an error or a finding, 2 wrong usage, 3 corepin is not reachable."
+    after_help = EXAMPLES
 )]
 struct Cli {
     #[command(subcommand)]
@@ -57,31 +53,9 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Run the plugin
-    #[command(after_help = "Example:\n  corepin run --config /etc/corepin/config.yaml --log-format json")]
-    Run(daemon::Options),
-    /// Show who has which CPU
-    #[command(after_help = "Examples:\n  corepin status --watch\n  corepin status -o json | jq .pools")]
-    Status(status::Args),
-    /// Show why a pod's containers have their CPUs
-    #[command(after_help = "Example:\n  corepin explain shop/db-0")]
-    Explain(explain::Args),
-    /// Show who uses its CPUs, and who waits for more
-    Top(top::Args),
-    /// Check that the kernel agrees with the ledger
-    #[command(after_help = "Example:\n  corepin verify || echo mismatch")]
-    Verify(verify::Args),
-    /// Check whether this node can run corepin
-    #[command(after_help = "Example:\n  sudo corepin doctor --config config.yaml")]
-    Doctor(doctor::Args),
-    /// Move this node from kubelet's static policy to corepin, without a drain
-    #[command(after_help = "Examples:
-  sudo corepin migrate            Check the node, and print the steps
-  sudo corepin migrate --apply    Carry them out, or go on after an interruption")]
-    Migrate(migrate::Args),
-    /// Check the running corepin, as kubelet's probes do
-    #[command(after_help = "Example:\n  corepin probe ready")]
-    Probe(probe::Args),
+    #[cfg(target_os = "linux")]
+    #[command(flatten)]
+    OnNode(Box<node::Command>),
     /// Try pod manifests or a scenario on a machine, without a runtime
     #[command(after_help = "Examples:
   corepin simulate examples/walk-through.yaml
@@ -95,22 +69,6 @@ enum Command {
     /// Check, describe or translate a configuration
     #[command(subcommand)]
     Config(config::Command),
-    /// Give every container all CPUs and its quota back, before uninstalling
-    #[command(after_help = "A running corepin does this itself, and then pins nothing until it is restarted.
-Without one, this command registers with the runtime, unpins and exits.")]
-    UnpinAll(daemon::Options),
-    /// Undo everything that corepin did on this node, and delete its files
-    #[command(after_help = "Stop corepin first. For a whole cluster there is kubectl corepin uninstall.")]
-    Uninstall(uninstall::Args),
-    /// Leave the node if corepin is being uninstalled, as its pod's preStop hook does
-    #[command(hide = true)]
-    PreStop(pre_stop::Args),
-    /// Hold back pinned containers until corepin is up, as this program does when the runtime starts it at boot
-    #[command(hide = true)]
-    BootPlugin,
-    /// Do nothing, in the pod of a node that has been cleaned
-    #[command(hide = true)]
-    Idle,
     /// Act as the kubectl plugin, as this program does under the name kubectl-corepin
     #[command(disable_help_flag = true)]
     Kubectl {
@@ -164,27 +122,17 @@ fn note(message: &str) {
     let _ = writeln!(io::stderr(), "{}", text::bounded(message, 2000));
 }
 
-fn fetch_report(state: &crate::paths::StateDir) -> Result<Report> {
-    let mut report: Report = serde_json::from_str(&admin::ask(&state.state_dir, Question::Status)?)?;
-    if !report.cgroup_root.exists() {
-        // The daemon is in a pod, and this command on the node.
-        report.cgroup_root = "/sys/fs/cgroup".into();
-    }
-    Ok(report)
-}
-
 fn parse_command() -> Command {
     let mut arguments = std::env::args_os();
     let program = arguments.next().unwrap_or_default();
     if Path::new(&program).ends_with(fleet::PROGRAM) {
         return Command::Kubectl { arguments: arguments.collect() };
     }
-    if daemon::is_boot_plugin() {
-        return Command::BootPlugin;
+    #[cfg(target_os = "linux")]
+    if let Some(command) = node::started_by_runtime(arguments.len()) {
+        return Command::OnNode(Box::new(command));
     }
-    // A runtime launches a pre-installed plugin without arguments.
-    let launched = nri::launched_by_runtime() && arguments.len() == 0;
-    if launched { Cli::parse_from(["corepin", "run"]) } else { Cli::parse() }.command
+    Cli::parse().command
 }
 
 pub fn main() -> ExitCode {
@@ -198,9 +146,11 @@ pub fn main() -> ExitCode {
         }
         Err(error) => {
             note(&format!("error: {error:#}"));
-            let unreachable =
-                error.downcast_ref::<AdminError>().is_some_and(|error| !matches!(error, AdminError::Refused(_)));
-            ExitCode::from(if unreachable { 3 } else { 1 })
+            #[cfg(target_os = "linux")]
+            if node::is_unreachable(&error) {
+                return ExitCode::from(3);
+            }
+            ExitCode::FAILURE
         }
     }
 }
@@ -208,22 +158,11 @@ pub fn main() -> ExitCode {
 /// Returns false for a finding that has already been printed.
 fn run(command: Command) -> Result<bool> {
     match command {
-        Command::Status(args) => return status::run(&args),
-        Command::Verify(args) => return verify::run(&args),
-        Command::Doctor(args) => return doctor::run(&args),
-        Command::Migrate(args) => return migrate::run(&args),
-        Command::Top(args) => top::run(&args)?,
-        Command::Run(options) => drop(daemon::run(options, Goal::Serve)?),
-        Command::Probe(args) => probe::run(&args)?,
-        Command::Explain(args) => explain::run(&args)?,
+        #[cfg(target_os = "linux")]
+        Command::OnNode(command) => return node::run(*command),
         Command::Simulate(args) => simulate::run(&args)?,
         Command::Topology(args) => topology::run(&args)?,
         Command::Config(command) => config::run(command)?,
-        Command::UnpinAll(options) => unpin_all::run(options)?,
-        Command::Uninstall(args) => uninstall::run(args)?,
-        Command::PreStop(args) => pre_stop::run(&args)?,
-        Command::BootPlugin => daemon::run_boot_plugin()?,
-        Command::Idle => uninstall::idle(),
         Command::Kubectl { arguments } => return fleet::run(arguments.into_iter()),
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -5,10 +5,10 @@ use std::time::Duration;
 use clap::Args;
 
 use super::{Daemon, options};
-use crate::edge::kube::cpumap::CpuMap;
 use crate::edge::kube::{DaemonSetName, Kube, Readiness, TaintKey};
 use crate::engine::Input;
 use crate::engine::model::policy::OnShortage;
+use crate::engine::report::cpumap::CpuMap;
 use crate::engine::report::{Report, State};
 
 #[derive(Clone, Debug, Args)]

@@ -1,17 +1,29 @@
 //! Everything that does I/O. An edge may use the engine's types and `util`, but never another edge.
 
+#[cfg(target_os = "linux")]
 pub mod admin;
+#[cfg(target_os = "linux")]
 pub mod cgroup;
 pub mod config;
+#[cfg(target_os = "linux")]
 pub mod dra;
+#[cfg(target_os = "linux")]
 pub mod host;
+#[cfg(target_os = "linux")]
 pub mod http;
+#[cfg(target_os = "linux")]
 pub mod kube;
 pub mod kubelet;
+#[cfg(target_os = "linux")]
 pub mod log;
+#[cfg(target_os = "linux")]
 pub mod metrics;
+#[cfg(target_os = "linux")]
 pub mod mounts;
+#[cfg(target_os = "linux")]
 pub mod nri;
+#[cfg(target_os = "linux")]
 pub mod podresources;
+#[cfg(target_os = "linux")]
 pub mod store;
 pub mod sysfs;

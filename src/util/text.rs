@@ -30,6 +30,12 @@ pub fn bounded(raw: &str, limit: usize) -> String {
     clean
 }
 
+/// Whether Kubernetes could have an object of this name. Names become part of a URL, so nothing else may pass.
+pub fn is_object_name(name: &str) -> bool {
+    let is_allowed = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || b"-.".contains(&byte);
+    name.len() <= 253 && name.starts_with(|first: char| first.is_ascii_alphanumeric()) && name.bytes().all(is_allowed)
+}
+
 /// "1 CPU", "2 CPUs".
 pub fn count(n: usize, noun: &str) -> String {
     format!("{n} {noun}{}", if n == 1 { "" } else { "s" })

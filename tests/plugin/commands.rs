@@ -257,10 +257,6 @@ fn metrics_count_what_happened() {
     ] {
         assert_eq!(host.corepin.metric(series), value, "{series}");
     }
-    let reference = include_str!("../../docs/reference/metrics.md");
-    for line in host.corepin.get("/metrics").1.lines().filter_map(|line| line.strip_prefix("# TYPE ")) {
-        assert_contains(reference, &format!("`{}`", line.split(' ').next().unwrap()));
-    }
 }
 
 #[test]

@@ -26,6 +26,7 @@ mod podresources;
 mod protocol;
 mod quiet;
 mod recovery;
+mod reference;
 mod reload;
 mod restarts;
 mod rules;

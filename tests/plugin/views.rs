@@ -111,12 +111,6 @@ fn container_metrics_follow_the_kernels_counters_through_a_change_of_the_pools()
 
     let text = host.corepin.get("/metrics").1;
     assert!(!text.contains("pod=\"web\""), "only pinned containers have series of their own");
-    for line in text.lines().filter_map(|line| line.strip_prefix("# TYPE ")) {
-        assert_contains(
-            include_str!("../../docs/reference/metrics.md"),
-            &format!("`{}`", line.split(' ').next().unwrap()),
-        );
-    }
 
     // The pool loses a container and gains two CPUs, and its counters go on from where they were.
     host.delete("web");

@@ -1,6 +1,7 @@
 //! Parked CPUs. No kernel file shows them, and two CPUs leave the next pod no choice, so this reads `status`.
 
 use std::fs;
+use std::path::Path;
 
 use crate::support::node::{Node, Pod, is_unified};
 use crate::support::{cri, guaranteed, list, until};
@@ -8,13 +9,18 @@ use crate::support::{cri, guaranteed, list, until};
 /// As kubelet does once a pod has stopped, long before it removes the sandbox.
 fn remove_cgroup(pod: &Pod) {
     if is_unified() {
-        return fs::remove_dir(pod.cgroup("")).unwrap();
+        return remove_tree(&pod.cgroup(""));
     }
     for hierarchy in fs::read_dir("/sys/fs/cgroup").unwrap() {
-        let cgroup = pod.cgroup(hierarchy.unwrap().file_name().to_str().unwrap());
-        if cgroup.exists() {
-            fs::remove_dir(cgroup).unwrap();
-        }
+        remove_tree(&pod.cgroup(hierarchy.unwrap().file_name().to_str().unwrap()));
+    }
+}
+
+/// CRI-O keeps the cgroups of stopped containers.
+fn remove_tree(cgroup: &Path) {
+    if cgroup.is_dir() {
+        fs::read_dir(cgroup).unwrap().for_each(|entry| remove_tree(&entry.unwrap().path()));
+        until(true, || fs::remove_dir(cgroup).is_ok());
     }
 }
 

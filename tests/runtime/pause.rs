@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::support::node::Node;
+use crate::support::node::{Node, SLEEPER};
 use crate::support::{Cpus, burstable, cpus, until};
 
 #[test]
@@ -10,8 +10,12 @@ use crate::support::{Cpus, burstable, cpus, until};
 fn a_pause_container_runs_on_the_reserved_cpu_until_unpin_all() {
     let node = Node::new();
     let corepin = node.started_corepin("");
-    let web = node.start("web", burstable(100));
-    let pause = web.pod.cgroup("cpuset").join(&web.pod.id);
+    // CRI-O starts a pause container only for a pod whose containers share a PID namespace.
+    let pod = node.edited_pod("web", &burstable(100), |config| {
+        config.linux.as_mut().unwrap().security.as_mut().unwrap().namespaces.as_mut().unwrap().pid = 0;
+    });
+    let web = node.run_in(&pod, SLEEPER).unwrap();
+    let pause = pod.child_cgroup(&pod.id, "cpuset");
     let allowed = || -> Cpus {
         let pid = fs::read_to_string(pause.join("cgroup.procs")).unwrap();
         let status = fs::read_to_string(format!("/proc/{}/status", pid.trim())).unwrap();

@@ -1,6 +1,6 @@
 //! A real runtime, driven through CRI and observed through the kernel's files.
 //!
-//! `hack/with-containerd` sets the `COREPIN_TEST_*` variables; CONTRIBUTING.md lists them.
+//! `hack/with-containerd` and `hack/with-crio` set the `COREPIN_TEST_*` variables; CONTRIBUTING.md lists them.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -238,6 +238,12 @@ impl Pod {
         root.join(&self.config.linux.as_ref().unwrap().cgroup_parent[1..])
     }
 
+    /// That of a container, or of the pause container, under either runtime's name for it.
+    pub fn child_cgroup(&self, id: &str, controller: &str) -> PathBuf {
+        let named_by_crio = self.cgroup(controller).join(format!("crio-{id}"));
+        if named_by_crio.exists() { named_by_crio } else { self.cgroup(controller).join(id) }
+    }
+
     /// As kubelet does.
     pub fn set_quota(&self, micros: u64) {
         fs::write(self.cgroup("cpu").join(quota_file()), micros.to_string()).unwrap();
@@ -258,8 +264,7 @@ fn read_quota(cgroup: &Path) -> Option<u64> {
 
 impl Container {
     pub fn cgroup(&self, controller: &str) -> PathBuf {
-        let pod = self.pod.cgroup(controller);
-        Some(pod.join(format!("crio-{}", self.id))).filter(|dir| dir.exists()).unwrap_or(pod.join(&self.id))
+        self.pod.child_cgroup(&self.id, controller)
     }
 
     /// CRI-O keeps the cgroup of a container that has exited until the container is removed.

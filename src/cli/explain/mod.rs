@@ -6,8 +6,8 @@ use anyhow::{Result, bail};
 use facts::Facts;
 use serde::Serialize;
 
+use super::Output;
 use super::screen::{self, BOLD, DIM, WARN, paint, wrap};
-use super::{Output, status};
 use crate::engine::model::{CpuSet, Subject};
 use crate::engine::report::{ClaimReport, ContainerReport, Item, Report, State, WaitingReport};
 use crate::paths::StateDir;
@@ -21,7 +21,7 @@ pub struct Args {
     #[arg(value_name = "NAMESPACE/POD")]
     pub(super) pod: String,
     #[command(flatten)]
-    state: StateDir,
+    pub(super) state: StateDir,
     #[command(flatten)]
     pub(super) output: Output,
 }
@@ -55,10 +55,6 @@ struct Waiting {
     report: WaitingReport,
     /// How many refused containers are served before it.
     ahead: usize,
-}
-
-pub fn run(args: &Args) -> Result<()> {
-    show(status::fetch(&args.state)?, &args.pod, &args.output)
 }
 
 /// Prints what the report alone says of `name`, which is `NAMESPACE/POD`. It fails if the pod is not in it.

@@ -4,8 +4,8 @@ use anyhow::{Context, Result};
 use serde_json::Value;
 
 use super::kubectl::Kubectl;
-use crate::edge::kube::cpumap::{CPUMAPS, CpuMap};
 use crate::engine::report::Report;
+use crate::engine::report::cpumap::{CPUMAPS, CpuMap};
 use crate::util::text;
 
 const REMEDY: &str = "that needs the chart's cpuMap.enabled, and its viewer role";

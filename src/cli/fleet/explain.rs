@@ -5,7 +5,7 @@ use anyhow::{Context, Result, ensure};
 use super::kubectl::{Kubectl, scope};
 use super::{Source, cpumaps, parse_name, plugin_pods};
 use crate::cli::{Output, explain};
-use crate::edge::kube::cpumap::CpuMap;
+use crate::engine::report::cpumap::CpuMap;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -6,7 +6,12 @@
 use clap::{Arg, CommandFactory};
 
 use super::{PROGRAM, Plugin};
-use crate::cli::Cli;
+
+/// The flags of the commands in the pod that take a value. Those commands are not in a client for macOS, to be asked.
+const POD_FLAGS_WITH_VALUE: &str = "--audit-interval --boot-wait --cgroup-root --config --daemonset --http-listen \
+    --interval --kubeconfig --kubelet-config --kubelet-config-dir --kubelet-dir --kubelet-flags --kubelet-url \
+    --log-format --log-level --node-name --nri-plugin-dir --output --pod-name --podresources-socket --proc-root \
+    --reschedule-after --socket --startup-taint --state-dir --sysfs --systemd-socket";
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Invocation {
@@ -16,7 +21,7 @@ pub struct Invocation {
 
 impl Invocation {
     pub fn split(words: Vec<String>) -> Self {
-        let (mut plugin, in_pod) = (Plugin::command(), Cli::command());
+        let mut plugin = Plugin::command();
         // That gives each subcommand the global flags and --help.
         plugin.build();
         let mut invocation = Self::default();
@@ -32,11 +37,11 @@ impl Invocation {
                 invocation.own.push(word);
                 continue;
             }
-            let ours = command.as_ref().and_then(|name| plugin.find_subcommand(name)).unwrap_or(&plugin);
-            let theirs = command.as_ref().filter(|name| *name != "uninstall").and_then(|it| in_pod.find_subcommand(it));
-            let (list, takes_next_word) = match (takes_next_word(ours, &word), theirs) {
-                (None, Some(theirs)) => (&mut invocation.for_pod, takes_next_word(theirs, &word).unwrap_or(false)),
-                (takes, _) => (&mut invocation.own, takes.unwrap_or(false)),
+            let subcommand = command.as_ref().and_then(|name| plugin.find_subcommand(name));
+            let runs_in_pod = subcommand.is_some_and(|it| it.get_arguments().any(Arg::is_last_set));
+            let (list, takes_next_word) = match takes_next_word(subcommand.unwrap_or(&plugin), &word) {
+                None if runs_in_pod => (&mut invocation.for_pod, takes_next_word_in_pod(&word)),
+                takes => (&mut invocation.own, takes.unwrap_or(false)),
             };
             list.push(word);
             if takes_next_word {
@@ -76,6 +81,14 @@ fn takes_next_word(command: &clap::Command, flag: &str) -> Option<bool> {
     Some(false)
 }
 
+fn takes_next_word_in_pod(flag: &str) -> bool {
+    if flag.starts_with("--") {
+        return POD_FLAGS_WITH_VALUE.split(' ').any(|known| known == flag);
+    }
+    // -o is the only short one.
+    flag.split_once('o').is_some_and(|(_, attached)| attached.is_empty())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -94,6 +107,21 @@ mod tests {
         for (typed, sorted) in cases {
             let words = typed.split(' ').map(String::from).collect();
             assert_eq!(Invocation::split(words).into_arguments()[1..].join(" "), sorted);
+        }
+    }
+
+    #[test]
+    #[cfg(target_os = "linux")]
+    fn every_flag_of_the_commands_in_the_pod_is_known() {
+        let (plugin, mut in_pod) = (Plugin::command(), crate::cli::Cli::command());
+        in_pod.build();
+        for name in plugin.get_subcommands().map(clap::Command::get_name).filter(|name| *name != "uninstall") {
+            for arg in in_pod.find_subcommand(name).unwrap().get_arguments() {
+                let long = arg.get_long().map(|long| format!("--{long}"));
+                for flag in long.into_iter().chain(arg.get_short().map(|letter| format!("-{letter}"))) {
+                    assert_eq!(takes_next_word_in_pod(&flag), arg.get_action().takes_values(), "{name} {flag}");
+                }
+            }
         }
     }
 }

@@ -17,6 +17,8 @@ use clap::{CommandFactory, Parser};
 use invocation::Invocation;
 use kubectl::Kubectl;
 
+use crate::util::text;
+
 /// kubectl finds a plugin by this name.
 pub const PROGRAM: &str = "kubectl-corepin";
 
@@ -107,7 +109,7 @@ fn wrong_usage(message: &str) -> ! {
 
 /// Names end up in URLs and in kubectl's arguments.
 fn parse_name(name: &str) -> Result<String, &'static str> {
-    if crate::edge::kube::is_name(name) { Ok(name.to_owned()) } else { Err("no Kubernetes object can have that name") }
+    if text::is_object_name(name) { Ok(name.to_owned()) } else { Err("no Kubernetes object can have that name") }
 }
 
 /// The flags of `corepin status` or `corepin explain`, for when the answer is drawn here and not in the pod.

@@ -9,8 +9,8 @@ use super::cpumaps;
 use super::kubectl::Kubectl;
 use super::plugin_pods::PluginPod;
 use crate::cli::screen::{self, BAD, DIM, GOOD, WARN, paint, wrap};
-use crate::edge::kube::cpumap::{CpuMap, Summary, Waiting, Warning};
 use crate::engine::report::State;
+use crate::engine::report::cpumap::{CpuMap, Summary, Waiting, Warning};
 use crate::util::text;
 
 const REMARKS_LISTED: usize = 20;

@@ -11,8 +11,6 @@ use anyhow::Result;
 use super::map::{self, Keys};
 use super::screen::{self, BAD, BOLD, DIM, GOOD, WARN, paint, wrap};
 use super::{Format, Output};
-use crate::edge::cgroup::CgroupFs;
-use crate::engine::model::CgroupPath;
 use crate::engine::report::{Item, KubeletReport, KubeletSource, Report, State};
 use crate::paths::StateDir;
 
@@ -23,7 +21,7 @@ const RECENT_SECONDS: u64 = 600;
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    state: StateDir,
+    pub(super) state: StateDir,
     #[command(flatten)]
     pub(super) output: Output,
     /// Follow changes; with -o json, print one line for each
@@ -39,36 +37,6 @@ impl Args {
     pub(super) fn succeeds(&self, is_healthy: bool) -> bool {
         is_healthy || self.output.output == Format::Json
     }
-}
-
-/// The report, with what only the cgroups know.
-pub fn fetch(state: &StateDir) -> Result<Report> {
-    let mut report = super::fetch_report(state)?;
-    let cgroups = CgroupFs::new(&report.cgroup_root);
-    for container in &mut report.containers {
-        let cgroup = container.cgroup.as_deref().and_then(CgroupPath::parse);
-        let pod_cgroup = container.pod_cgroup.as_deref().and_then(CgroupPath::parse);
-        let throttled = |cgroup: &CgroupPath| Some(cgroups.throttling(cgroup)?.throttled);
-        container.throttled_periods = cgroup.as_ref().and_then(throttled);
-        container.pod_throttled_periods = pod_cgroup.as_ref().and_then(throttled);
-    }
-    read_kubelets_cpus(&mut report, &cgroups);
-    Ok(report)
-}
-
-/// On standby kubelet sets the containers' CPUs, so only their cgroups know them.
-pub fn read_kubelets_cpus(report: &mut Report, cgroups: &CgroupFs) {
-    if !report.is_standby() {
-        return;
-    }
-    for container in &mut report.containers {
-        let cgroup = container.cgroup.as_deref().and_then(CgroupPath::parse);
-        container.cpus = cgroup.and_then(|cgroup| cgroups.effective_cpus(&cgroup)).unwrap_or_default();
-    }
-}
-
-pub fn run(args: &Args) -> Result<bool> {
-    show(args, Duration::from_millis(500), || fetch(&args.state))
 }
 
 /// Prints the report that `fetch` gives. With `--watch`, it asks again after each `interval`.

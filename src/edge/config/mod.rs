@@ -2,7 +2,9 @@
 
 #[cfg(test)]
 mod tests;
+#[cfg(target_os = "linux")]
 mod watch;
+#[cfg(target_os = "linux")]
 mod writers;
 
 use std::path::Path;
@@ -10,6 +12,7 @@ use std::path::Path;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_saphyr::Spanned;
+#[cfg(target_os = "linux")]
 pub use watch::Watch;
 
 use crate::engine::ledger::check_reservation;

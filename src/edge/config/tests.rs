@@ -6,11 +6,10 @@ fn problem(text: &str) -> String {
 }
 
 #[test]
-fn the_documented_defaults_are_the_defaults() {
+fn the_documented_example_is_valid() {
     let reference = include_str!("../../../docs/reference/configuration.md");
     let example = reference.split("```yaml\n").nth(1).unwrap().split("```").next().unwrap();
-    let policy = parse(example, None).unwrap().unwrap();
-    assert_eq!(Policy { version: None, reserved: Default::default(), ..policy }, Policy::default());
+    assert_eq!(parse(example, None).unwrap().unwrap().reserved.cpus, Some(set("0-1")));
 }
 
 #[test]

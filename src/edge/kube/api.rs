@@ -26,12 +26,6 @@ pub const LONGEST_SILENCE: Duration = Duration::from_secs(280);
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 const LONGEST_RETRY: Duration = Duration::from_secs(60);
 
-/// Whether Kubernetes could have an object of this name. Names become part of a URL, so nothing else may pass.
-pub fn is_name(name: &str) -> bool {
-    let is_allowed = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || b"-.".contains(&byte);
-    name.len() <= 253 && name.starts_with(|first: char| first.is_ascii_alphanumeric()) && name.bytes().all(is_allowed)
-}
-
 pub async fn with_timeout<T>(request: impl Future<Output = kube::Result<T>>) -> anyhow::Result<T> {
     Ok(tokio::time::timeout(REQUEST_TIMEOUT, request).await??)
 }

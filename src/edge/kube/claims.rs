@@ -51,7 +51,7 @@ pub(super) async fn serve(client: &Client, mut questions: mpsc::Receiver<Questio
 }
 
 async fn get(client: &Client, id: &ClaimName) -> Result<Option<ResourceClaim>> {
-    if !api::is_name(&id.namespace) || !api::is_name(&id.name) {
+    if !text::is_object_name(&id.namespace) || !text::is_object_name(&id.name) {
         return Ok(None);
     }
     let claims = Request::new(format!("/apis/resource.k8s.io/v1/namespaces/{}/resourceclaims", id.namespace));

@@ -62,7 +62,7 @@ fn event(node: &str, Queued { time, notice }: &Queued) -> Event {
     // `kubectl describe node` looks for the name in place of the UID, as kubelet writes it.
     let the_node = reference("Node", node, node);
     let (object, message) = match &notice.subject {
-        Some(subject) if api::is_name(&subject.namespace) && !subject.pod.is_empty() => {
+        Some(subject) if text::is_object_name(&subject.namespace) && !subject.pod.is_empty() => {
             let mut pod = reference("Pod", &subject.pod, &subject.uid);
             pod.namespace = Some(subject.namespace.clone());
             let who = if subject.container.is_empty() {

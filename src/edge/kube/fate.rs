@@ -16,6 +16,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 
 use super::api::{self, LONGEST_SILENCE, NODES, Troubles};
 use super::selection::selects;
+use crate::util::text;
 
 /// The chart of each release that has fences and the boot plugin puts this annotation on the ConfigMap.
 const KNOWS_FENCES: &str = "corepin.nri/knows-fences";
@@ -46,7 +47,9 @@ impl FromStr for DaemonSetName {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let parts = text.split_once('/').filter(|(namespace, name)| api::is_name(namespace) && api::is_name(name));
+        let parts = text
+            .split_once('/')
+            .filter(|(namespace, name)| text::is_object_name(namespace) && text::is_object_name(name));
         let (namespace, name) = parts.ok_or("write NAMESPACE/NAME, such as kube-system/corepin")?;
         Ok(Self { namespace: namespace.into(), name: name.into() })
     }

@@ -3,7 +3,7 @@
 mod api;
 mod claims;
 mod configz;
-pub mod cpumap;
+mod cpumap;
 mod events;
 mod fate;
 mod node;
@@ -18,16 +18,14 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use api::Troubles;
-pub use api::is_name;
 pub use claims::ClaimReader;
 pub use configz::{Configz, KubeletUrl, Poller};
-use cpumap::CpuMap;
 use fate::FateFinder;
 pub use fate::{DaemonSetName, Fate};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
 use node::NodeWriter;
-pub use node::{CONDITION, Readiness, TaintKey};
+pub use node::{Readiness, TaintKey};
 use pods::Pods;
 use serde_json::{Value, json};
 use tokio::sync::{mpsc, oneshot, watch};
@@ -37,6 +35,7 @@ use crate::engine::model::{Notice, Time};
 use crate::engine::outputs::capacity::Capacity;
 use crate::engine::outputs::reschedule::{Outcome, Task};
 use crate::engine::outputs::zones::Zones;
+use crate::engine::report::cpumap::CpuMap;
 
 const QUEUED_EVENTS: usize = 256;
 

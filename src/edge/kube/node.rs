@@ -13,8 +13,9 @@ use serde_json::{Value, json};
 use tokio::sync::watch;
 
 use super::api::{self, NODES, RECHECK_INTERVAL, Troubles};
+use crate::engine::report::NODE_CONDITION;
+use crate::util::text;
 
-pub const CONDITION: &str = "CorepinReady";
 /// Whatever registers the node can add the taint a little late.
 const FIRST_RECHECK: Duration = Duration::from_secs(10);
 const SHORTEST_GAP: Duration = Duration::from_secs(1);
@@ -32,14 +33,14 @@ pub enum Readiness {
 impl Readiness {
     fn condition(self) -> Value {
         let (status, reason, message) = match self {
-            Self::Uninstalled => return json!({ "type": CONDITION, "$patch": "delete" }),
+            Self::Uninstalled => return json!({ "type": NODE_CONDITION, "$patch": "delete" }),
             Self::Active => ("True", "Active", "corepin manages this node's CPUs"),
             Self::Connecting => ("False", "Connecting", "corepin is not connected to the container runtime"),
             Self::Standby => ("False", "Standby", "kubelet's CPU manager policy is static, or unknown"),
             Self::Unpinned => ("False", "Unpinned", "unpin-all was run; nothing is pinned until corepin restarts"),
             Self::Stopped => ("False", "Stopped", "corepin has stopped; running containers keep their CPUs"),
         };
-        json!({ "type": CONDITION, "status": status, "reason": reason, "message": message })
+        json!({ "type": NODE_CONDITION, "status": status, "reason": reason, "message": message })
     }
 }
 
@@ -52,7 +53,7 @@ impl FromStr for TaintKey {
     fn from_str(key: &str) -> Result<Self, Self::Err> {
         let (prefix, name) = key.split_once('/').map_or((None, key), |(prefix, name)| (Some(prefix), name));
         let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
-        if (1..=63).contains(&name.len()) && name.bytes().all(is_allowed) && prefix.is_none_or(api::is_name) {
+        if (1..=63).contains(&name.len()) && name.bytes().all(is_allowed) && prefix.is_none_or(text::is_object_name) {
             Ok(Self(key.to_owned()))
         } else {
             Err("write only the taint's key, without a value or an effect, such as corepin.nri/not-ready")
@@ -107,7 +108,7 @@ impl NodeWriter<'_> {
     async fn set_condition(&self, node: &Value, readiness: Readiness) -> Result<()> {
         let mut wanted = readiness.condition();
         let mut conditions = node["status"]["conditions"].as_array().into_iter().flatten();
-        let present = conditions.find(|condition| condition["type"] == CONDITION).unwrap_or(&Value::Null);
+        let present = conditions.find(|condition| condition["type"] == NODE_CONDITION).unwrap_or(&Value::Null);
         if present["status"] == wanted["status"] && present["reason"] == wanted["reason"] {
             return Ok(());
         }

@@ -54,7 +54,7 @@ impl<'a> Pods<'a> {
 
     /// `None` if the pod is gone or going.
     async fn look_up(&self, pod: &Subject) -> Result<Option<PodKind>> {
-        if !api::is_name(&pod.namespace) || !api::is_name(&pod.pod) {
+        if !text::is_object_name(&pod.namespace) || !text::is_object_name(&pod.pod) {
             // Kubernetes did not make it.
             return Ok(Some(PodKind::Bare));
         }
@@ -137,7 +137,7 @@ fn events_of(pod: &Subject) -> Request {
 fn event_name(owner: &Owner) -> Result<String> {
     let name = format!("corepin-rescheduled-{}", owner.uid);
     // Whoever makes a pod writes its owner reference.
-    ensure!(api::is_name(&name), "{owner} has a malformed UID");
+    ensure!(text::is_object_name(&name), "{owner} has a malformed UID");
     Ok(name)
 }
 

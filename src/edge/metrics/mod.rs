@@ -109,7 +109,7 @@ impl Metrics {
         );
         registry.register(
             "pinning_errors",
-            "Those of them that were refused or had to share",
+            "New containers that were refused exclusive CPUs, or had to share",
             self.pinning_errors.clone(),
         );
         registry.register("grants", "Grants to new containers, by alignment at each boundary", self.grants.clone());

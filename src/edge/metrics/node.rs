@@ -34,7 +34,11 @@ fn register_health(registry: &mut Registry, report: &Report) {
             "1 while the configuration file is not in force",
             troubles[TroubleKind::ConfigRejected.name()],
         ),
-        ("stale_records", "Containers whose record in the runtime lags behind", report.stale_records),
+        (
+            "stale_records",
+            "Containers whose cgroup is right, while the runtime has an older cpuset on record",
+            report.stale_records,
+        ),
     ] {
         counts(registry, name, help, single(value));
     }
@@ -66,7 +70,11 @@ fn register_containers(registry: &mut Registry, report: &Report) {
         ("incomplete_containers", "Containers that lack their variables or mounts", report.incomplete_containers()),
         ("waiting_containers", "Containers that were refused and keep asking", report.waiting.len()),
         ("waiting_cpus", "Exclusive CPUs that the refused containers ask for", asked_for),
-        ("longest_wait_seconds", "How long the first of them has waited", longest_wait.unwrap_or(0) as usize),
+        (
+            "longest_wait_seconds",
+            "How long the first of the refused containers has waited",
+            longest_wait.unwrap_or(0) as usize,
+        ),
     ] {
         counts(registry, name, help, single(value));
     }

@@ -213,4 +213,11 @@ mod tests {
         let grow_to = |value| Annotations::parse([("grow-to.corepin.nri", value)], "app").grow_to;
         assert_eq!([" 4", "4000m", "0", "-1", "2.5", "99999999"].map(grow_to), [Some(4), None, None, None, None, None]);
     }
+
+    #[test]
+    fn the_reference_has_a_row_for_each_key_and_no_other() {
+        let reference = include_str!("../../../docs/reference/annotations.md");
+        let rows = reference.lines().filter_map(|line| line.strip_prefix("| ")?.split(" | ").next()?.split('`').nth(1));
+        assert_eq!(std::collections::BTreeSet::from_iter(rows), KEYS.into());
+    }
 }

@@ -1,6 +1,7 @@
 //! Step 4: turns the engine's typed facts into replies, words and JSON. Nothing is changed here.
 
 mod annotations;
+pub mod cpumap;
 mod describe;
 pub mod history;
 pub mod load;
@@ -26,6 +27,9 @@ use super::ledger::Assignment;
 use super::model::Change;
 use super::outputs::SideEffects;
 use super::{Adjustment, Decided, Decider, Environment, Event, Input, Observed, Output, Pinning, Reply, sharing};
+
+/// The type of the condition that corepin keeps on its Node.
+pub const NODE_CONDITION: &str = "CorepinReady";
 
 pub(super) fn output(
     decider: &Decider,

@@ -41,7 +41,6 @@ pub struct Report {
     pub version: String,
     pub node: String,
     /// corepin's own pod, if it knows its name.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub pod: Option<String>,
     pub state: State,
     /// Whether the runtime is connected and has listed its containers.

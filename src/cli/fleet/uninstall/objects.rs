@@ -9,7 +9,7 @@ use serde_json::json;
 use super::Release;
 use super::daemonset::DaemonSet;
 use crate::cli::fleet::kubectl::{Kubectl, scope};
-use crate::edge::kube::CONDITION;
+use crate::engine::report::NODE_CONDITION;
 
 pub const CPUMAP_CRD: &str = "cpumaps.corepin.nri";
 const TOPOLOGY_CRD: &str = "noderesourcetopologies.topology.node.k8s.io";
@@ -44,8 +44,8 @@ pub fn remove(kubectl: &Kubectl, release: &Release, its_nodes: &BTreeSet<&str>) 
         kubectl.rows(&["nodes"], [".metadata.name", ".status.conditions[*].type", ".spec.taints[*].key"])?;
     nodes.retain(|[name, ..]| is_ours(name));
     let has = |list: &str, word: &str| list.split(' ').any(|other| other == word);
-    let with_condition = nodes.iter().filter(|[_, conditions, _]| has(conditions, CONDITION));
-    let patch = json!({ "status": { "conditions": [{ "type": CONDITION, "$patch": "delete" }] } });
+    let with_condition = nodes.iter().filter(|[_, conditions, _]| has(conditions, NODE_CONDITION));
+    let patch = json!({ "status": { "conditions": [{ "type": NODE_CONDITION, "$patch": "delete" }] } });
     let flags = ["--subresource=status", &format!("--patch={patch}")];
     in_batches(["patch", "nodes"], with_condition.map(|[name, ..]| name.as_str()).collect(), &flags)?;
     // Nobody would be left to remove it.
