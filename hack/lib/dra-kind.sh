@@ -46,6 +46,7 @@ leaves_alone "one that may preempt" "priorityClassName: high, containers: [$(app
 leaves_alone "one with pod-level resources" "resources: {limits: {cpu: 2}}, containers: [$(app 1)]"
 leaves_alone "one that opts out" "containers: [$(app 1)]" 'annotations: {pool.corepin.nri: shared}'
 leaves_alone "a DaemonSet's" "containers: [$(app 1)]" 'ownerReferences: [{apiVersion: apps/v1, kind: DaemonSet, name: d, uid: u}]'
+retry "$patience" kubectl get serviceaccount default --namespace plain &>/dev/null
 leaves_alone "another namespace" "containers: [$(app 1)]" 'namespace: plain'
 at_once "and a claim of the pod's own" mine claimed_size "resourceClaims: [{name: a, resourceClaimTemplateName: mine}], containers: [$(app 1)]"
 

@@ -155,7 +155,8 @@ fn the_capacity_follows_all_that_the_scheduler_does_not_count() {
     node.host.set_online("0-6");
     until("2 3", || node.capacity());
     node.host.reload("{reserved: {cpus: '0,2'}, placement: {smt: whole-cores}}");
-    until("none 2", || node.capacity());
+    // With its sibling offline, CPU 6 is a whole core.
+    until("none 3", || node.capacity());
     node.host.set_kubelet_policy("static");
     until("none none", || node.capacity());
 }
