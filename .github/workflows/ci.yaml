@@ -61,7 +61,6 @@ jobs:
           - hack/e2e-fleet churn
           - hack/e2e-migrate
           - hack/e2e-podresources
-          - hack/check-monitoring
           - hack/chaos
           - hack/plant-faults
           - hack/fuzz

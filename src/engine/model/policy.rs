@@ -102,9 +102,9 @@ pub struct Placement {
     pub numa: Numa,
     /// Whether nodes are chosen for each container or once for the pod.
     pub scope: Scope,
-    /// Which of several fitting nodes is taken.
+    /// Of the nodes that fit, pack takes the fullest and balance the emptiest.
     pub node_order: NodeOrder,
-    /// Split a grant evenly when it needs several nodes.
+    /// Split a grant evenly when it needs several nodes, if the free CPUs allow.
     pub distribute: bool,
     /// How the threads of a core are handed out.
     pub smt: Smt,
