@@ -99,7 +99,6 @@ one_thread() {
 # Last, since it removes corepin.
 uninstall() {
   install_fence_checks
-  configure 'version: 1'
   install_chart --reset-values
   kubectl --namespace kube-system delete pods --selector app.kubernetes.io/name=corepin >/dev/null
   expect "corepin is active" active status .state

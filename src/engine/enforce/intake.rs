@@ -111,6 +111,10 @@ impl Enforcer {
             // The beginning of this resize was missed, or it had been given up on.
             state.record.values = KnownValues::reported(&container.resources);
         }
+        if is_confirmation {
+            // The resize may have put back the memory nodes of its own beginning, and they are not read.
+            state.cgroup.values.mems = None;
+        }
         if is_confirmation || (was_being_created && state.phase > Phase::Creating) {
             self.updates_in_reply.remove(&container.id);
         }

@@ -127,9 +127,12 @@ fn actual_shares(reported: &Resources, sources: &Sources<'_>) -> u64 {
     let from_state_file = sources.saved.map(|saved| saved.shares);
     let from_quota = cgroup.quota.and_then(|quota| quota.limit()).map(shares_of);
     let from_cpuset = Some(cgroup.cpus.len() as u64 * 1024);
-    // Without a quota it has been pinned, so its request is whole.
-    let whole = (1024..=MAX_SHARES).step_by(1024).filter(|_| has_no_quota && reported.quota.is_some());
-    let mut candidates = [from_state_file, from_quota, from_cpuset].into_iter().flatten().chain(whole);
+    // Without a quota it has been pinned, so its request is whole, unless it is a mixed container.
+    let was_pinned = has_no_quota && (reported.quota.is_some() || reported.quota_removed);
+    let whole = (1024..=MAX_SHARES).step_by(1024);
+    let tenths = (10..).map(|tenths| tenths * 1024 / 10).take_while(|shares| *shares <= MAX_SHARES);
+    let round = whole.chain(tenths).filter(|_| was_pinned);
+    let mut candidates = [from_state_file, from_quota, from_cpuset].into_iter().flatten().chain(round);
     candidates.find(|shares| weight.fits_container(*shares)).unwrap_or(reported.shares)
 }
 

@@ -47,6 +47,14 @@ fn live(world: &mut World) {
     }
 }
 
+/// Seeds of the long run that have found a fault. They keep their meaning until the model draws its numbers otherwise.
+#[test]
+fn seeds_that_found_faults_pass() {
+    for seed in [3554, 5989] {
+        live(&mut World::new(seed, false));
+    }
+}
+
 #[test]
 fn the_promises_hold_under_faults() {
     let replay = variable("COREPIN_SIMULATION_SEED");
