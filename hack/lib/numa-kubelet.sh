@@ -100,7 +100,7 @@ kubelets_options() {
 
   configure 'placement: {distribute: true}'
   guaranteed wide 6
-  at_once "a distributed grant is even" "1-3 3" echo "$(cpus wide | cut -c1-3) $(metric 'pool_cpus{pool="exclusive",numa_node="1"')"
+  at_once "a distributed grant is even" "3 3" metric 'pool_cpus{pool="exclusive",numa_node="'{0,1}
   at_once "and of its size" "6''" grants wide
   delete wide
   configure 'version: 1'
@@ -146,10 +146,13 @@ kubelets_pod_level() {
   delete staged
 
   pod_level_of bursts 1 2 "containers: [$(container app 1)]"
-  pod_level_of limited 1 1 "containers: [$(container_with app 'requests: {cpu: 0}, limits: {cpu: 1}')]"
+  pod_level_of limited 2 2 "containers: [$(container_with app 'requests: {cpu: 0}, limits: {cpu: 1}')]"
   at_once "a Burstable pod is shared, as is a container with a limit above its request" "0-7 0-7" cpus bursts limited
-  at_once "which keeps both quotas" "100000 100000" quotas limited
+  at_once "which keeps both quotas" "100000 200000" quotas limited
   delete bursts limited
+  pod_level_of alike 1 1 "containers: [$(container_with app 'requests: {cpu: 0}, limits: {cpu: 1}')]"
+  at_once "unlike with kubelet, one with no request and its pod's limit counts as bare" "1'" grants alike
+  delete alike
 
   pod_level_of full 2 2 "containers: [$(container c1 1), $(container c2 1), $(container_with bare '')]"
   at_once "where nothing is left, a bare container is shared" "1' 1' $(cpus web)" echo "$(grants full/c1 full/c2) $(cpus full/bare)"
@@ -176,11 +179,12 @@ kubelets_resizes() {
   delete db
 
   pod_with pair 2 2
+  at_once "a pod's two containers share a NUMA node" "4-5 6-7" cpus pair/c1 pair/c2
   resize_all pair 2 4
-  expect "one of two containers grows" "2-3 4-7" cpus pair/c1 pair/c2
+  expect "one of them grows, and moves neither" "4-5 2-3,6-7" cpus pair/c1 pair/c2
   resize_all pair 3 2
   expect "and shrinks as the other grows" "3' 2" grants pair/c1 pair/c2
-  at_once "neither leaves its own" "1-3 @(4-5|6-7)" cpus pair/c1 pair/c2
+  at_once "neither leaves its own" "1,4-5 6-7" cpus pair/c1 pair/c2
   resize_all pair 3 1000
   expect "a size past the node's is infeasible" Infeasible field pair '{.status.conditions[?(@.type=="PodResizePending")].reason}'
   at_once "and changes nothing" "3' 2" grants pair/c1 pair/c2
