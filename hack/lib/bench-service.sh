@@ -9,17 +9,16 @@ redis_image=localhost/corepin-redis:2
 burst_script() {
   cat <<'SCRIPT'
 #!/bin/bash
-# burst CAUSE COUNT BUSY_MS PAUSE_MS: so many processes, which each pause for a fifth more or less at random.
+# burst CAUSE COUNT BUSY_MS PERIOD_MS: so many processes, which begin together and each use that much CPU time.
 for ((index = 0; index < $2; index++)); do
   (
     exec {never}<> <(:)
     while true; do
-      pause=$(($4 * (80 + RANDOM % 41) / 100))
+      pause=500
       if [[ -e /causes/$1 ]]; then
-        end=$((${EPOCHREALTIME/./} + $3 * 1000))
-        while ((${EPOCHREALTIME/./} < end)); do :; done
-      else
-        pause=500
+        read -r began _ </proc/self/schedstat
+        while read -r used _ </proc/self/schedstat && ((used - began < $3 * 1000000)); do :; done
+        pause=$(($4 - ${EPOCHREALTIME/./} / 1000 % $4))
       fi
       printf -v pause '0.%03d' "$pause"
       read -rt "$pause" -u "$never"
@@ -56,11 +55,11 @@ bench_pod() {
 
 # start_workloads REDIS_RESOURCES
 start_workloads() {
-  bench_pod redis "$1" 'burst throttling 2 90 680 & exec redis-server --protected-mode no --save ""'
+  bench_pod redis "$1" 'burst throttling 2 90 770 & exec redis-server --protected-mode no --save ""'
   # The control plane and Redis leave no room for larger requests on a node of two CPUs.
-  bench_pod neighbour-1 'requests: {cpu: 100m}' 'burst neighbours 4 100 0'
-  bench_pod neighbour-2 'requests: {cpu: 100m}' 'burst neighbours 4 100 0'
-  bench_pod batch '' "burst batch $(nproc) 100 0"
+  bench_pod neighbour-1 'requests: {cpu: 100m}' 'burst neighbours 4 20 1'
+  bench_pod neighbour-2 'requests: {cpu: 100m}' 'burst neighbours 4 20 1'
+  bench_pod batch '' "burst batch $(nproc) 20 1"
   await "${workloads[@]}"
 }
 workloads=(redis neighbour-1 neighbour-2 batch)
@@ -80,7 +79,7 @@ imitate_fence() {
     for pid in $(grep -vx 1 cgroup.procs); do echo "$pid" >daemons/cgroup.procs 2>/dev/null || true; done' "$1"
   # shellcheck disable=SC2016 # likewise
   at_once "the daemons run on $1" "$1" \
-    on_node sh -c 'for pid in $(pgrep -f "burst host [2]") $(pgrep -xo kubelet); do grep Cpus_allowed_list /proc/$pid/status; done | cut -f2 | uniq' >&2
+    on_node sh -c 'for pid in $(pgrep -f "burst host [1]") $(pgrep -xo kubelet); do grep Cpus_allowed_list /proc/$pid/status; done | cut -f2 | uniq' >&2
 }
 
 is_pinned() { [[ $(on_node cat "$(cgroup_of redis)/cpuset.cpus") != "$(on_node cat "$(cgroup_of neighbour-1)/cpuset.cpus")" ]] && echo pinned || echo shared; }
@@ -130,7 +129,10 @@ service() {
   quietly on_node ctr --namespace k8s.io images import - <"$(redis_archive)"
   address=$(kubectl get node "$node" -o 'jsonpath={.status.addresses[?(@.type=="InternalIP")].address}')
   burst_script | on_node sh -c 'mkdir /causes && cat >/usr/local/bin/burst && chmod +x /usr/local/bin/burst'
-  on_node systemd-run --quiet --unit=daemons /usr/local/bin/burst host 2 5 195
+  # Idle CPUs poll, as cyclictest has them do. A hypervisor can take longer to wake one than anything measured here.
+  on_node systemd-run --quiet sh -c 'exec >/dev/cpu_dma_latency && echo 0 && exec sleep infinity'
+  on_node systemd-run --quiet /usr/local/bin/burst host 1 5 193
+  on_node systemd-run --quiet /usr/local/bin/burst host 1 5 211
   start_workloads "$guaranteed_cpu"
   request_micros=$("$driver" service-time "$address:6379" "$(counters_of redis | head -n 1)")
   delete "${workloads[@]}"
