@@ -12,10 +12,10 @@ use crate::{Samples, chart};
 
 const NEIGHBOURS: [usize; 2] = [10, 100];
 /// The managers take turns, so that a slow minute hits them all.
-const TURNS: usize = 3;
+const TURNS: usize = 10;
 const STARTS_PER_TURN: usize = 7;
 /// With `updates`, a start and an exit beside 100 take seconds.
-const SLOW_STARTS_PER_TURN: usize = 2;
+const SLOW_STARTS_PER_TURN: usize = 1;
 
 #[derive(Default)]
 struct Record {

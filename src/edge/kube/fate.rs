@@ -1,7 +1,7 @@
 //! When corepin's pod is about to be stopped: finds out whether another is meant to follow it on this node.
 //!
 //! The DaemonSets say so. But an uninstall also deletes corepin's rights to read them, and a refusal alone proves
-//! nothing. So corepin keeps a watch on its own ConfigMap: a watch that is open outlasts the rights that opened it.
+//! nothing. So corepin keeps a watch on a ConfigMap: a watch that is open outlasts the rights that opened it.
 
 use std::str::FromStr;
 use std::time::Duration;
@@ -36,7 +36,8 @@ pub enum Fate {
     Uninstalled,
 }
 
-/// corepin's DaemonSet. Its ConfigMap has the same name.
+/// The release's DaemonSet for nodes in no group. Its ConfigMap has the same name, and unlike a group's it goes only
+/// with the release.
 #[derive(Clone, Debug)]
 pub struct DaemonSetName {
     namespace: String,
@@ -58,13 +59,13 @@ impl FromStr for DaemonSetName {
 pub(super) struct FateFinder<'a> {
     client: &'a Client,
     node: &'a str,
-    own: &'a DaemonSetName,
+    main: &'a DaemonSetName,
     by_config_map: watch::Sender<Fate>,
 }
 
 impl<'a> FateFinder<'a> {
-    pub fn new(client: &'a Client, node: &'a str, own: &'a DaemonSetName) -> Self {
-        Self { client, node, own, by_config_map: watch::Sender::new(Fate::Replaced) }
+    pub fn new(client: &'a Client, node: &'a str, main: &'a DaemonSetName) -> Self {
+        Self { client, node, main, by_config_map: watch::Sender::new(Fate::Replaced) }
     }
 
     pub async fn serve(&self, mut questions: mpsc::Receiver<oneshot::Sender<Fate>>, troubles: &Troubles) {
@@ -86,7 +87,7 @@ impl<'a> FateFinder<'a> {
 
     /// Returns when the API server ends the watch, which it does after 30 to 60 minutes.
     async fn watch_config_map(&self, opened: impl FnOnce()) -> Result<()> {
-        let DaemonSetName { namespace, name } = self.own;
+        let DaemonSetName { namespace, name } = self.main;
         let (objects, selector) =
             (format!("/api/v1/namespaces/{namespace}/configmaps"), format!("metadata.name%3D{name}"));
         let mut events = std::pin::pin!(api::watch(self.client, &objects, &selector, "0").await?);
@@ -125,7 +126,7 @@ impl<'a> FateFinder<'a> {
     }
 
     async fn is_selected(&self) -> Result<bool> {
-        let all = Request::new(format!("/apis/apps/v1/namespaces/{}/daemonsets", self.own.namespace));
+        let all = Request::new(format!("/apis/apps/v1/namespaces/{}/daemonsets", self.main.namespace));
         let list =
             api::send(self.client, all.list(&ListParams::default().labels("app.kubernetes.io/name=corepin"))?).await?;
         let daemonsets = list["items"].as_array().context("the answer is no list")?;

@@ -111,7 +111,7 @@ spec:
             - {name: COREPIN_PUBLISH_TOPOLOGY, value: {{ $.Values.nodeResourceTopology.enabled | quote }}}
             {{- end }}
             {{- if include "corepin.restoresOnUninstall" $ }}
-            - {name: COREPIN_DAEMONSET, value: {{ printf "%s/%s" $.Release.Namespace $group.fullname | quote }}}
+            - {name: COREPIN_DAEMONSET, value: {{ printf "%s/%s" $.Release.Namespace (include "corepin.name" $) | quote }}}
             {{- end }}
             {{- if include "corepin.dra" $ }}
             - {name: COREPIN_DRA, value: "true"}

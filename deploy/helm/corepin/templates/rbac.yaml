@@ -113,9 +113,7 @@ rules:
   - apiGroups: [""]
     resources: [configmaps]
     resourceNames:
-      {{- range include "corepin.groups" . | fromJsonArray }}
-      - {{ .fullname }}
-      {{- end }}
+      - {{ include "corepin.name" . }}
     verbs: [watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
