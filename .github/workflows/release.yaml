@@ -108,4 +108,5 @@ jobs:
       - uses: actions/attest-build-provenance@e8998f949152b193b063cb0ec769d69d929409be # v2.4.0
         with: {subject-name: "${{ env.IMAGE }}", subject-digest: "${{ env.DIGEST }}", push-to-registry: true}
       - name: Publish the files
-        run: gh release create "$GITHUB_REF_NAME" dist/* --verify-tag --generate-notes --notes "Image: \`$IMAGE@$DIGEST\`"
+        run: |
+          gh release create "$GITHUB_REF_NAME" dist/* --verify-tag --generate-notes --notes "Image: \`$IMAGE@$DIGEST\`"
