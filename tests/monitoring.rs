@@ -19,7 +19,7 @@ const SPIN: &str = "while true; do :; done";
 
 /// A corepin with one CPU to grant and one to share, however many the machine has.
 fn started_corepin(node: &Node) -> Corepin {
-    let mut corepin = node.corepin("{reserved: {cpus: 0}, lending: all}");
+    let mut corepin = node.corepin("reserved: {cpus: 0}\nlending: all");
     let two_cpus = Machine { nodes: 1, cores: 2, threads: 1, split: false, isolated: "" };
     two_cpus.write(&corepin.path("sys"));
     corepin.set("SYSFS", &corepin.path("sys").to_string_lossy());
