@@ -23,7 +23,7 @@ struct Record {
 }
 
 struct Pods {
-    pinned: Vec<Pod>,
+    pinned: Pod,
     ordinary: Vec<Pod>,
 }
 
@@ -32,7 +32,7 @@ pub fn run(busy: &mut BusyNode) {
     let node = &busy.node;
     // The sandboxes are made beforehand: their time is the same for any manager, and would flatter the ratio.
     let pods = Pods {
-        pinned: (0..PINNED).map(|index| node.pod(&format!("pinned-{index}"), &guaranteed(1000))).collect(),
+        pinned: node.pod("pinned", &guaranteed(1000)),
         ordinary: (0..PINNED.div_ceil(PINNED_PER_ORDINARY))
             .map(|index| node.pod(&format!("ordinary-{index}"), &burstable(100)))
             .collect(),
@@ -43,7 +43,7 @@ pub fn run(busy: &mut BusyNode) {
         one_turn(node, &pods, Manager::None, &mut baseline);
         one_turn(node, &pods, Manager::Default, &mut managed);
     }
-    for pod in pods.pinned.iter().chain(&pods.ordinary) {
+    for pod in pods.ordinary.iter().chain([&pods.pinned]) {
         node.delete(pod).unwrap();
     }
 
@@ -71,10 +71,11 @@ fn one_turn(node: &Node, pods: &Pods, manager: Manager, record: &mut Record) {
     }
 }
 
-/// Each container exits before the next is created, so one CPU to grant is enough.
-fn roll(node: &Node, pods: &[Pod], manager: Manager, cue: Sender<()>) -> Vec<Container> {
+/// Each container exits before the next is created, so one CPU to grant is enough. They are of one pod, as that
+/// CPU is kept from other pods for a restart.
+fn roll(node: &Node, pod: &Pod, manager: Manager, cue: Sender<()>) -> Vec<Container> {
     let mut exited = Vec::new();
-    for (index, pod) in pods.iter().enumerate() {
+    for index in 0..PINNED {
         if index % PINNED_PER_ORDINARY == 0 {
             cue.send(()).unwrap();
         }
