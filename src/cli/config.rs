@@ -79,7 +79,14 @@ pub fn run(command: Command) -> Result<()> {
             let online = topology.as_ref().map(|topology| &topology.online);
             let policy =
                 if values { chart_values::load(&file, group.as_deref(), online)? } else { load(&file, online)? };
-            super::print(&format!("# ok: the configuration is valid, and means\n{}", serde_saphyr::to_string(&policy)?))
+            let verdict = match (values, group) {
+                (false, _) => "the configuration is valid, and means".to_owned(),
+                (true, None) => "every configuration is valid, and that of the nodes in no group means".to_owned(),
+                (true, Some(group)) => {
+                    format!("every configuration is valid, and that of the group {} means", text::name(&group))
+                }
+            };
+            super::print(&format!("# ok: {verdict}\n{}", serde_saphyr::to_string(&policy)?))
         }
         Command::Schema => {
             // Without references, so that it can be embedded in the chart's schema.

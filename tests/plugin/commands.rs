@@ -288,6 +288,21 @@ fn a_translated_kubelet_configuration_is_a_valid_one() {
 }
 
 #[test]
+fn a_check_of_values_says_whose_configuration_it_shows() {
+    let (corepin, dir) = (Corepin::new(), tempfile::tempdir().unwrap());
+    let values = dir.path().join("values.yaml");
+    put(&values, "config: {}\nnodeGroups: [{name: db, nodeSelector: {db: 'yes'}, config: {quota: keep}}]");
+    let check = ["config", "check", "--any-machine", "--values", values.to_str().unwrap()];
+
+    let ungrouped = corepin.run(&check).stdout;
+    assert_contains(&ungrouped, "every configuration is valid, and that of the nodes in no group means");
+    assert_contains(&ungrouped, "quota: remove");
+    let of_group = corepin.run(&[&check[..], &["--group", "db"]].concat()).stdout;
+    assert_contains(&of_group, "that of the group db means");
+    assert_contains(&of_group, "quota: keep");
+}
+
+#[test]
 fn exit_codes_tell_usage_from_an_absent_daemon() {
     let corepin = Corepin::new();
     assert_eq!(
