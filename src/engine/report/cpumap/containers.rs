@@ -8,20 +8,31 @@ use crate::engine::report::ContainerReport;
 
 pub type Listed = Map<String, Value>;
 
-/// Ids, counters and loans would change the CpuMap all the time. The names are in `name`.
-const LEFT_OUT: [&str; 12] = [
-    "id",
-    "namespace",
-    "pod",
-    "uid",
-    "container",
-    "state",
-    "lent",
-    "borrowed",
-    "cgroup",
-    "podCgroup",
-    "throttledPeriods",
-    "podThrottledPeriods",
+/// The keys of a report that a CpuMap has too. Ids, counters and loans would change it all the time.
+const PUBLISHED: [&str; 23] = [
+    "pool",
+    "cpus",
+    "exclusiveCpus",
+    "idleThreads",
+    "home",
+    "growTo",
+    "growthCpus",
+    "cpuFiles",
+    "lends",
+    "mems",
+    "requestMillis",
+    "restarts",
+    "quotaRemoved",
+    "span",
+    "reasons",
+    "remedy",
+    "degraded",
+    "ignoredAnnotations",
+    "staleEnvironment",
+    "shouldBePinned",
+    "lacksVariables",
+    "missingMounts",
+    "hasUnlistedDevices",
 ];
 
 pub fn subject_of(name: &str) -> Subject {
@@ -47,7 +58,7 @@ pub fn list(containers: Vec<ContainerReport>, shared_pool: &CpuSet) -> Vec<Liste
     let listed = |container: ContainerReport| {
         let name = container.subject.to_string();
         let mut listed = keys(&ContainerReport { cpus: &container.cpus - &container.borrowed, ..container });
-        listed.retain(|key, value| !LEFT_OUT.contains(&key.as_str()) && defaults.get(key) != Some(value));
+        listed.retain(|key, value| PUBLISHED.contains(&key.as_str()) && defaults.get(key) != Some(value));
         listed.insert("name".into(), name.into());
         listed
     };
