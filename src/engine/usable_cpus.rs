@@ -116,7 +116,7 @@ mod tests {
     }
 
     #[test]
-    fn usablethat_are_missing_for_a_moment_stay_and_those_that_stay_missing_go() {
+    fn cpus_that_are_missing_for_a_moment_stay_and_those_that_stay_missing_go() {
         let mut usable = UsableCpus::new(&Checkpoint::default());
         assert_eq!(read(&mut usable, 0, "0-7", "0-7"), "0-7");
         assert_eq!(read(&mut usable, 5000, "0-7", "0-1,4-7"), "0-7");

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use super::in_flight::LastUpdate;
 use super::known::KnownValues;
-use super::{Call, CgroupReading, CgroupValues, ContainerState, Enforcer, Pass, Presence};
+use super::{Call, CgroupReading, CgroupValues, ContainerState, Enforcer, MovedBy, Pass, Presence};
 use crate::engine::model::{Container, ContainerId, Kind, Notice, Phase, PodUid, Quota, Time};
 use crate::engine::node::Cgroups;
 use crate::engine::{Event, Input};
@@ -101,8 +102,15 @@ impl Enforcer {
         // The runtime sends one request at a time, so a new one means that it has finished with the last reply.
         self.busy_until = now;
         let Some(container) = event.container() else { return };
-        // A container that is first heard of in a resize is taken to be running.
-        let new = || ContainerState::new(container, event.phase().unwrap_or(Phase::Running));
+        let new = || {
+            // A container that is first heard of in a resize is taken to be running.
+            let mut state = ContainerState::new(container, event.phase().unwrap_or(Phase::Running));
+            // Its creation may have expired after an update, and nothing will show whether that arrived.
+            if state.moved_by == MovedBy::UpdatesOnly && state.phase > Phase::Creating {
+                state.in_flight.last_update = LastUpdate::MayBeLost;
+            }
+            state
+        };
         let state = self.containers.entry(container.id.clone()).or_insert_with(new);
         let was_being_created = state.phase == Phase::Creating;
         state.phase = state.phase.max(event.phase().unwrap_or(state.phase));

@@ -26,6 +26,13 @@ impl Engine {
             seen.newly_sandboxed = self.detect_sandbox(container, cgroups);
             observed.new_sandbox = seen.newly_sandboxed.first().map(|member| member.pod.uid.clone());
         }
+        // This event can come after the container's stop, which corepin forgets when it restarts.
+        if let Some(Event::PostStart(container)) = event
+            && containers.get(&container.id).is_none()
+            && sandboxes::has_surely_exited(container, cgroups)
+        {
+            observed.exits.push((container.id.clone(), End::CgroupGone));
+        }
         // kubelet sends one resize at a time, so the one before will not be confirmed any more.
         if let Some(Event::Resize(container, _)) = event
             && let Some(entry) = containers.get(&container.id).filter(|entry| entry.is_resizing())

@@ -24,6 +24,15 @@ fn is_outside_its_cgroup(container: &Container, cgroups: &dyn Cgroups) -> Option
     (!has_plain_handler(container) && !cgroups.exists(cgroup) && cgroups.exists(pod_cgroup)).then_some(true)
 }
 
+/// For a container that has started, and that corepin has never seen in its cgroup.
+pub(super) fn has_surely_exited(container: &Container, cgroups: &dyn Cgroups) -> bool {
+    let (Some(cgroup), Some(pod_cgroup)) = (&container.cgroup, &container.pod.cgroup) else { return false };
+    if container.is_sandboxed() || !has_plain_handler(container) {
+        return false;
+    }
+    cgroups.is_populated(cgroup) == Some(false) || (!cgroups.exists(cgroup) && cgroups.exists(pod_cgroup))
+}
+
 /// At a container's start event. `siblings` are the pod's other live containers.
 pub(super) fn starts_in_sandbox(container: &Container, siblings: &[&Container], cgroups: &dyn Cgroups) -> bool {
     !container.is_sandboxed()

@@ -55,8 +55,9 @@ fn rules_if_pinned(container: &Container, ledger: &Ledger) -> Option<Rules> {
 
 pub(super) fn find(mut container: Container, phase: Phase, sources: &Sources<'_>, ledger: &Ledger) -> Found {
     let reported = container.resources.clone();
+    let requester = container.noted_requester.or(sources.saved_requester);
     if sources.report_may_be_stale {
-        container.resources.shares = actual_shares(&reported, sources);
+        container.resources.shares = actual_shares(&reported, requester, sources);
     }
     container.resources.quota = requested_quota(container.resources.shares, &reported, sources);
     let had_a_limit = reported.quota.is_some() || reported.quota_removed;
@@ -65,7 +66,19 @@ pub(super) fn find(mut container: Container, phase: Phase, sources: &Sources<'_>
     // The report does not say who set `cpuset.mems`. If corepin has no note of it, it goes by its own policy.
     let mems_are_ours = match sources.saved {
         Some(saved) => saved.bound_mems.is_some(),
-        None => !sources.was_known && rules_if_pinned(&container, ledger).is_some_and(|rules| rules.binds_memory),
+        None if sources.was_known || container.resources.mems.is_empty() => false,
+        None => {
+            // A container with only a request is pinned by its pod's limit.
+            let mut as_created = container.clone();
+            if limit_is_lost {
+                requesters::assume_limit(
+                    &mut as_created,
+                    requester.unwrap_or(Requester::Container),
+                    ledger.pools.machine(),
+                );
+            }
+            rules_if_pinned(&as_created, ledger).is_some_and(|rules| rules.binds_memory)
+        }
     };
     let mut bound_mems = None;
     if mems_are_ours {
@@ -74,7 +87,7 @@ pub(super) fn find(mut container: Container, phase: Phase, sources: &Sources<'_>
     }
     let quota_was_removed = limit_is_lost || quota_was_removed(&container, sources);
     Found {
-        requester: container.noted_requester.or(sources.saved_requester),
+        requester,
         pinned_to: pinned_to(&container, quota_was_removed, sources, ledger),
         limit_is_lost,
         existing: Existing {
@@ -103,7 +116,7 @@ fn pinned_to(container: &Container, quota_was_removed: bool, sources: &Sources<'
 }
 
 /// The reported shares, unless the cgroup or the state file shows them to be from before a resize.
-fn actual_shares(reported: &Resources, sources: &Sources<'_>) -> u64 {
+fn actual_shares(reported: &Resources, requester: Option<Requester>, sources: &Sources<'_>) -> u64 {
     let weight = sources.cgroup.and_then(|cgroup| cgroup.weight);
     let (Some(cgroup), Some(weight)) = (sources.cgroup, weight) else {
         return match sources.saved {
@@ -117,7 +130,10 @@ fn actual_shares(reported: &Resources, sources: &Sources<'_>) -> u64 {
     if let Some(saved) = sources.saved.filter(is_unchanged).filter(|_| has_no_quota) {
         return saved.shares;
     }
-    if reported.shares == 0 || weight.fits_container(reported.shares) {
+    // Less than one CPU of its own would not have got the container pinned, so it has grown since.
+    let is_too_small = requester == Some(Requester::Container) && reported.request().whole_cpus() == 0;
+    let has_grown = is_too_small && reported.quota_removed && has_no_quota;
+    if reported.shares == 0 || (weight.fits_container(reported.shares) && !has_grown) {
         return reported.shares;
     }
     if let Weight::V1(shares) = weight {

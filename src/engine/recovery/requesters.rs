@@ -61,7 +61,8 @@ fn by_cpusets(found: &Found, siblings: &[&Found]) -> Option<Requester> {
     }
     // Its request does not explain its CPUs. Either the pod's does, or something else has changed its cpuset.
     let pod_holds_its_request = Millicores::of_cpus((cpus | &of_siblings).len()) == pod_request;
-    let is_unexplained = has_company || granted > request;
+    let shares_a_grant = siblings.iter().any(|other| other.pinned_to.as_ref() == Some(cpus));
+    let is_unexplained = shares_a_grant || granted > request;
     let could_not_be_pinned = !request.is_whole();
     (could_not_be_pinned || (is_unexplained && pod_holds_its_request)).then_some(Requester::PodLimit)
 }

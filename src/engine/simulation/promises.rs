@@ -171,8 +171,11 @@ impl World {
                 after.apply(update);
                 after != *values
             };
+            // A call that is in flight was sent first, and this update may have to undo it.
+            let mut after_call = instance.record.clone();
+            self.updates_in_call(&update.id).for_each(|earlier| after_call.apply(earlier));
             assert!(
-                changes(&instance.record) || changes(&self.cgroups.files[instance.cgroup()]),
+                [&instance.record, &after_call, &self.cgroups.files[instance.cgroup()]].into_iter().any(changes),
                 "promise 6: {update:?} changes nothing"
             );
         }

@@ -467,8 +467,12 @@ impl World {
         }
     }
 
+    pub fn updates_in_call(&self, id: &ContainerId) -> impl Iterator<Item = &Change> {
+        self.call.iter().flatten().filter(move |update| update.id == *id)
+    }
+
     pub fn is_in_call(&self, id: &ContainerId) -> bool {
-        self.call.iter().flatten().any(|update| update.id == *id)
+        self.updates_in_call(id).next().is_some()
     }
 
     /// An UpdateContainers call is applied late, but before the runtime's next request but one.
