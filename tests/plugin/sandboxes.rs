@@ -39,8 +39,8 @@ fn a_gvisor_pod_that_was_pinned_before_its_handler_was_known_gets_its_limit_back
 }
 
 /// Its container's cgroup has no process, since the sandbox runs the workload elsewhere.
-fn start_under_unknown_sandbox(host: &mut Host, name: &str) {
-    let instance = host.runtime.prepare(name, &guaranteed(2000).under("untrusted"));
+fn start_under_unknown_sandbox(host: &mut Host, name: &str, handler: &'static str) {
+    let instance = host.runtime.prepare(name, &guaranteed(2000).under(handler));
     put(instance.cgroup.with_file_name("cpuset.cpus"), "\n");
     put(instance.cgroup.join("cgroup.events"), "populated 0");
     host.launch(name, instance).unwrap();
@@ -49,13 +49,26 @@ fn start_under_unknown_sandbox(host: &mut Host, name: &str) {
 #[test]
 fn a_sandbox_under_an_unknown_handler_keeps_its_limit_and_is_confined() {
     let mut host = Host::before_corepin(CONTAINERD, W8, "");
-    start_under_unknown_sandbox(&mut host, "listed");
+    start_under_unknown_sandbox(&mut host, "listed", "untrusted");
     host.start_corepin();
-    start_under_unknown_sandbox(&mut host, "created");
+    start_under_unknown_sandbox(&mut host, "created", "untrusted");
     assert_eq!(host.exclusive(), "");
     assert_eq!(host.start("db", guaranteed(2000)), "2-3");
     for name in ["listed", "created"] {
         assert_eq!([host.pod_quota(name), host.file(name, "../cpuset.cpus")], ["200000", "0-1,4-7"], "{name}");
+    }
+}
+
+#[test]
+fn a_sandbox_under_the_default_handler_is_still_confined_after_a_restart_of_corepin() {
+    for runtime in [CONTAINERD, CRIO] {
+        let mut host = Host::before_corepin(runtime, W8, "");
+        host.start_corepin();
+        start_under_unknown_sandbox(&mut host, "sandboxed", "");
+        host.restart_corepin();
+        assert_eq!(host.exclusive(), "");
+        assert_eq!(host.start("db", guaranteed(2000).under("runc")), "2-3");
+        assert_eq!([host.pod_quota("sandboxed"), host.file("sandboxed", "../cpuset.cpus")], ["200000", "0-1,4-7"]);
     }
 }
 

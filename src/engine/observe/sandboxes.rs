@@ -57,8 +57,10 @@ pub(super) fn mark_listed(
         if container.is_sandboxed() || ordinary_handlers.contains(handler) {
             continue;
         }
-        let was_in_its_cgroup = (has_plain_handler(container) && saved.containers.contains_key(&container.id))
-            || is_known_to_have_exited(container, saved);
+        // A sandbox that was pinned until its start is saved too, but without CPUs.
+        let was_pinned = saved.containers.get(&container.id).is_some_and(|saved| !saved.cpus.is_empty());
+        let was_in_its_cgroup =
+            (has_plain_handler(container) && was_pinned) || is_known_to_have_exited(container, saved);
         match is_outside_its_cgroup(container, cgroups) {
             Some(true) if !was_in_its_cgroup => drop(outside.insert(container.pod.uid.clone(), handler)),
             Some(_) => drop(ordinary_handlers.insert(handler)),

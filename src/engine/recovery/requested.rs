@@ -68,7 +68,7 @@ pub(super) fn find(mut container: Container, phase: Phase, sources: &Sources<'_>
         Some(saved) => saved.bound_mems.is_some(),
         None if sources.was_known || container.resources.mems.is_empty() => false,
         None => {
-            // A container with only a request is pinned by its pod's limit.
+            // If it has only a request, it was its pod's limit that got it pinned.
             let mut as_created = container.clone();
             if limit_is_lost {
                 requesters::assume_limit(
