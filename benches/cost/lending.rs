@@ -1,10 +1,8 @@
 //! How soon a loan is recalled, and what watching the owners costs.
 
-use std::fs;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
 
 use crate::support::host::Host;
 use crate::support::machine::put;
@@ -24,8 +22,7 @@ pub fn recall() {
     let mut corepin = node.started_corepin("lending: all");
     let owner = node.run_in(&node.pod("owner", &guaranteed(1000)), "while :; do :; done").unwrap();
     let borrower = node.start("batch", best_effort());
-    let procs = fs::read_to_string(owner.cgroup("cpuset").join("cgroup.procs")).unwrap();
-    let pid = Pid::from_raw(procs.lines().next().unwrap().parse().unwrap());
+    let pid = owner.main_process();
     let (mut samples, mut rng) = (Samples::default(), fastrand::Rng::with_seed(1));
     for _ in 0..RECALLS {
         kill(pid, Signal::SIGSTOP).unwrap();

@@ -1,10 +1,8 @@
 //! One pinned start and exit at a time, on a real containerd.
 
-use std::fs;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
 
 use crate::real::{BusyNode, Manager};
 use crate::support::guaranteed;
@@ -83,9 +81,9 @@ fn start_and_exit(BusyNode { node, neighbours }: &BusyNode, record: &mut Record)
 
     // What the start left to do must not be charged to the exit.
     std::thread::sleep(Duration::from_millis(100));
-    let pid = fs::read_to_string(pinned.cgroup("cpuset").join("cgroup.procs")).unwrap().trim().parse().unwrap();
+    let pid = pinned.main_process();
     let began = Instant::now();
-    kill(Pid::from_raw(pid), Signal::SIGKILL).unwrap();
+    kill(pid, Signal::SIGKILL).unwrap();
     for other in neighbours {
         while !node.cpuset(other).is_superset(&grant) && began.elapsed() < Duration::from_secs(20) {
             std::thread::sleep(Duration::from_millis(1));

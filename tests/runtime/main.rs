@@ -50,8 +50,7 @@ fn pin_shrink_exit_grow() {
         assert_eq!(corepin.run(&["verify"]).code, 0);
 
         // It exits by itself: only the stop event tells.
-        let procs = fs::read_to_string(pinned.cgroup("cpuset").join("cgroup.procs")).unwrap();
-        nix::sys::signal::kill(nix::unistd::Pid::from_raw(procs.trim().parse().unwrap()), Signal::SIGKILL).unwrap();
+        nix::sys::signal::kill(pinned.main_process(), Signal::SIGKILL).unwrap();
         until(node.online.clone(), || node.cpuset(&neighbour));
         assert_runs_on(&node, &neighbour, &node.online);
     }

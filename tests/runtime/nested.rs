@@ -29,8 +29,7 @@ fn a_neighbour_with_child_cpusets_leaves_the_exclusive_cpu() {
         make_child(&docker, &node.online);
         make_child(&inner, &node.online);
         make_child(&narrow, &(&node.online - &cpus("0")));
-        let pid = fs::read_to_string(outer.join("cgroup.procs")).unwrap().trim().to_owned();
-        fs::write(inner.join("cgroup.procs"), &pid).unwrap();
+        fs::write(inner.join("cgroup.procs"), neighbour.main_process().to_string()).unwrap();
 
         let pinned = node.start("pinned", guaranteed(1000));
         let grant = pinned.first_cpus();

@@ -8,6 +8,8 @@ use std::process::Command;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, Ordering};
 
+use nix::unistd::Pid;
+
 use super::corepin::Corepin;
 use super::cri::{self, Cri};
 use super::{Ask, Cpus, cpus, until};
@@ -270,6 +272,16 @@ impl Container {
     /// CRI-O keeps the cgroup of a container that has exited until the container is removed.
     pub fn has_processes(&self) -> bool {
         fs::read_to_string(self.cgroup("cpuset").join("cgroup.procs")).is_ok_and(|listed| !listed.is_empty())
+    }
+
+    /// The first process of its PID namespace. The cgroup also lists its children, and what `exec` has started.
+    pub fn main_process(&self) -> Pid {
+        let is_first = |pid: &&str| {
+            let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
+            status.lines().any(|line| line.starts_with("NSpid:") && line.ends_with("\t1"))
+        };
+        let listed = fs::read_to_string(self.cgroup("cpuset").join("cgroup.procs")).unwrap();
+        Pid::from_raw(listed.lines().find(is_first).expect("the container has exited").parse().unwrap())
     }
 
     pub fn quota(&self) -> Option<u64> {
