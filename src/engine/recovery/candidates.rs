@@ -46,7 +46,7 @@ struct Objections {
 
 impl Evidence<'_> {
     pub fn saved_grant(&self, entry: &Entry) -> Option<&SavedContainer> {
-        self.saved.containers.get(&entry.container.id).filter(|saved| !saved.cpus.is_empty())
+        self.saved.pinned(&entry.container.id)
     }
 
     pub fn cpuset(&self, entry: &Entry) -> Option<&CpuSet> {
@@ -187,7 +187,9 @@ fn only_seems_to_have_parked_cpus(entry: &Entry, cpus: &CpuSet, ledger: &Ledger,
     let is_saved = evidence.saved.containers.contains_key(&container.id);
     let is_on_them =
         |had: &CpuSet| had == cpus || entry.grant_behind(had, ledger.pools.topology()).as_ref() == Some(cpus);
-    let was_created_on_them = container.cpus_variable.as_ref().is_some_and(is_on_them);
+    // A creation expires if no start follows, and its CPUs can then go to the pod for which they are parked now.
+    let was_created_on_them =
+        entry.phase >= Phase::Starting && container.cpus_variable.as_ref().is_some_and(is_on_them);
     let was_pinned_later = entry.quota_was_removed
         && entry.requested_cpus() == Ok(cpus.len())
         && !container.asks_to_be_mixed()

@@ -44,6 +44,16 @@ pub struct SavedContainer {
 }
 
 impl Checkpoint {
+    /// The container, if it was saved with exclusive CPUs.
+    pub fn pinned(&self, id: &ContainerId) -> Option<&SavedContainer> {
+        self.containers.get(id).filter(|saved| !saved.cpus.is_empty())
+    }
+
+    /// Whether only its parked CPUs are left of the container.
+    pub fn shows_exit_of(&self, id: &ContainerId) -> bool {
+        !self.containers.contains_key(id) && self.parks.iter().any(|park| park.instance == *id)
+    }
+
     pub fn add_decisions(&mut self, ledger: &Ledger, sharing: &Sharing) {
         self.parks.extend(ledger.parking.iter().cloned());
         self.claims.extend(ledger.claims.iter().cloned());

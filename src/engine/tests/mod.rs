@@ -139,6 +139,24 @@ fn a_slow_start_keeps_its_cpus_while_they_are_parked_and_else_is_told_that_its_v
 }
 
 #[test]
+fn after_a_restart_an_expired_creation_does_not_take_back_cpus_that_are_parked_for_another_pod() {
+    let mut node = Node::small();
+    let slow = create_slowly(&mut node);
+    node.wait(610);
+    let other = container("b1", "b", 7000);
+    let parked = node.start(other.clone());
+    assert!(slow.resources.cpus.is_subset(&parked));
+    node.send(Event::Stop("b1".into())).unwrap();
+
+    let (machine, saved) = (node.ledger().pools.topology().clone(), node.engine.checkpoint());
+    node.engine = Engine::new(machine, Policy::default(), saved, options());
+    let pods = vec![slow.pod.clone(), other.pod];
+    let containers = vec![ListedContainer { phase: Phase::Created, ..running(slow) }];
+    node.send(Event::Synchronize(Listing { pods, containers })).unwrap();
+    assert_eq!(node.start(container("b2", "b", 7000)), parked);
+}
+
+#[test]
 fn neither_a_stream_of_events_nor_a_large_reply_puts_the_audit_off() {
     let policy = Policy { enforcement: Enforcement::Updates, ..Policy::default() };
     let mut node = Node::new(Shape { cores: 8, ..Shape::default() }.build(), policy);
