@@ -147,7 +147,7 @@ impl Decider {
             }
             Input::Kubelet(settings) => {
                 self.kubelet.update(settings);
-                decided.took_over = self.follow_kubelet();
+                decided.took_over = self.apply_kubelets_settings();
             }
             Input::Prepare(claim) => self.ledger.prepare(claim.clone()),
             Input::Unprepare(uid) => self.ledger.unprepare(uid),
@@ -239,7 +239,7 @@ impl Decider {
     }
 
     /// Returns whether corepin has taken over from kubelet.
-    fn follow_kubelet(&mut self) -> bool {
+    fn apply_kubelets_settings(&mut self) -> bool {
         self.ledger.set_kubelets_reservation(self.kubelet.reservation());
         let before = self.ledger.mode();
         let mode = if self.kubelet.requires_standby() {

@@ -29,9 +29,9 @@ impl Engine {
         // This event can come after the container's stop, which corepin forgets when it restarts.
         if let Some(Event::PostStart(container)) = event
             && containers.get(&container.id).is_none()
-            && sandboxes::has_surely_exited(container, cgroups)
+            && let Some(end) = sandboxes::end_of_unseen(container, cgroups)
         {
-            observed.exits.push((container.id.clone(), End::CgroupGone));
+            observed.exits.push((container.id.clone(), end));
         }
         // kubelet sends one resize at a time, so the one before will not be confirmed any more.
         if let Some(Event::Resize(container, _)) = event

@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use crate::engine::ledger::End;
 use crate::engine::model::{Container, Isolation, Phase, PodUid};
 use crate::engine::{Cgroups, Checkpoint, ListedContainer};
 
@@ -15,22 +16,42 @@ pub(super) fn has_plain_handler(container: &Container) -> bool {
     PLAIN_HANDLERS.contains(&container.pod.handler.as_str())
 }
 
-/// Whether a container that has started is outside its cgroup. `None` if that cannot be told.
-fn is_outside_its_cgroup(container: &Container, cgroups: &dyn Cgroups) -> Option<bool> {
-    let (cgroup, pod_cgroup) = (container.cgroup.as_ref()?, container.pod.cgroup.as_ref()?);
-    if let Some(is_populated) = cgroups.is_populated(cgroup) {
-        return Some(!is_populated);
-    }
-    (!has_plain_handler(container) && !cgroups.exists(cgroup) && cgroups.exists(pod_cgroup)).then_some(true)
+enum CgroupState {
+    Populated,
+    Empty,
+    Missing,
 }
 
-/// For a container that has started, and that corepin has never seen in its cgroup.
-pub(super) fn has_surely_exited(container: &Container, cgroups: &dyn Cgroups) -> bool {
-    let (Some(cgroup), Some(pod_cgroup)) = (&container.cgroup, &container.pod.cgroup) else { return false };
-    if container.is_sandboxed() || !has_plain_handler(container) {
-        return false;
+/// `None` if that cannot be told. Where the pod's cgroup is missing too, it is all cgroups that are out of reach.
+fn cgroup_state(container: &Container, cgroups: &dyn Cgroups) -> Option<CgroupState> {
+    let (cgroup, pod_cgroup) = (container.cgroup.as_ref()?, container.pod.cgroup.as_ref()?);
+    match cgroups.is_populated(cgroup) {
+        Some(true) => Some(CgroupState::Populated),
+        Some(false) => Some(CgroupState::Empty),
+        None if !cgroups.exists(cgroup) && cgroups.exists(pod_cgroup) => Some(CgroupState::Missing),
+        None => None,
     }
-    cgroups.is_populated(cgroup) == Some(false) || (!cgroups.exists(cgroup) && cgroups.exists(pod_cgroup))
+}
+
+/// Whether a container that has started is outside its cgroup. `None` if that cannot be told.
+fn is_outside_its_cgroup(container: &Container, cgroups: &dyn Cgroups) -> Option<bool> {
+    match cgroup_state(container, cgroups)? {
+        CgroupState::Populated => Some(false),
+        CgroupState::Missing if has_plain_handler(container) => None,
+        CgroupState::Empty | CgroupState::Missing => Some(true),
+    }
+}
+
+/// How a container has ended that has started, and that corepin has never seen in its cgroup. `None` if it may run.
+pub(super) fn end_of_unseen(container: &Container, cgroups: &dyn Cgroups) -> Option<End> {
+    if container.is_sandboxed() || !has_plain_handler(container) {
+        return None;
+    }
+    match cgroup_state(container, cgroups)? {
+        CgroupState::Populated => None,
+        CgroupState::Empty => Some(End::CgroupEmpty),
+        CgroupState::Missing => Some(End::CgroupGone),
+    }
 }
 
 /// At a container's start event. `siblings` are the pod's other live containers.
@@ -38,10 +59,6 @@ pub(super) fn starts_in_sandbox(container: &Container, siblings: &[&Container], 
     !container.is_sandboxed()
         && is_outside_its_cgroup(container, cgroups) == Some(true)
         && !siblings.iter().any(|other| is_outside_its_cgroup(other, cgroups) == Some(false))
-}
-
-fn is_known_to_have_exited(container: &Container, saved: &Checkpoint) -> bool {
-    !saved.containers.contains_key(&container.id) && saved.parks.iter().any(|park| park.instance == container.id)
 }
 
 /// At a Synchronize: marks the containers of each such pod, and returns them.
@@ -58,9 +75,8 @@ pub(super) fn mark_listed(
             continue;
         }
         // A sandbox that was pinned until its start is saved too, but without CPUs.
-        let was_pinned = saved.containers.get(&container.id).is_some_and(|saved| !saved.cpus.is_empty());
-        let was_in_its_cgroup =
-            (has_plain_handler(container) && was_pinned) || is_known_to_have_exited(container, saved);
+        let was_pinned = saved.pinned(&container.id).is_some();
+        let was_in_its_cgroup = (has_plain_handler(container) && was_pinned) || saved.shows_exit_of(&container.id);
         match is_outside_its_cgroup(container, cgroups) {
             Some(true) if !was_in_its_cgroup => drop(outside.insert(container.pod.uid.clone(), handler)),
             Some(_) => drop(ordinary_handlers.insert(handler)),

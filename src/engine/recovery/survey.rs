@@ -94,7 +94,7 @@ pub fn survey(
         let had_stopped = ledger.stopped.contains(id) || (listed.phase == Phase::Running && parked_by.contains(id));
         let has_exited = match reading {
             Reading::Missing => presence >= Presence::Seen || had_stopped,
-            // A sandbox leaves its cgroup empty too, but has been told apart by now.
+            // A sandbox leaves its cgroup empty too, but `read` does not ask that of one that is known to be a sandbox.
             Reading::Empty => presence == Presence::Populated || had_stopped || listed.phase == Phase::Running,
             Reading::Values(_) | Reading::Unreadable => false,
         };
