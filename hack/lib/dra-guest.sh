@@ -34,8 +34,13 @@ at_once "and CPUs on its NUMA node, though 2-3 would fit better" "4-5 0-3,6-7" e
 
 say "the scheduler sees NUMA nodes"
 delete web
+# The scheduler tries NUMA nodes in no fixed order, so only node 0 may have room.
+on_node sh -c 'echo 0 >/sys/devices/system/cpu/cpu7/online'
+expect "a CPU that goes offline leaves its slice" "3 3" capacity
 guaranteed db 2
 at_once "an unchanged pod gets a claim, and starts on it" "2-3 db=2-3 trainer=4-5" echo "$(first_cpus db) $(claims)"
+on_node sh -c 'echo 1 >/sys/devices/system/cpu/cpu7/online'
+expect "the CPU returns to its slice" "3 4" capacity
 pod_of three "containers: [$(container app 3)]"
 settles "one that fits the node and no NUMA node stays Pending" "*cannot allocate all claims*" field three '{.status.conditions[0].message}'
 delete three
