@@ -28,7 +28,7 @@ pub mod internals {
     pub use crate::edge::store::format as state_format;
     pub use crate::edge::sysfs::Sysfs;
     pub use crate::engine::model::policy::{Numa, Placement, Policy, SharedLocality};
-    pub use crate::engine::model::{Annotations, Container, Pod, Qos, Resources};
+    pub use crate::engine::model::{Annotations, Container, Pod, Qos, Resources, Rules};
     pub use crate::engine::model::{CpuSet, Shape, Topology};
     pub use crate::engine::placement::{Layout, MemoryRoom, Request, RestOfPod, place};
     pub use crate::engine::report::span;
