@@ -74,6 +74,7 @@ impl ContainerState {
 
     pub fn begin_resize(&mut self, asked: &Resources, keep_quota_on_record: bool, now: Time) {
         self.in_flight.is_resizing = true;
+        self.in_flight.resize_update = None;
         self.record.begin_resize(asked, keep_quota_on_record, now);
         if asked.quota.is_some() {
             self.cgroup.values.unlimited = Some(false);
@@ -134,6 +135,12 @@ impl ContainerState {
             self.cgroup.drift = Some(Drift { found, cause });
         }
         self.in_flight.cgroup_was_read(is_surprise, runtime_is_busy);
+        // Whatever the cgroup holds now, the runtime or systemd may apply the resize's cpuset next.
+        if self.in_flight.is_resizing
+            && let Some(update) = &self.in_flight.resize_update
+        {
+            self.cgroup.values.may_get(update);
+        }
     }
 
     /// Takes in whether the cgroup is without a quota. Returns true if a quota that was removed has come back.
@@ -266,6 +273,7 @@ impl ContainerState {
     pub fn sent_with_own_resize(&mut self, update: &Change) {
         self.record.values.apply(update);
         self.cgroup.values.may_get(update);
+        self.in_flight.resize_update = Some(update.clone());
         self.in_flight.sent(true);
     }
 }

@@ -1,5 +1,7 @@
 //! What the runtime is doing to a container, or may have done, that it has not confirmed.
 
+use crate::engine::model::Change;
+
 /// What became of the last update. The runtime reports success even for an update that it has lost.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) enum LastUpdate {
@@ -19,6 +21,8 @@ pub(super) struct InFlight {
     pub last_update: LastUpdate,
     /// The runtime is applying kubelet's new resources.
     pub is_resizing: bool,
+    /// The update in the reply to the latest resize.
+    pub resize_update: Option<Change>,
     /// corepin is not connected, so it would not hear of a resize. The next Synchronize replaces all that is known.
     pub may_miss_resize: bool,
 }

@@ -50,7 +50,7 @@ fn live(world: &mut World) {
 /// Seeds of the long run that have found a fault. They keep their meaning until the model draws its numbers otherwise.
 #[test]
 fn seeds_that_found_faults_pass() {
-    for seed in [3149, 3554, 4906, 5989, 7478, 10358, 10921, 18708, 20036, 42779] {
+    for seed in [3149, 3554, 4906, 5989, 7478, 10358, 10921, 18708, 20036, 33163, 40811, 42779] {
         live(&mut World::new(seed, false));
     }
 }
