@@ -44,6 +44,8 @@ fn live(world: &mut World) {
     }
     if world.has(Area::UnpinAll) {
         world.unpin_all();
+    } else {
+        world.make_lenders_busy();
     }
 }
 
@@ -51,6 +53,15 @@ fn live(world: &mut World) {
 #[test]
 fn seeds_that_found_faults_pass() {
     for seed in [3149, 3554, 4906, 5989, 7478, 10358, 10921, 18708, 20036, 33163, 40811, 42779] {
+        live(&mut World::new(seed, false));
+    }
+}
+
+/// Few seeds have a late write by systemd that matters (916), or a requester that only its cpuset shows (9300).
+/// `hack/plant-faults` fails if these stop doing so.
+#[test]
+fn seeds_with_rare_cases_pass() {
+    for seed in [916, 9300] {
         live(&mut World::new(seed, false));
     }
 }

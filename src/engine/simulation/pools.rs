@@ -126,6 +126,19 @@ impl World {
         }
     }
 
+    /// Lets loans begin, and then has their lenders turn busy. Random steps seldom do both in time.
+    pub fn make_lenders_busy(&mut self) {
+        if self.policy.lending == Lending::None {
+            return;
+        }
+        self.instances.values_mut().for_each(|instance| instance.busy_since = None);
+        self.calm();
+        for id in self.ids(|one| self.grant_of(&one.spec.id).is_some()) {
+            self.turn_busy_or_idle(&id);
+        }
+        self.calm();
+    }
+
     /// The exclusive CPUs that promise 1 lets the container run on: those of lenders that have agreed, and lend now.
     pub fn may_borrow(&self, borrower: &Instance) -> CpuSet {
         let Some(ledger) = self.ledger().filter(|_| borrower.spec.pod.qos == Some(Qos::BestEffort)) else {
